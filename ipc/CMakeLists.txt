@@ -25,4 +25,4 @@ target_include_directories(tensorlease_ipc PUBLIC include src)
 target_compile_options(tensorlease_ipc PRIVATE -fno-semantic-interposition)
 target_link_libraries(tensorlease_ipc
   PUBLIC tensorlease_core tensorlease_proto
-  PRIVATE Boost::headers libuv::uv)
+  PRIVATE Boost::headers)

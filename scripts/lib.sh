@@ -9,8 +9,8 @@ root=$(CDPATH='' cd -- "$(dirname -- "${BASH_SOURCE[0]}")/.." && pwd -P)
 venv=$root/.venv
 
 # Debian packages, by what needs them.
-library_packages=(g++ cmake ninja-build libboost-dev libprotobuf-dev protobuf-compiler libuv1-dev
-  libcli11-dev nlohmann-json3-dev)
+library_packages=(g++ cmake ninja-build libboost-dev libprotobuf-dev protobuf-compiler libcli11-dev
+  nlohmann-json3-dev)
 example_packages=(zlib1g-dev)
 dataset_package=dataset-fashion-mnist
 # The release preset builds the examples, the tests and the benchmarks.

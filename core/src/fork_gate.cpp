@@ -3,6 +3,7 @@
 
 #include <fcntl.h>
 #include <pthread.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -68,14 +69,30 @@ void ForkObserver::ignore_forks() noexcept {
   if (observers != nullptr) std::erase(*observers, this);
 }
 
-Fd::Fd(int fd) noexcept : fd_(fd < 0 ? -1 : fd) {
+std::optional<Fd::FileId> Fd::identify(int fd) noexcept {
+  struct stat file {};
+  if (fd < 0 || fstat(fd, &file) != 0) return std::nullopt;
+  return FileId(file.st_dev, file.st_ino);
+}
+
+Fd::Fd(int fd) noexcept {
   // In a process that closed its standard streams, a stray print must not land in one of these.
   if (fd >= 0 && fd <= STDERR_FILENO) {
-    fd_ = fcntl(fd, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
+    const int standard = std::exchange(fd, fcntl(fd, F_DUPFD_CLOEXEC, STDERR_FILENO + 1));
     const int error = errno;
-    ::close(fd);
+    ::close(standard);
     errno = error;
   }
+  const std::optional<FileId> file = identify(fd);
+  if (!file) return;
+  // Another with this number was closed by the program, and may even be of the same file.
+  for (Fd* other = first_fd; other != nullptr; other = other->next_) {
+    if (other->fd_ != fd) continue;
+    other->unlink();
+    other->fd_ = -1;
+  }
+  fd_ = fd;
+  file_ = *file;
   link();
 }
 
@@ -84,8 +101,22 @@ Fd::~Fd() {
   const int error = errno;
   const ForkGate gate;
   unlink();
-  ::close(fd_);
+  if (get() >= 0) ::close(fd_);
   errno = error;
+}
+
+int Fd::get() const noexcept {
+  const int fd = fd_;
+  return identify(fd) == file_ ? fd : -1;
+}
+
+void Fd::restore(Fd same) noexcept {
+  const ForkGate gate;
+  if (get() >= 0 || same.file_ != file_) return;
+  unlink();
+  same.unlink();
+  fd_ = same.fd_.exchange(-1);
+  link();
 }
 
 void Fd::let_children_inherit() noexcept {
@@ -98,7 +129,8 @@ void Fd::close_in_child() noexcept {
     Fd& current = *std::exchange(fd, fd->next_);
     if (current.inherited_) continue;
     current.unlink();
-    ::close(std::exchange(current.fd_, -1));
+    if (current.get() >= 0) ::close(current.fd_);
+    current.fd_ = -1;
   }
 }
 
@@ -106,7 +138,8 @@ void Fd::swap(Fd& other) noexcept {
   const ForkGate gate;
   unlink();
   other.unlink();
-  std::swap(fd_, other.fd_);
+  fd_ = other.fd_.exchange(fd_);
+  std::swap(file_, other.file_);
   std::swap(inherited_, other.inherited_);
   link();
   other.link();

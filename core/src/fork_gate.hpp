@@ -2,6 +2,9 @@
 // What keeps a fork, in any thread, from seeing this library's state half changed.
 #pragma once
 
+#include <atomic>
+#include <cstdint>
+#include <optional>
 #include <utility>
 
 namespace tensorlease::detail {
@@ -36,6 +39,9 @@ class ForkObserver {
 
 /// Owns a descriptor. A forked child closes it unless it was marked as inherited: a bystander that
 /// kept a listener, a connection or a lock open would make others wait for it.
+///
+/// The program may close the descriptor, as a daemon does with all of them, and get its number
+/// again for a file of its own. So each use first checks which file the number names.
 class Fd {
  public:
   Fd() noexcept = default;
@@ -53,20 +59,28 @@ class Fd {
   }
   ~Fd();
 
-  [[nodiscard]] int get() const noexcept { return fd_; }
+  /// The number, or -1 if the program has closed it. Makes a system call.
+  [[nodiscard]] int get() const noexcept;
   explicit operator bool() const noexcept { return fd_ >= 0; }
   void let_children_inherit() noexcept;
+  /// If the program has closed this one, takes over another descriptor of the same file.
+  void restore(Fd same) noexcept;
 
   /// For the fork handler.
   static void close_in_child() noexcept;
 
  private:
+  /// A device and an inode.
+  using FileId = std::pair<std::uint64_t, std::uint64_t>;
+
+  static std::optional<FileId> identify(int fd) noexcept;
   explicit Fd(int fd) noexcept;
   void swap(Fd& other) noexcept;
   void link() noexcept;
   void unlink() noexcept;
 
-  int fd_ = -1;
+  std::atomic<int> fd_{-1};
+  FileId file_;
   bool inherited_ = false;
   // Every open Fd is on one list, guarded by the gate.
   Fd* previous_ = nullptr;

@@ -161,6 +161,9 @@ void LocalHold::check_not_inherited() const {
 }
 
 void Member::sweep() noexcept {
+  // Whoever cannot probe must leave the sweep to a member that can.
+  if (!life_ || region_.fd() < 0) return;
+  life_->abort_if_lost();
   try {
     allocator_.sweep({region_, self_, Timeout{0}});
   } catch (const std::exception&) {
@@ -196,6 +199,7 @@ void Member::for_each_held(Visit visit) {
 // moment that fork returns. If the fork fails, the child is simply a member that died.
 void Member::before_fork() noexcept {
   mutex_.lock();
+  region_.set_inherited(true);
   if (!self_) return;
   try {
     child_life_ = std::make_unique<Life>(region_);
@@ -213,10 +217,13 @@ void Member::before_fork() noexcept {
 void Member::after_fork_in_parent() noexcept {
   critical_window();
   child_life_.reset();
+  region_.set_inherited(false);
   mutex_.unlock();
 }
 
 void Member::after_fork_in_child() noexcept {
+  region_.set_inherited(false);
+  region_.own_lock.store(-1);
   if (life_) life_->disown();
   life_ = std::move(child_life_);
   try {
@@ -224,6 +231,14 @@ void Member::after_fork_in_child() noexcept {
   } catch (const std::exception& error) {
     life_.reset();
     note_fork_failure(error);
+  }
+  if (self_ && !life_) {
+    // Arrays point straight into the heap, and nothing keeps their bytes for this process.
+    region_.forbid_heap();
+    print_error(
+        "was forked but could not be made a member of a domain, so touching a shared tensor that "
+        "it inherited is a segmentation fault",
+        fork_failure_.data());
   }
   self_ = life_ ? life_->word() : HoldWord();
   for_each_held([](LocalHold& local) {

@@ -62,6 +62,7 @@ class Member final : private ForkObserver {
   void set_owner(std::weak_ptr<void> owner) noexcept { owner_ = std::move(owner); }
 
   [[nodiscard]] const Region& region() const noexcept { return region_; }
+  void restore_file(Fd same) noexcept { region_.restore_file(std::move(same)); }
   /// None in a forked child that could not be made a member.
   [[nodiscard]] HoldWord self() const noexcept { return self_; }
   /// Throws `DomainError` in such a child.

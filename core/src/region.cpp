@@ -3,8 +3,10 @@
 
 #include <boost/interprocess/mapped_region.hpp>
 #include <fcntl.h>
+#include <linux/magic.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <sys/statfs.h>
 #include <sys/statvfs.h>
 #include <unistd.h>
 
@@ -43,6 +45,12 @@ void commit_pages(int fd, Backing backing, std::uint64_t offset, std::uint64_t s
                                                              : "the machine is out of memory");
   }
   if (error != 0) throw_system_error(cat("cannot commit ", format_bytes(size)), error);
+}
+
+// On overlayfs, for one, a mapping does not keep a lock, and every member would seem dead.
+bool is_on_tmpfs(const Fd& file) noexcept {
+  struct statfs system {};
+  return fstatfs(file.get(), &system) == 0 && system.f_type == TMPFS_MAGIC;
 }
 
 Header::Identity read_identity(int fd) {
@@ -98,6 +106,12 @@ Fd Region::create_file(const Plan& plan) {
     file = Fd::from([] { return open(shm_folder, O_TMPFILE | O_RDWR | O_CLOEXEC, 0600); });
     if (!file && plan.backing_is_forced)
       throw_system_error("cannot create a file in /dev/shm", errno);
+    if (file && !is_on_tmpfs(file)) {
+      if (plan.backing_is_forced) {
+        throw DomainError("/dev/shm is not a tmpfs; mount one there, or use the backing memfd");
+      }
+      file = Fd();
+    }
   }
   if (!file) {
     backing = Backing::memfd;
@@ -122,6 +136,7 @@ Fd Region::create_file(const Plan& plan) {
 
 Region::Region(Fd file) : file_(std::move(file)) {
   const Geometry geometry(read_identity(fd()).capacity);
+  const ForkGate gate;
   try {
     mapping_ = std::make_unique<interprocess::mapped_region>(
         MappableFile{fd()}, interprocess::read_write, 0, geometry.file_size);
@@ -131,6 +146,7 @@ Region::Region(Fd file) : file_(std::move(file)) {
                        error.get_native_error());
   }
   madvise(mapping_->get_address(), geometry.file_size, MADV_DONTDUMP);
+  set_inherited(false);
   file_.let_children_inherit();
 
   header = static_cast<Header*>(mapping_->get_address());
@@ -150,6 +166,15 @@ Region::Region(Fd file) : file_(std::move(file)) {
 }
 
 Region::~Region() = default;
+
+void Region::set_inherited(bool inherited) const noexcept {
+  madvise(mapping_->get_address(), mapping_->get_size(), inherited ? MADV_DOFORK : MADV_DONTFORK);
+}
+
+void Region::forbid_heap() const noexcept {
+  // Splitting the mapping fails if the process is at its limit of them.
+  if (mprotect(heap, capacity(), PROT_NONE) != 0) mprotect(base(), mapping_->get_size(), PROT_NONE);
+}
 
 std::uint64_t Region::committed_bytes() const {
   struct stat file {};

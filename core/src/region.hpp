@@ -62,7 +62,9 @@ class Region {
   Region(const Region&) = delete;
   Region& operator=(const Region&) = delete;
 
+  /// -1 if the program has closed it. Makes a system call.
   [[nodiscard]] int fd() const noexcept { return file_.get(); }
+  void restore_file(Fd same) noexcept { file_.restore(std::move(same)); }
   [[nodiscard]] std::uint64_t capacity() const noexcept { return header->identity.capacity; }
   [[nodiscard]] Backing backing() const noexcept {
     return static_cast<Backing>(header->identity.backing);
@@ -85,6 +87,12 @@ class Region {
   static bool populate(std::byte* start, std::uint64_t size) noexcept;
   void punch(std::byte* start, std::uint64_t size) const;
 
+  /// Says whether a child of this process gets the mapping. Only one made by `fork` may, since
+  /// the others are given no holds.
+  void set_inherited(bool inherited) const noexcept;
+  /// Makes any access to the heap from this process a segmentation fault.
+  void forbid_heap() const noexcept;
+
   /// Commits room for `count` records beyond the used ones, as far as the table's limit.
   template <typename Record>
   void reserve(const Table<Record>& table, std::uint32_t count) const {
@@ -101,6 +109,9 @@ class Region {
   Table<Slot> overflow;
   Table<Extent> extents;
   std::byte* heap = nullptr;
+  /// A byte of the file that this process has locked, or -1. A probe that misses this lock proves
+  /// nothing about another member's.
+  mutable std::atomic<std::int32_t> own_lock{-1};
 
  private:
   void grow(void* records, std::atomic<std::uint64_t>& committed, std::uint64_t bytes) const;

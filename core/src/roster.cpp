@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <array>
 #include <cerrno>
+#include <cstdlib>
 
 #include "text.hpp"
 
@@ -22,6 +23,32 @@ struct flock byte_lock(std::uint32_t id) noexcept {
   lock.l_start = id;
   lock.l_len = 1;
   return lock;
+}
+
+enum class Probe : std::uint8_t { locked, unlocked, failed };
+
+Probe probe(const Region& region, std::uint32_t byte) noexcept {
+  struct flock lock = byte_lock(byte);
+  if (fcntl(region.fd(), F_OFD_GETLK, &lock) != 0) return Probe::failed;
+  return lock.l_type == F_UNLCK ? Probe::unlocked : Probe::locked;
+}
+
+Probe probe_own_lock(const Region& region) noexcept {
+  const std::int32_t own = region.own_lock.load();
+  return own < 0 ? Probe::failed : probe(region, own);
+}
+
+// A newcomer has no id yet, so it checks its probes against a lock on the byte after the last.
+void bury_before_joining(const Region& region, const Fd& description) {
+  if (region.own_lock.load() >= 0) return bury_the_dead(region);
+  struct flock lock = byte_lock(max_members);
+  lock.l_type = F_RDLCK;
+  fcntl(description.get(), F_OFD_SETLK, &lock);
+  region.own_lock.store(max_members);
+  bury_the_dead(region);
+  region.own_lock.store(-1);
+  lock.l_type = F_UNLCK;
+  fcntl(description.get(), F_OFD_SETLK, &lock);
 }
 
 bool is_joined(std::uint64_t epoch) noexcept { return epoch % 2 == 1; }
@@ -56,11 +83,13 @@ std::string own_command() {
 
 Life::Life(const Region& region) : region_(region) {
   // Opening the file anew gives a description, and so locks, that no other process shares.
-  const std::string path = cat("/proc/self/fd/", region.fd());
+  const int fd = region.fd();
+  if (fd < 0) throw DomainError(descriptors_closed);
+  const std::string path = cat("/proc/self/fd/", fd);
   description_ = Fd::from([&path] { return open(path.c_str(), O_RDWR | O_CLOEXEC); });
   if (!description_) throw_system_error(cat("cannot reopen its file as ", path), errno);
   if (claim_free_id()) return;
-  bury_the_dead(region);
+  bury_before_joining(region, description_);
   if (claim_free_id()) return;
   throw LimitError(cat("it already has ", max_members, " members, which is the limit"));
 }
@@ -109,7 +138,19 @@ void Life::settle() {
     throw_system_error("cannot keep its lock from children", errno);
   }
   description_ = Fd();
+  if (probe(region_, word_.id()) != Probe::locked) {
+    throw DomainError(
+        "a mapping does not keep a lock on its file here, so live members would seem dead");
+  }
+  region_.own_lock.store(static_cast<std::int32_t>(word_.id()));
   region_.members[word_.id()].pid.overwrite(getpid());
+}
+
+void Life::abort_if_lost() const noexcept {
+  if (!is_buried(region_, word_) && probe_own_lock(region_) != Probe::unlocked) return;
+  print_error("has lost the lock that shows it is alive, so its tensors may be overwritten",
+              "was it restored from a checkpoint?");
+  std::abort();
 }
 
 void Life::leave() noexcept { region_.members[word_.id()].epoch.store(word_.serial() + 1); }
@@ -125,8 +166,12 @@ void note_device_use(const Region& region, HoldWord self) noexcept {
 
 bool bury_if_dead(const Region& region, HoldWord member) noexcept {
   if (is_buried(region, member)) return true;
-  struct flock lock = byte_lock(member.id());
-  if (fcntl(region.fd(), F_OFD_GETLK, &lock) != 0 || lock.l_type != F_UNLCK) return false;
+  const Probe seen = probe(region, member.id());
+  if (seen == Probe::failed && errno == EBADF) {
+    static constinit std::atomic<bool> warned{false};
+    if (!warned.exchange(true)) print_error("cannot tell who has died", descriptors_closed);
+  }
+  if (seen != Probe::unlocked || probe_own_lock(region) != Probe::locked) return false;
   critical_window();
   if (must_wait_for_burial(region.members[member.id()], member.serial())) return true;
   // If this fails, someone else has buried it, and the id may have a new owner.

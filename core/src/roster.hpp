@@ -26,8 +26,11 @@ class Life {
   Life& operator=(const Life&) = delete;
 
   [[nodiscard]] HoldWord word() const noexcept { return word_; }
-  /// Makes this process the one that lives it.
+  /// Makes this process the one that lives it. Throws `DomainError` unless a probe then finds the
+  /// lock.
   void settle();
+  /// Ends the process if others take it for dead, or are about to: its holds no longer count.
+  void abort_if_lost() const noexcept;
   /// Drops every hold of this member at once.
   void leave() noexcept;
   /// In a forked child, for the parent's life: the mapping is not there to be unmapped.
@@ -55,7 +58,8 @@ inline constexpr std::chrono::milliseconds quarantine{400};
 /// Call before the first work is queued.
 void note_device_use(const Region& region, HoldWord self) noexcept;
 
-/// Says whether `member` is dead, and buries it unless it is in quarantine. Makes a system call.
+/// Says whether `member` is dead, and buries it unless it is in quarantine. Nobody is dead to a
+/// process whose probes do not find its own lock. Makes system calls.
 bool bury_if_dead(const Region& region, HoldWord member) noexcept;
 void bury_the_dead(const Region& region) noexcept;
 

@@ -2,6 +2,7 @@
 #include "text.hpp"
 
 #include <boost/locale/utf.hpp>
+#include <unistd.h>
 
 #include <array>
 #include <cerrno>
@@ -79,8 +80,13 @@ std::string hex(std::string_view bytes) {
 }
 
 void throw_system_error(const std::string& what, int error) {
+  if (error == EBADF) throw DomainError(cat(what, ": ", descriptors_closed));
   throw DomainError(cat(what, ": ", std::generic_category().message(error),
                         error == EMFILE ? " (raise the limit with ulimit -n)" : ""));
+}
+
+void print_error(const char* what, const char* cause) noexcept {
+  dprintf(STDERR_FILENO, "tensorlease: pid %d %s: %s\n", getpid(), what, cause);
 }
 
 void rethrow_with_context(const std::string& context) {

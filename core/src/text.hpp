@@ -39,6 +39,14 @@ std::string format_duration(std::int64_t nanoseconds);
 std::string format_dims(std::span<const std::int64_t> dims);
 std::string hex(std::string_view bytes);
 
+/// What EBADF means here.
+inline constexpr const char* descriptors_closed =
+    "this process has closed the domain's descriptors; open the domain again to get them back from "
+    "another member";
+
+/// Writes `tensorlease: pid 123 <what>: <cause>` to standard error, where no call can throw it.
+void print_error(const char* what, const char* cause) noexcept;
+
 /// Throws `DomainError` with `what` and the text of `error`, an errno value.
 [[noreturn]] void throw_system_error(const std::string& what, int error);
 

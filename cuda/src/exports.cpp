@@ -259,8 +259,8 @@ void Exports::serve() {
   for (Deadline deadline(context.patience); !server_; pause_before_retry(deadline)) {
     if (Fd listener = address.listen()) {
       server_ = std::make_unique<ControlServer>(
-          std::move(listener),
-          ControlServer::Service{nullptr, [] {}, std::bind_front(&Exports::answer, this)});
+          std::move(listener), ControlServer::Service{nullptr, [] { return true; },
+                                                      std::bind_front(&Exports::answer, this)});
       return;
     }
   }

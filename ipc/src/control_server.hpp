@@ -16,7 +16,7 @@ int start_quiet_thread(pthread_t& thread, void* (*run)(void*), void* argument) n
 
 /// A thread, with all signals blocked, that answers on a domain's listening socket and keeps time
 /// for its sweep. No client can make it wait. In a forked child it is inert, and its descriptors
-/// are closed.
+/// are closed. It stops if the program closes one of them.
 class ControlServer {
  public:
   /// All are called on the loop's thread.
@@ -25,7 +25,8 @@ class ControlServer {
     /// has this layout version. What it throws becomes a refusal.
     std::function<void(const proto::Request&, int listener, proto::Reply&, std::vector<int>& fds)>
         answer;
-    std::function<void()> sweep;
+    /// Returns false to stop the loop, which then closes its listener.
+    std::function<bool()> sweep;
     /// If set, it answers instead, with descriptors that are closed once they have been sent.
     std::function<std::vector<Fd>(const proto::Request&, proto::Reply&)> lend = nullptr;
   };
@@ -35,7 +36,7 @@ class ControlServer {
   ControlServer(const ControlServer&) = delete;
   ControlServer& operator=(const ControlServer&) = delete;
 
-  /// False in a forked child.
+  /// False in a forked child, and once the loop has stopped or lost a descriptor.
   [[nodiscard]] bool is_running() const noexcept;
 
  private:

@@ -82,7 +82,7 @@ std::shared_ptr<DomainState> DomainState::open(const Address& address, const Dom
   proto::Request join;
   join.mutable_join();
   for (Deadline deadline(options.timeout);; pause_before_retry(deadline)) {
-    // One that is not serving was inherited through a fork.
+    // One that is not serving was inherited through a fork, or has had descriptors closed.
     std::shared_ptr<DomainState> known = find_if(has_name);
     if (known && known->is_serving()) return known;
 
@@ -90,27 +90,34 @@ std::shared_ptr<DomainState> DomainState::open(const Address& address, const Dom
     if (std::optional<Answer> answer = ask(address, join, deadline)) {
       if (answer->fds.size() != 4) throw DomainError("its member's reply lacks the descriptors");
       critical_window();
+      Vault::Ends vault{std::move(answer->fds[2]), std::move(answer->fds[3])};
+      std::unique_ptr<ControlServer> stopped;
       const ForkGate gate;
       state = find(answer->reply.domain_id());
-      if (!state) {
-        enter(state, address, std::move(answer->fds[0]),
-              {std::move(answer->fds[2]), std::move(answer->fds[3])}, false, options.timeout);
+      if (state) {
+        state->member_.restore_file(std::move(answer->fds[0]));
+        state->vault_.restore(std::move(vault));
+      } else {
+        enter(state, address, std::move(answer->fds[0]), std::move(vault), false, options.timeout);
       }
-      state->serve(std::move(answer->fds[1]));
+      state->serve(std::move(answer->fds[1]), stopped);
       return state;
     }
 
+    // Nobody is left to give descriptors back, so the name is free.
+    if (known && !known->has_descriptors()) known.reset();
     if (!known && if_absent == IfAbsent::return_null) return nullptr;
     const Plan plan = known ? Plan{} : plan_domain(options, read_machine_limits());
     Fd listener = address.listen();
     if (!listener) continue;
     critical_window();
     state = known;
+    std::unique_ptr<ControlServer> stopped;
     const ForkGate gate;
     if (!state) {
       enter(state, address, Region::create_file(plan), Vault::create(), true, options.timeout);
     }
-    state->serve(std::move(listener));
+    state->serve(std::move(listener), stopped);
     return state;
   }
 }
@@ -173,16 +180,25 @@ std::shared_ptr<TopicState> DomainState::share_topic(OpenKeeper keeper) {
   return share(topics_, member_, keeper);
 }
 
-bool DomainState::is_serving() const {
-  const ForkGate gate;
-  return server_ && server_->is_running();
+bool DomainState::has_descriptors() const noexcept {
+  return member_.region().fd() >= 0 && vault_.ends()[0].get() >= 0 && vault_.ends()[1].get() >= 0;
 }
 
-void DomainState::serve(Fd listener) {
+bool DomainState::is_serving() const {
+  const ForkGate gate;
+  return server_ && server_->is_running() && has_descriptors();
+}
+
+void DomainState::serve(Fd listener, std::unique_ptr<ControlServer>& stopped) {
   if (is_serving()) return;
+  const auto sweep_if_able = [this] {
+    sweep();
+    return has_descriptors();
+  };
+  stopped = std::move(server_);
   server_ = std::make_unique<ControlServer>(
       std::move(listener),
-      ControlServer::Service{std::bind_front(&DomainState::answer, this), [this] { sweep(); }});
+      ControlServer::Service{std::bind_front(&DomainState::answer, this), sweep_if_able});
 }
 
 void DomainState::sweep() noexcept {

@@ -54,7 +54,8 @@ class DomainState {
   [[nodiscard]] Address address_of(HoldWord member) const {
     return address_.of_member(id(), member.id());
   }
-  /// False in a forked child that has not opened the domain itself. Nothing calls `sweep` there.
+  /// False in a forked child that has not opened the domain itself, and in a process that has
+  /// closed its descriptors. Nothing calls `sweep` there.
   [[nodiscard]] bool is_serving() const;
   void sweep() noexcept;
   /// Takes no lock.
@@ -69,7 +70,10 @@ class DomainState {
   static std::shared_ptr<DomainState> find_if(Matches matches);
   static void enter(std::shared_ptr<DomainState>& state, const Address& address, Fd file,
                     Vault::Ends vault, bool is_new, Timeout patience);
-  void serve(Fd listener);
+  /// False if the program has closed one that newcomers need.
+  [[nodiscard]] bool has_descriptors() const noexcept;
+  /// A server that this replaces goes to `stopped`, to be joined once the gate is open.
+  void serve(Fd listener, std::unique_ptr<ControlServer>& stopped);
   void answer(const proto::Request& request, int listener, proto::Reply& reply,
               std::vector<int>& fds) const;
 

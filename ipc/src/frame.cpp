@@ -50,6 +50,17 @@ bool decode_frame(std::string_view bytes, std::size_t limit,
   return true;
 }
 
+std::array<Fd, 2> make_socket_pair() {
+  const ForkGate gate;
+  std::array<int, 2> fds{};
+  if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK | SOCK_CLOEXEC, 0, fds.data()) != 0) {
+    throw_system_error("cannot create a socket pair", errno);
+  }
+  std::array ends{Fd::from([&] { return fds[0]; }), Fd::from([&] { return fds[1]; })};
+  if (!ends[0] || !ends[1]) throw_system_error("cannot create a socket pair", EMFILE);
+  return ends;
+}
+
 Transfer send_some(const Fd& socket, std::string_view& bytes, std::span<const int> fds) {
   if (fds.size() > max_frame_fds) {
     throw LimitError(cat("a frame carries at most ", max_frame_fds, " descriptors"));

@@ -2,6 +2,7 @@
 // The control channel's frames, and moving them over a non-blocking socket with descriptors.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -24,6 +25,9 @@ std::string encode_frame(const google::protobuf::MessageLite& message);
 /// `DomainError` if it is malformed or declares more than `limit` bytes.
 bool decode_frame(std::string_view bytes, std::size_t limit,
                   google::protobuf::MessageLite& message);
+
+/// Two connected, non-blocking sockets that keep the boundaries of messages.
+std::array<Fd, 2> make_socket_pair();
 
 enum class Transfer : std::uint8_t { moved, would_block, hung_up };
 

@@ -58,13 +58,7 @@ std::set<std::pair<std::uint64_t, std::uint64_t>> blocks_in_use(const Region& re
 }  // namespace
 
 Vault::Ends Vault::create() {
-  const ForkGate gate;
-  std::array<int, 2> fds{};
-  if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK | SOCK_CLOEXEC, 0, fds.data()) != 0) {
-    throw_system_error("cannot create a socket pair", errno);
-  }
-  Ends ends{Fd::from([&] { return fds[0]; }), Fd::from([&] { return fds[1]; })};
-  if (!ends[0] || !ends[1]) throw_system_error("cannot create a socket pair", EMFILE);
+  Ends ends = make_socket_pair();
   const int bytes = most_deposits * bytes_per_deposit;
   setsockopt(ends[0].get(), SOL_SOCKET, SO_SNDBUF, &bytes, sizeof bytes);
   return ends;
@@ -74,9 +68,16 @@ Vault::Vault(Ends ends) noexcept : ends_(std::move(ends)) {
   for (Fd& end : ends_) end.let_children_inherit();
 }
 
-std::size_t Vault::size() const noexcept {
+void Vault::restore(Ends same) noexcept {
+  ends_[0].restore(std::move(same[0]));
+  ends_[1].restore(std::move(same[1]));
+}
+
+std::size_t Vault::size() const {
   int bytes = 0;
-  ioctl(ends_[1].get(), FIONREAD, &bytes);
+  if (ioctl(ends_[1].get(), FIONREAD, &bytes) != 0) {
+    throw_system_error("cannot count the deposited descriptors", errno);
+  }
   return bytes / sizeof(Key);
 }
 

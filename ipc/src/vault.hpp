@@ -31,6 +31,8 @@ class Vault {
   explicit Vault(Ends ends) noexcept;
 
   [[nodiscard]] const Ends& ends() const noexcept { return ends_; }
+  /// Replaces the ends that the program has closed.
+  void restore(Ends same) noexcept;
 
   /// Throws `LimitError` if the vault is full.
   void deposit(const Context& context, Key key, const Fd& descriptor) const;
@@ -43,7 +45,7 @@ class Vault {
  private:
   enum class Verdict : std::uint8_t { keep, discard, stop };
 
-  [[nodiscard]] std::size_t size() const noexcept;
+  [[nodiscard]] std::size_t size() const;
   void push(Key key, const Fd& descriptor) const;
   /// Returns the descriptor at which `judge` stopped, if it did.
   Fd rotate(const std::function<Verdict(Key)>& judge) const;

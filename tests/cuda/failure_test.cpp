@@ -141,8 +141,7 @@ TEST_F(Death, AProducerStaysAMemberOnlyWhileOthersNeedIt) {
       side.stream.synchronize();
     }
     parent.ask();
-    // ThreadSanitizer misses libuv's closes, and so takes a reused descriptor for a race.
-    if (sim::active() && !sanitized) {
+    if (sim::active()) {
       EXPECT_TRUE(eventually([&] { return thread_count() <= threads; }));
       EXPECT_EQ(sim::live("mappings"), 0);
     }

@@ -160,7 +160,7 @@ TEST(Opening, IsAnErrorAtEveryShortageOfDescriptorsAndLeavesNoneOpen) {
       }
     }
     EXPECT_TRUE(opened);
-    EXPECT_EQ(descriptor_count(), before + 2);  // libuv keeps one pipe for the whole process
+    EXPECT_EQ(descriptor_count(), before);
   }).join();
 }
 

@@ -54,7 +54,7 @@ assert domain.name in subprocess.check_output([command, "ls"], text=True)
 for name in ("py.typed", "_native.pyi", "multiprocessing/__init__.py"):
     assert importlib.resources.files(tensorlease).joinpath(name).is_file(), name
 with open("/proc/self/maps") as maps:
-    libraries = {line.split()[-1] for line in maps if "libprotobuf" in line or "libuv" in line}
+    libraries = {line.split()[-1] for line in maps if "libprotobuf" in line}
 assert {path.startswith(sys.prefix) for path in libraries} == {sys.argv[1] == "repaired"}, libraries
 PYTHON
   say "the $kind wheel works"
