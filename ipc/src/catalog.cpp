@@ -12,23 +12,6 @@ using detail::cannot;
 using detail::Context;
 using detail::with_context;
 
-namespace {
-
-std::optional<Catalog::Entry> read_latest(const detail::TopicState& entry, const Context& context,
-                                          std::uint64_t newer_than) {
-  const detail::Log& log = entry.log();
-  // A read fails only if that version has just been replaced or removed.
-  for (detail::Retries retries(context);; retries.count()) {
-    const std::optional<std::uint64_t> number = log.next(0);
-    if (!number || log.version_of(*number) <= newer_than) return std::nullopt;
-    if (std::optional<Message> message = log.read(entry.member(), context, *number)) {
-      return Catalog::Entry{log.version_of(*number), *std::move(message)};
-    }
-  }
-}
-
-}  // namespace
-
 std::uint64_t Catalog::publish(std::string_view name, const Message& message) const {
   return with_context(cannot("publish catalog entry", name), [&] {
     return state_->open(state_->member().context(), name)->replace(message);
@@ -36,10 +19,8 @@ std::uint64_t Catalog::publish(std::string_view name, const Message& message) co
 }
 
 std::optional<Catalog::Entry> Catalog::get(std::string_view name) const {
-  return with_context(cannot("get catalog entry", name), [&] {
-    const auto entry = state_->find(name);
-    return entry ? read_latest(*entry, state_->member().context(), 0) : std::nullopt;
-  });
+  return with_context(cannot("get catalog entry", name),
+                      [&] { return state_->read(state_->member().context(), name, 0); });
 }
 
 std::optional<Catalog::Entry> Catalog::wait(std::string_view name, std::uint64_t newer_than,
@@ -49,13 +30,16 @@ std::optional<Catalog::Entry> Catalog::wait(std::string_view name, std::uint64_t
     const auto in_time = [&](auto operation) {
       return detail::within(state_->member(), deadline.left(), operation);
     };
-    std::optional<Entry> latest;
+    const auto read = [&](const Context& context) {
+      return state_->read(context, name, newer_than);
+    };
+    std::optional<Entry> latest = in_time(read);
+    if (latest || deadline.passed()) return latest;
     const auto entry = in_time([&](const Context& context) { return state_->open(context, name); });
     if (!entry) return latest;
     detail::Waiter().wait(entry->log().body().readable, deadline.left(), [&] {
       if (entry->log().version() <= newer_than) return false;
-      latest =
-          in_time([&](const Context& context) { return read_latest(*entry, context, newer_than); });
+      latest = in_time(read);
       return latest || deadline.passed();
     });
     return latest;
@@ -63,10 +47,8 @@ std::optional<Catalog::Entry> Catalog::wait(std::string_view name, std::uint64_t
 }
 
 std::uint64_t Catalog::version(std::string_view name) const {
-  return with_context(cannot("check catalog entry", name), [&] {
-    const auto entry = state_->find(name);
-    return entry ? entry->log().version() : 0;
-  });
+  return with_context(cannot("check catalog entry", name),
+                      [&] { return state_->version(state_->member().context(), name); });
 }
 
 std::vector<std::string> Catalog::names() const {
@@ -88,7 +70,7 @@ std::vector<std::string> Catalog::names() const {
 
 bool Catalog::remove(std::string_view name) const {
   return with_context(cannot("remove catalog entry", name), [&] {
-    const auto entry = state_->find(name);
+    const auto entry = state_->find(state_->member().context(), name);
     return entry && entry->clear();
   });
 }

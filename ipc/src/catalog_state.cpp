@@ -8,46 +8,121 @@
 namespace tensorlease::detail {
 
 namespace {
+
 constexpr std::size_t names_to_remember = 16;
+
+// Unlike a `Storage` of an anchor, this takes no lock when it ends.
+struct ScopedHold {
+  explicit ScopedHold(Hold taken) noexcept : hold(taken) {}
+  ~ScopedHold() {
+    if (hold.word != nullptr) hold.release();
+  }
+  ScopedHold(const ScopedHold&) = delete;
+  ScopedHold& operator=(const ScopedHold&) = delete;
+
+  const Hold hold;
+};
+
+std::optional<Catalog::Entry> read_latest(Member& member, const Context& context, const Log& log,
+                                          std::uint64_t newer_than) {
+  // A read fails only if that version has just been replaced or removed.
+  for (Retries retries(context);; retries.count()) {
+    const std::optional<std::uint64_t> number = log.next(0);
+    if (!number || log.version_of(*number) <= newer_than) return std::nullopt;
+    if (std::optional<Message> message = log.read(member, context, *number)) {
+      return Catalog::Entry{log.version_of(*number), *std::move(message)};
+    }
+  }
 }
+
+}  // namespace
 
 CatalogState::CatalogState(const Domain& domain)
     : domain_(domain), member_(DomainState::of(domain).member()) {
   recent_.reserve(names_to_remember);
 }
 
-std::shared_ptr<TopicState> CatalogState::find(std::string_view name) {
-  const Context context = member_.context();
-  if (std::shared_ptr<TopicState> known = recall(name)) return known;
+std::unique_ptr<TopicState> CatalogState::find(const Context& context, std::string_view name) {
+  if (std::unique_ptr<TopicState> known = reopen(context, name)) return known;
   std::optional<OpenKeeper> keeper = find_keeper(member_, context, KeeperKind::entry, name);
-  return keeper ? remember(*std::move(keeper)) : nullptr;
+  return keeper ? remember(name, *std::move(keeper)) : nullptr;
 }
 
-std::shared_ptr<TopicState> CatalogState::open(const Context& context, std::string_view name) {
-  if (std::shared_ptr<TopicState> known = recall(name)) return known;
+std::unique_ptr<TopicState> CatalogState::open(const Context& context, std::string_view name) {
+  if (std::unique_ptr<TopicState> known = reopen(context, name)) return known;
   const LogShape shape{.policy = TopicPolicy::latest, .cells = Log::cells_for_latest};
-  return remember(
-      open_keeper(member_, context, KeeperKind::entry, name, Log::recipe(context.region, shape)));
+  return remember(name, open_keeper(member_, context, KeeperKind::entry, name,
+                                    Log::recipe(context.region, shape)));
 }
 
-std::shared_ptr<TopicState> CatalogState::recall(std::string_view name) {
-  const ForkGate gate;
-  const auto known = std::ranges::find(recent_, name, &TopicState::name);
-  if (known == recent_.end()) return nullptr;
-  std::rotate(recent_.begin(), known, known + 1);
-  return recent_.front();
-}
-
-std::shared_ptr<TopicState> CatalogState::remember(OpenKeeper keeper) {
-  auto entry = std::make_shared<TopicState>(member_, std::move(keeper));
-  std::shared_ptr<TopicState> forgotten;  // dropped after the gate, since that can wait
-  const ForkGate gate;
-  if (recent_.size() == names_to_remember) {
-    forgotten = std::move(recent_.back());
-    recent_.pop_back();
+std::optional<Catalog::Entry> CatalogState::read(const Context& context, std::string_view name,
+                                                 std::uint64_t newer_than) {
+  if (const std::optional<Place> place = recall(name)) {
+    const std::optional<std::uint64_t> number = latest_in(*place);
+    if (number && place->first_version + *number <= newer_than) return std::nullopt;
+    if (const ScopedHold anchor(hold_anchor(context, *place)); anchor.hold.word != nullptr) {
+      return read_latest(member_, context, Log(context.region, place->keeper), newer_than);
+    }
   }
-  recent_.insert(recent_.begin(), entry);
-  return entry;
+  const std::unique_ptr<TopicState> entry = find(context, name);
+  return entry ? read_latest(member_, context, entry->log(), newer_than) : std::nullopt;
+}
+
+std::uint64_t CatalogState::version(const Context& context, std::string_view name) {
+  if (const std::optional<Place> place = recall(name)) {
+    if (const auto number = latest_in(*place)) return place->first_version + *number;
+  }
+  const std::unique_ptr<TopicState> entry = find(context, name);
+  return entry ? entry->log().version() : 0;
+}
+
+// The keeper may be another's by now. The generation is read last, and vouches for what came
+// before.
+std::optional<std::uint64_t> CatalogState::latest_in(const Place& place) const noexcept {
+  const Region& region = member_.region();
+  const std::uint64_t head = region.keepers[place.keeper].floor.load() - place.first_serial;
+  const std::uint64_t tail = Log(region, place.keeper).body().tail.load();
+  if (head >= tail || generation_of(region, place.anchor.slot) != place.anchor.generation) {
+    return std::nullopt;
+  }
+  return tail - 1;
+}
+
+Hold CatalogState::hold_anchor(const Context& context, const Place& place) const {
+  for (Retries retries(context);; retries.count()) {
+    const std::optional<std::uint64_t> number = latest_in(place);
+    if (!number) return {};
+    const HoldWord message(HoldWord::Kind::message, place.keeper, place.first_serial + *number);
+    if (const Hold hold = copy_hold(context, place.anchor.slot, message); hold.word) return hold;
+  }
+}
+
+std::unique_ptr<TopicState> CatalogState::reopen(const Context& context, std::string_view name) {
+  const std::optional<Place> place = recall(name);
+  if (!place) return nullptr;
+  const Hold hold = hold_anchor(context, *place);
+  if (hold.word == nullptr) return nullptr;
+  return std::make_unique<TopicState>(member_, OpenKeeper{place->keeper, member_.adopt(hold)});
+}
+
+std::optional<CatalogState::Place> CatalogState::recall(std::string_view name) {
+  const ForkGate gate;
+  const auto known = std::ranges::find(recent_, name, &Remembered::name);
+  if (known == recent_.end()) return std::nullopt;
+  std::rotate(recent_.begin(), known, known + 1);
+  return recent_.front().place;
+}
+
+std::unique_ptr<TopicState> CatalogState::remember(std::string_view name, OpenKeeper keeper) {
+  const LogBody& body = Log(member_.region(), keeper.id).body();
+  const Place place{keeper.id, keeper.anchor.id(), body.first_serial, body.first_version};
+  {
+    const ForkGate gate;
+    std::erase_if(recent_, [name](const Remembered& known) { return known.name == name; });
+    if (recent_.size() == names_to_remember) recent_.pop_back();
+    recent_.insert(recent_.begin(), {std::string(name), place});
+  }
+  return std::make_unique<TopicState>(member_, std::move(keeper));
 }
 
 }  // namespace tensorlease::detail

@@ -92,6 +92,51 @@ TEST_F(TheCatalog, NeverRepeatsAVersionNorRunsOutOfNames) {
   }
 }
 
+TEST_F(TheCatalog, FreesARemovedNameWhoeverRemembersIt) {
+  int count = 0;
+  EXPECT_TRUE(throws<LimitError>([&] {
+    for (; count < 100'000; ++count) catalog.publish(std::to_string(count), {});
+  }));
+  const Catalog other = domain.catalog();
+  for (const char* name : {"0", "1", "2", "3"}) ASSERT_TRUE(catalog.get(name) && other.get(name));
+  auto stopped = Child::fork([this](Parent& parent) {
+    EXPECT_TRUE(catalog.get("0"));
+    parent.post_and_linger();
+  });
+  stopped.await();
+  stopped.stop();
+
+  ASSERT_TRUE(catalog.remove("0"));
+  const Queue queue = domain.queue("queue");
+  ASSERT_TRUE(other.remove("1"));
+  const Topic topic = domain.topic("topic");
+  ASSERT_TRUE(domain.catalog().remove("2"));
+  const Scope scope = domain.scope("scope");
+  Child::fork([this](Parent&) { EXPECT_TRUE(catalog.remove("3")); }).join();
+  other.publish("entry", numbered(domain, 7));
+  EXPECT_ERROR(domain.queue("one too many"), LimitError);
+
+  // Others now have the keepers and the slots that the handles remember.
+  put(queue, {});
+  for (const char* name : {"0", "1", "2", "3"}) {
+    EXPECT_FALSE(catalog.get(name)) << name;
+    EXPECT_EQ(catalog.version(name), 0U) << name;
+    EXPECT_FALSE(other.remove(name)) << name;
+  }
+  EXPECT_TRUE(catalog.get("entry"));
+}
+
+TEST_F(TheCatalog, FollowsANameThatAnotherHandleRemovedAndPublishedAgain) {
+  catalog.publish("w", numbered(domain, 1));
+  const Catalog other = domain.catalog();
+  other.remove("w");
+  other.publish("squatter", numbered(domain, 2));
+  const std::uint64_t version = other.publish("w", numbered(domain, 3));
+  EXPECT_EQ(catalog.version("w"), version);
+  EXPECT_EQ(catalog.publish("w", numbered(domain, 4)), version + 1);
+  EXPECT_EQ(other.version("w"), version + 1);
+}
+
 TEST_F(TheCatalog, ReplacesWholeWhileOthersRead) {
   constexpr std::uint64_t versions = 2000;
   const auto publish = [&](Parent& /*parent*/) {

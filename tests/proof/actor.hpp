@@ -79,7 +79,7 @@ class Actor {
   /// Holds what the entry has.
   void get();
   void remove_entry();
-  /// Closes the entry's log, which the catalog's handle keeps open.
+  /// Takes a new handle of the catalog, which does not remember where the entry's log is.
   void forget_entry();
 
   /// Issues a ticket for the newest tensor.

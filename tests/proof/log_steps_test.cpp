@@ -219,6 +219,22 @@ TEST(SlowLogSteps, GetWhileTheEntryIsReplaced) {
       {.arrange = publish_new, .act = [](Actor& victim) { victim.get(); }, .rival = replace_twice});
 }
 
+// The victim remembers where the log was, and a queue takes over its keeper and its anchor's slot.
+TEST(SlowLogSteps, UseARememberedEntryWhileItsLogEnds) {
+  explore({.prepare = publish_new,
+           .act =
+               [](Actor& victim) {
+                 victim.get();
+                 victim.publish();
+               },
+           .rival =
+               [](Actor& survivor) {
+                 survivor.remove_entry();
+                 survivor.open_permanent_queue();
+                 replace_twice(survivor);
+               }});
+}
+
 TEST(SlowLogSteps, RemoveAnEntryAndEndItsLog) {
   explore({.prepare = publish_new,
            .act =
