@@ -16,6 +16,17 @@ namespace {
 using State = Stamp::State;
 
 constexpr int level_shift = 59;
+// A repair looks at every cell of a queue that has no more than this.
+constexpr std::uint64_t always_scanned = 128;
+
+template <typename Visit>
+void for_each_hold_word(const Region& region, Visit visit) {
+  for (const Table<Slot>* table : {&region.slots, &region.overflow}) {
+    for (std::uint32_t index = 1; index < table->used(); ++index) {
+      for (const SharedWord& word : (*table)[index].words) visit(word);
+    }
+  }
+}
 
 constexpr std::uint32_t level_of(std::uint64_t position) noexcept {
   return static_cast<std::uint32_t>(position >> level_shift);
@@ -59,7 +70,7 @@ void Ring::format_body(std::uint64_t cells_offset) const noexcept {
 
 Ring::Claim Ring::locate(std::uint64_t position) const noexcept {
   const Level& level = body_.levels[level_of(position)];
-  const std::uint64_t cells = std::uint64_t{body_.cells} << level_of(position);
+  const std::uint64_t cells = cells_in(level_of(position));
   const std::uint64_t cell = index_of(position) % cells;
   return {reinterpret_cast<Cell*>(region_.base() + level.offset.load()) + cell, position,
           static_cast<std::uint32_t>(index_of(position) / cells),
@@ -191,13 +202,41 @@ bool Ring::repair(HoldWord self, Claim at, Stamp stamp) const noexcept {
   return true;
 }
 
+void Ring::repair_if_busy(HoldWord self, std::uint64_t position) const noexcept {
+  const Claim at = locate(position);
+  const Stamp stamp = at.cell->stamp.load();
+  if (stamp.is_busy()) static_cast<void>(repair(self, at, stamp));
+}
+
+std::uint32_t Ring::count_levels() const noexcept {
+  std::uint32_t count = 0;
+  while (count < QueueBody::max_levels && body_.levels[count].offset.load() != 0) ++count;
+  return count;
+}
+
+// A dead member's holds do not move, so one pass over the slots finds all its cells that have any.
+void Ring::repair_cells_with_holds(HoldWord self, std::uint32_t levels) const noexcept {
+  for_each_hold_word(region_, [&](const SharedWord& shared) {
+    const HoldWord word = shared.load();
+    if (word.kind() != HoldWord::Kind::message || word.id() != keeper_) return;
+    for (std::uint32_t level = 0; level < levels; ++level) {
+      const std::uint64_t index = word.serial() - body_.levels[level].first_serial;
+      if (index < cells_in(level)) return repair_if_busy(self, start_of(level) + index);
+    }
+  });
+}
+
 void Ring::repair_all(HoldWord self) const noexcept {
-  for (std::uint32_t level = 0; level < QueueBody::max_levels; ++level) {
-    if (body_.levels[level].offset.load() == 0) break;
-    for (std::uint64_t index = 0; index < std::uint64_t{body_.cells} << level; ++index) {
-      const Claim at = locate(start_of(level) + index);
-      const Stamp stamp = at.cell->stamp.load();
-      if (stamp.is_busy()) static_cast<void>(repair(self, at, stamp));
+  const std::uint32_t levels = count_levels();
+  const std::uint64_t cells = cells_in(levels) - cells_in(0);
+  if (cells > std::uint64_t{region_.slots.used()} + region_.overflow.used() + always_scanned) {
+    repair_if_busy(self, body_.head.load());
+    repair_if_busy(self, body_.tail.load());
+    return repair_cells_with_holds(self, levels);
+  }
+  for (std::uint32_t level = 0; level < levels; ++level) {
+    for (std::uint64_t index = 0; index < cells_in(level); ++index) {
+      repair_if_busy(self, start_of(level) + index);
     }
   }
 }
@@ -207,7 +246,7 @@ void Ring::add_level(Member& member, const Context& context, std::uint64_t posit
   if (next == QueueBody::max_levels) {
     throw LimitError(cat("more than ", Queue::max_capacity, " messages wait, which is the limit"));
   }
-  const std::uint64_t cells = std::uint64_t{body_.cells} << next;
+  const std::uint64_t cells = cells_in(next);
   const Storage storage = member.allocate(context, cells * sizeof(Cell));
   format_cells(storage.data(), cells);
 

@@ -121,16 +121,24 @@ class Ring {
 
   /// Makes the level after the one at `position`, unless someone else has.
   void add_level(Member& member, const Context& context, std::uint64_t position) const;
-  /// Empties every cell that a dead member was in the middle of.
+  /// Releases the holds of every cell that a dead member was in the middle of, and empties it. It
+  /// searches the cells or the domain's holds, whichever are fewer. A dead member's cell that has
+  /// no holds and that others have passed may thus be left to whoever reaches it next.
   void repair_all(HoldWord self) const noexcept;
   void count(QueueStats& stats) const noexcept;
 
  private:
+  [[nodiscard]] std::uint64_t cells_in(std::uint32_t level) const noexcept {
+    return std::uint64_t{body_.cells} << level;
+  }
+  [[nodiscard]] std::uint32_t count_levels() const noexcept;
   [[nodiscard]] Claim locate(std::uint64_t position) const noexcept;
   Outcome find_message(HoldWord self, Claim& claim) const noexcept;
   void pass(std::atomic<std::uint64_t>& end, std::uint64_t position, Stamp stamp) const noexcept;
   [[nodiscard]] bool outlast(HoldWord self, const Claim& at, Stamp stamp) const noexcept;
   [[nodiscard]] bool repair(HoldWord self, Claim at, Stamp stamp) const noexcept;
+  void repair_if_busy(HoldWord self, std::uint64_t position) const noexcept;
+  void repair_cells_with_holds(HoldWord self, std::uint32_t levels) const noexcept;
 
   const Region& region_;
   std::uint32_t keeper_;

@@ -154,6 +154,22 @@ inline look_for_end() {
   forget()
 }
 
+// What `repair_all` does in a large queue: it finds cells by their holds.
+inline repair_cells_with_holds() {
+  do
+  :: atomic { position < cells && holds[CELL] == 0 -> position++ }
+  :: position < cells && holds[CELL] != 0 ->
+     stamp = stamps[CELL];
+     if
+     :: is_busy(stamp) -> repair()
+     :: else
+     fi;
+     atomic { position++; stamp = 0; outcome = 0 }
+  :: position >= cells -> break
+  od;
+  forget()
+}
+
 inline repair_all() {
   do
   :: atomic { position < cells -> stamp = stamps[CELL] };
@@ -178,6 +194,7 @@ proctype Member(byte me; mtype role; byte rounds) {
        :: role == receiver -> receive(); forget()
        :: role == closer -> closed = true; look_for_end()
        :: role == sweeper -> repair_all()
+       :: role == sweeper -> repair_cells_with_holds()
        fi;
        round++
     :: else -> break
@@ -219,10 +236,12 @@ init {
   timeout;
   atomic {
     if
-    :: repair_all();
+    :: skip -> repair_all();
        for (round : 0 .. 1) {
          assert(!is_busy(stamps[round]) && (holds[round] == 0 || state_of(stamps[round]) == FULL))
        }
+    :: skip -> repair_cells_with_holds();
+       for (round : 0 .. 1) { assert(holds[round] == 0 || state_of(stamps[round]) == FULL) }
     :: skip
     fi;
     do
