@@ -3,6 +3,7 @@ add_library(tensorlease_core OBJECT
   src/census.cpp
   src/dtype.cpp
   src/fork_gate.cpp
+  src/headroom.cpp
   src/heap.cpp
   src/holds.cpp
   src/keepers.cpp

@@ -25,7 +25,7 @@ using detail::roomy_shm;
 using Level = Finding::Level;
 
 Finding judge_shm(const MachineLimits& limits, const DomainOptions& options) {
-  Finding finding{"/dev/shm", Level::ok, "missing or not writable", {}};
+  Finding finding{"/dev/shm", Level::ok, "missing, not writable or not a tmpfs", {}};
   if (limits.shm_size) {
     finding.found = cat(format_bytes(limits.shm_free), " free of ", format_bytes(*limits.shm_size));
   }

@@ -56,19 +56,27 @@ Hold Allocator::allocate(const Context& context, std::uint64_t size) {
     throw_out_of_memory(context, size, "that is more than the capacity");
   }
   try {
-    if (const Hold hold = attempt(context, size, Effort::committed_only); hold.word) return hold;
+    Hold hold = attempt(context, size, Search::quick, Pages::committed_only);
+    if (hold.word == nullptr) hold = grow_instead_of_collecting(context, size);
+    if (hold.word != nullptr) return hold;
+
     if (burials_.due()) bury_and_repair(context);
     // Looking at one slot for each cache line of growth costs far less than the growth.
-    collect_some(context, std::max(size, chunk_size) / cache_line);
-    if (const Hold hold = attempt(context, size, Effort::may_grow); hold.word) return hold;
+    const bool took_anothers = collect_some(context, std::max(size, chunk_size) / cache_line);
+    hold = attempt(context, size, Search::quick, Pages::may_grow);
+    if (hold.word != nullptr) {
+      if (took_anothers) history_.note_taken_from_another(Footprint(size).bytes);
+      return hold;
+    }
     bury_and_repair(context);
     collect_all(context);
-    if (const Hold hold = attempt(context, size, Effort::thorough); hold.word) return hold;
+    hold = attempt_own_pool_first(context, size);
+    if (hold.word != nullptr) return hold;
   } catch (const NoPages&) {
     // Free chunks elsewhere in the heap may have the pages that this place lacks.
     trim(context);
     try {
-      if (const Hold hold = attempt(context, size, Effort::thorough); hold.word) return hold;
+      if (const Hold hold = attempt_own_pool_first(context, size); hold.word) return hold;
     } catch (const NoPages& error) {
       trim(context);
       throw_out_of_memory(context, size, error.what());
@@ -82,7 +90,29 @@ Hold Allocator::allocate(const Context& context, std::uint64_t size) {
   throw_out_of_memory(context, size, "the domain is full");
 }
 
-Hold Allocator::attempt(const Context& context, std::uint64_t size, Effort effort) {
+Hold Allocator::grow_instead_of_collecting(const Context& context, std::uint64_t size) {
+  if (!history_.should_grow(Footprint(size).bytes)) return {};
+  Hold hold;
+  try {
+    hold = attempt(context, size, Search::quick, Pages::may_grow);
+  } catch (const NoPages&) {
+    hold = {};  // collecting may still find room
+  }
+  if (hold.word == nullptr) history_.note_refusal();
+  return hold;
+}
+
+// With memory short, room in another pool's committed chunks is better than a new chunk.
+Hold Allocator::attempt_own_pool_first(const Context& context, std::uint64_t size) {
+  for (const Pages pages : {Pages::committed_only, Pages::may_grow}) {
+    for (const Search search : {Search::quick, Search::anywhere}) {
+      if (const Hold hold = attempt(context, size, search, pages); hold.word) return hold;
+    }
+  }
+  return {};
+}
+
+Hold Allocator::attempt(const Context& context, std::uint64_t size, Search search, Pages pages) {
   const Region& region = context.region;
   const Footprint need(size);
   reserve_records(region);
@@ -90,10 +120,10 @@ Hold Allocator::attempt(const Context& context, std::uint64_t size, Effort effor
   std::uint64_t missing = 0;
   {
     Transaction transaction(context);
-    const std::optional<Fit> fit = find_fit(transaction, need, effort == Effort::thorough);
+    const std::optional<Fit> fit = find_fit(transaction, need, search);
     if (!fit) return {};
     missing = missing_bytes(region, fit->offset, need.bytes);
-    if (missing != 0 && effort == Effort::committed_only) return {};
+    if (missing != 0 && pages == Pages::committed_only) return {};
     hold = create_storage(transaction, *fit, size);
     if (hold.word == nullptr) return {};
   }

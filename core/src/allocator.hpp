@@ -4,6 +4,7 @@
 #include <atomic>
 #include <cstdint>
 
+#include "collection_history.hpp"
 #include "heap.hpp"
 #include "holds.hpp"
 #include "pages.hpp"
@@ -20,7 +21,8 @@ class Allocator {
   Allocator(const Region& region, RepairKeepers repair) : pager_(region), repair_(repair) {}
 
   /// A new storage with committed pages, held by the caller. It grows the file only after looking
-  /// for unheld storages, and fails only after reclaiming everything that can be.
+  /// for unheld storages, unless `CollectionHistory` says otherwise, and fails only after
+  /// reclaiming everything that can be.
   Hold allocate(const Context& context, std::uint64_t size);
 
   /// Gives back all that nobody holds, and returns how many bytes.
@@ -33,13 +35,16 @@ class Allocator {
   void after_fork_in_child() noexcept { pager_.forget(); }
 
  private:
-  enum class Effort : std::uint8_t { committed_only, may_grow, thorough };
+  enum class Pages : std::uint8_t { committed_only, may_grow };
 
-  Hold attempt(const Context& context, std::uint64_t size, Effort effort);
+  Hold attempt(const Context& context, std::uint64_t size, Search search, Pages pages);
+  Hold attempt_own_pool_first(const Context& context, std::uint64_t size);
+  Hold grow_instead_of_collecting(const Context& context, std::uint64_t size);
   void bury_and_repair(const Context& context);
 
   Pager pager_;
   RepairKeepers repair_;
+  CollectionHistory history_;
   Pace burials_{std::chrono::milliseconds(100)};
   std::atomic<std::uint32_t> last_tick_{0};
 };

@@ -11,6 +11,7 @@
 
 #include <array>
 #include <atomic>
+#include <bit>
 #include <cstddef>
 #include <cstdint>
 #include <string>
@@ -23,7 +24,7 @@
 namespace tensorlease::detail {
 
 inline constexpr std::uint64_t layout_magic = 0x5341454c'534e4554;  // "TENSLEAS"
-inline constexpr std::uint32_t layout_version = 1;
+inline constexpr std::uint32_t layout_version = 2;
 
 inline constexpr std::uint32_t max_members = 4096;
 inline constexpr std::uint32_t max_keepers = 1U << HoldWord::id_bits;
@@ -34,6 +35,7 @@ inline constexpr std::uint64_t cache_line = 64;
 inline constexpr std::uint64_t chunk_size = std::uint64_t{2} << 20;
 inline constexpr std::uint64_t max_capacity = std::uint64_t{1} << 45;
 inline constexpr std::uint32_t size_classes = 640;
+inline constexpr std::uint32_t pool_count = 8;
 
 using SharedWord = std::atomic<HoldWord>;
 static_assert(SharedWord::is_always_lock_free);
@@ -114,6 +116,24 @@ struct Extent {
   Guarded<std::uint32_t> previous_free;
   Guarded<std::uint32_t> next_free;
   Guarded<std::uint32_t> is_free;
+  Guarded<std::uint32_t> pool;
+};
+
+/// The extents that are set aside for one range of sizes.
+struct Pool {
+  /// The first class from `group` on that has a free extent, or `size_classes`.
+  [[nodiscard]] std::uint32_t next_occupied_class(std::uint32_t group) const noexcept {
+    while (group < size_classes) {
+      const std::uint64_t bits = occupied_classes[group / 64] >> (group % 64);
+      if (bits != 0) return group + std::countr_zero(bits);
+      group = (group / 64 + 1) * 64;
+    }
+    return size_classes;
+  }
+
+  Guarded<std::uint64_t> bytes;  ///< of its extents, free or taken
+  std::array<Guarded<std::uint64_t>, size_classes / 64> occupied_classes;
+  std::array<Guarded<std::uint32_t>, size_classes> free_extents;
 };
 
 /// Whether 2 MiB of the heap is backed by memory.
@@ -171,6 +191,7 @@ struct Header {
     std::uint32_t backing;
     std::uint64_t capacity;
     DomainId id;
+    std::uint64_t capacity_is_explicit = 0;
   } identity;
 
   alignas(cache_line) SharedWord lock;
@@ -178,7 +199,9 @@ struct Header {
 
   alignas(cache_line) std::atomic<std::uint32_t> tick;  ///< counts sweeps
   std::atomic<std::uint32_t> members_used;
-  std::atomic<std::uint32_t> chunks_used;
+  /// High-water marks: how far from each end of the heap chunks have been committed.
+  std::atomic<std::uint32_t> bottom_chunks_used;
+  std::atomic<std::uint32_t> top_chunks_used;
   std::atomic<std::uint64_t> burials_repaired;
   Guarded<std::uint32_t> collect_cursor;
   Guarded<std::uint32_t> sweep_cursor;
@@ -194,8 +217,7 @@ struct Header {
   TableState extents;
   std::array<std::atomic<std::uint64_t>, 5> committed_table_bytes;
 
-  std::array<Guarded<std::uint64_t>, size_classes / 64> occupied_classes;
-  std::array<Guarded<std::uint32_t>, size_classes> free_extents;
+  std::array<Pool, pool_count> pools;
   Journal journal;
 };
 

@@ -1,9 +1,10 @@
 // SPDX-License-Identifier: Apache-2.0
 #include "machine.hpp"
 
+#include <linux/magic.h>
 #include <sys/random.h>
 #include <sys/resource.h>
-#include <sys/statvfs.h>
+#include <sys/statfs.h>
 #include <sys/sysinfo.h>
 #include <unistd.h>
 
@@ -15,6 +16,7 @@
 #include <cstdlib>
 #include <fstream>
 
+#include "headroom.hpp"
 #include "region.hpp"
 #include "tensorlease/error.hpp"
 #include "text.hpp"
@@ -27,31 +29,6 @@ std::optional<std::uint64_t> read_number(const std::string& path) {
   std::uint64_t number = 0;
   if (std::ifstream(path) >> number) return number;
   return std::nullopt;
-}
-
-std::optional<std::uint64_t> lower(std::optional<std::uint64_t> a, std::optional<std::uint64_t> b) {
-  return !a || (b && *b < *a) ? b : a;
-}
-
-// The lowest limit of this process's cgroup and its ancestors, in either hierarchy.
-std::optional<std::uint64_t> cgroup_memory_limit() {
-  std::optional<std::uint64_t> lowest;
-  std::ifstream groups("/proc/self/cgroup");
-  for (std::string line; std::getline(groups, line);) {
-    const bool unified = line.starts_with("0::");
-    if (!unified && line.find(":memory:") == std::string::npos) continue;
-    std::string group = line.substr(line.find(':', line.find(':') + 1) + 1);
-    while (true) {
-      lowest = lower(lowest, read_number(unified ? cat("/sys/fs/cgroup", group, "/memory.max")
-                                                 : cat("/sys/fs/cgroup/memory", group,
-                                                       "/memory.limit_in_bytes")));
-      const std::size_t slash = group.rfind('/');
-      if (slash == std::string::npos) break;
-      group.resize(slash);
-    }
-  }
-  // The older hierarchy writes "no limit" as a huge number.
-  return lowest && *lowest < max_capacity ? lowest : std::nullopt;
 }
 
 std::optional<std::uint64_t> soft_limit(int resource) {
@@ -87,11 +64,13 @@ MachineLimits read_machine_limits() {
   sysinfo(&system);
   limits.memory = (std::uint64_t{system.totalram} + system.totalswap) * system.mem_unit;
 
-  struct statvfs shm {};
-  if (access(shm_folder, W_OK | X_OK) == 0 && statvfs(shm_folder, &shm) == 0) {
+  // Only tmpfs is known to keep the locks and the holes that a domain relies on.
+  struct statfs shm {};
+  if (access(shm_folder, W_OK | X_OK) == 0 && statfs(shm_folder, &shm) == 0 &&
+      shm.f_type == TMPFS_MAGIC) {
     const bool unlimited = shm.f_blocks == 0;
-    limits.shm_size = unlimited ? limits.memory : shm.f_blocks * shm.f_frsize;
-    limits.shm_free = unlimited ? limits.memory : shm.f_bavail * shm.f_frsize;
+    limits.shm_size = unlimited ? limits.memory : shm.f_blocks * shm.f_bsize;
+    limits.shm_free = unlimited ? limits.memory : shm.f_bavail * shm.f_bsize;
   }
   limits.cgroup_memory = cgroup_memory_limit();
   limits.file_size = soft_limit(RLIMIT_FSIZE);
@@ -122,15 +101,16 @@ DomainOptions with_environment(DomainOptions options) {
 }
 
 Plan plan_domain(const DomainOptions& options, const MachineLimits& limits) {
+  std::uint64_t ceiling = std::min(limits.memory, max_capacity);
+  if (const auto limit = limits.cgroup_memory) {
+    ceiling = std::min(ceiling, *limit - (options.capacity ? 0 : cgroup_reserve(*limit)));
+  }
+  const std::uint64_t offered =
+      options.backing == Backing::shm ? limits.shm_size.value_or(limits.memory) : limits.memory;
+
   Plan plan;
   plan.backing_is_forced = options.backing.has_value();
-  plan.backing =
-      options.backing.value_or(limits.shm_free >= roomy_shm ? Backing::shm : Backing::memfd);
-
-  const std::uint64_t offered =
-      plan.backing == Backing::shm ? limits.shm_size.value_or(limits.memory) : limits.memory;
-  const std::uint64_t ceiling =
-      std::min({limits.memory, limits.cgroup_memory.value_or(max_capacity), max_capacity});
+  plan.capacity_is_explicit = options.capacity.has_value();
   plan.capacity =
       std::min(round_up(std::min(options.capacity.value_or(offered), ceiling), chunk_size),
                std::max(ceiling / chunk_size * chunk_size, chunk_size));
@@ -142,6 +122,10 @@ Plan plan_domain(const DomainOptions& options, const MachineLimits& limits) {
     plan.capacity =
         fit_file(plan.capacity, *limits.address_space / 2, "half of RLIMIT_AS (ulimit -v)");
   }
+  // A /dev/shm that could not take the whole file would give less room than having none.
+  const bool shm_has_room =
+      limits.shm_size && limits.shm_free >= std::max(roomy_shm, Geometry(plan.capacity).file_size);
+  plan.backing = options.backing.value_or(shm_has_room ? Backing::shm : Backing::memfd);
   return plan;
 }
 

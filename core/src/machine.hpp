@@ -12,13 +12,13 @@
 namespace tensorlease::detail {
 
 inline constexpr const char* shm_folder = "/dev/shm";
-/// With less than this free in /dev/shm, the default backing is memfd.
+/// The default backing is memfd unless /dev/shm has this much free, and room for the whole domain.
 inline constexpr std::uint64_t roomy_shm = std::uint64_t{1} << 30;
 
 /// In bytes. A limit that is absent does not apply.
 struct MachineLimits {
   std::uint64_t memory = 0;               ///< RAM and swap
-  std::optional<std::uint64_t> shm_size;  ///< absent if /dev/shm cannot be used
+  std::optional<std::uint64_t> shm_size;  ///< absent unless /dev/shm is a writable tmpfs
   std::uint64_t shm_free = 0;
   std::optional<std::uint64_t> cgroup_memory;
   std::optional<std::uint64_t> file_size;      ///< RLIMIT_FSIZE
@@ -29,6 +29,7 @@ struct Plan {
   Backing backing = Backing::shm;
   bool backing_is_forced = false;
   std::uint64_t capacity = 0;
+  bool capacity_is_explicit = false;
 };
 
 MachineLimits read_machine_limits();

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <thread>
 
+#include "headroom.hpp"
 #include "heap.hpp"
 #include "roster.hpp"
 #include "text.hpp"
@@ -11,6 +12,9 @@
 namespace tensorlease::detail {
 
 namespace {
+
+// Other members may be growing too, so a long commit looks at the memory left again this often.
+constexpr std::uint64_t chunks_per_check = 4;
 
 std::uint32_t index_of(const Region& region, const Chunk& chunk) noexcept {
   return static_cast<std::uint32_t>(&chunk - region.chunks.data());
@@ -24,11 +28,20 @@ bool is_being_punched(const Region& region, HoldWord state) noexcept {
   return state.kind() == HoldWord::Kind::member && !bury_if_dead(region, state);
 }
 
+void raise_chunk_mark(const Region& region, std::uint32_t index) noexcept {
+  const auto from_top = static_cast<std::uint32_t>(region.chunks.size() - index);
+  if (index < from_top) {
+    raise_to(region.header->bottom_chunks_used, index + 1);
+  } else {
+    raise_to(region.header->top_chunks_used, from_top);
+  }
+}
+
 // A chunk is `partial` from before its first page is committed until after its last, so that a
 // death in between leaves no page unaccounted for.
 void commit_chunk(const Context& context, Chunk& chunk) {
   const Region& region = context.region;
-  raise_to(region.header->chunks_used, index_of(region, chunk) + 1);
+  raise_chunk_mark(region, index_of(region, chunk));
 
   Deadline deadline(std::max<Timeout>(context.patience, std::chrono::milliseconds(20)));
   for (HoldWord state = chunk.state.load(); state != Chunk::partial; state = chunk.state.load()) {
@@ -52,12 +65,18 @@ Chunk* claim_free_chunk(const Context& context, std::uint64_t first, std::uint32
   const Region& region = context.region;
   const Transaction transaction(context);
   const std::uint32_t now = region.header->tick.load();
-  const std::uint64_t none = region.header->chunks_used.load();
+  const std::uint64_t none = region.chunks.size();
+  const std::uint64_t unused_begin = region.header->bottom_chunks_used.load();
+  const std::uint64_t unused_end = none - region.header->top_chunks_used.load();
   std::uint64_t found = none;
   for_each_free_extent(transaction, chunk_size, [&](const Extent& extent) {
     const std::uint64_t begin = round_up(extent.offset, chunk_size) / chunk_size;
     const std::uint64_t end = (extent.offset + extent.size) / chunk_size;
     for (std::uint64_t index = std::max(first, begin); index < std::min(end, found); ++index) {
+      if (unused_begin <= index && index < unused_end) {
+        index = unused_end - 1;
+        continue;
+      }
       const Chunk& chunk = region.chunks[index];
       const HoldWord state = chunk.state.load();
       if (state != Chunk::empty && chunk.pin == 0 && now - chunk.freed_at >= min_age &&
@@ -78,6 +97,12 @@ std::uint64_t missing_bytes(const Region& region, std::uint64_t offset, std::uin
          std::ranges::count_if(chunks_of(region, offset, size), [](const Chunk& chunk) {
            return chunk.state.load() != Chunk::committed;
          });
+}
+
+void check_memory_for(const Region& region, std::uint64_t bytes) {
+  const Growth growth{bytes, region.committed_bytes(),
+                      region.header->identity.capacity_is_explicit != 0};
+  if (const auto shortage = find_memory_shortage(growth)) throw NoPages(*shortage);
 }
 
 std::uint64_t punch_free_chunks(const Context& context, std::uint32_t min_age, std::uint64_t most) {
@@ -103,9 +128,18 @@ std::uint64_t punch_free_chunks(const Context& context, std::uint32_t min_age, s
 
 void Pager::prepare(const Context& context, std::uint64_t offset, std::uint64_t size) {
   const Region& region = context.region;
+  std::uint64_t commits = 0;
   for (Chunk& chunk : chunks_of(region, offset, size)) {
     std::atomic<std::uint32_t>& mapped = mapped_[index_of(region, chunk)];
     if (chunk.state.load() != Chunk::committed) {
+      if (commits++ % chunks_per_check == 0) {
+        const std::uint64_t start = index_of(region, chunk) * chunk_size;
+        // Counting all that is left each time would take time in the square of the size.
+        const std::uint64_t end =
+            commits == 1 ? offset + size
+                         : std::min(offset + size, start + chunks_per_check * chunk_size);
+        check_memory_for(region, missing_bytes(region, start, end - start));
+      }
       commit_chunk(context, chunk);
     } else if (mapped.load(std::memory_order_relaxed) != chunk.punches.load() + 1) {
       Region::populate(start_of(region, chunk), chunk_size);

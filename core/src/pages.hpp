@@ -20,6 +20,9 @@ inline std::span<Chunk> chunks_of(const Region& region, std::uint64_t offset, st
 /// How much would have to be committed for a range.
 std::uint64_t missing_bytes(const Region& region, std::uint64_t offset, std::uint64_t size);
 
+/// Throws `NoPages` if committing that much more could bring the OOM killer.
+void check_memory_for(const Region& region, std::uint64_t bytes);
+
 /// Punches out the chunks that have been wholly free for `min_age` ticks and are not pinned, up to
 /// `most` of them. Returns how many bytes that was.
 std::uint64_t punch_free_chunks(const Context& context, std::uint32_t min_age, std::uint64_t most);

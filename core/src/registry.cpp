@@ -38,10 +38,14 @@ bool looks_free(const Region& region, std::uint32_t slot) noexcept {
 }
 
 // The lock is taken only for slots that look free, and for one at a time.
-void collect(const Context& context, std::uint32_t slot) {
-  if (!looks_free(context.region, slot)) return;
+// Returns whether that freed a storage which another live member could have recycled.
+bool collect(const Context& context, std::uint32_t slot) {
+  if (!looks_free(context.region, slot)) return false;
   Transaction transaction(context);
-  collect_slot(transaction, slot);
+  const StorageRecord& record = context.region.storages[slot];
+  const bool is_anothers = record.kind == StorageKind::data && record.owner.get() != context.self &&
+                           is_live(context.region, record.owner);
+  return collect_slot(transaction, slot) && is_anothers;
 }
 
 // Visits `budget` slots, going on from where the last such call by any member stopped.
@@ -68,6 +72,14 @@ void format_registry(const Context& context) {
 
 void reserve_records(const Region& region) {
   constexpr std::uint32_t spare = 16;
+  // Tiny storages take several times their size in records and handles, even in committed chunks.
+  constexpr std::uint32_t slots_per_check = 4096;
+  constexpr std::uint64_t bytes_per_slot = 256;
+  if (const std::uint32_t used = region.slots.used();
+      used % slots_per_check == slots_per_check - 1 && region.slots.state->first_unused == 0 &&
+      used + 1 < region.slots.limit) {
+    check_memory_for(region, slots_per_check * bytes_per_slot);
+  }
   region.reserve(region.slots, spare);
   region.reserve(region.storages, spare);
   region.reserve(region.extents, 2 * spare);
@@ -96,8 +108,10 @@ bool collect_slot(Transaction& transaction, std::uint32_t slot) noexcept {
     transaction.set(region.chunks[tag].pin, 0);
   } else {
     const Extent& extent = region.extents[record.extent];
+    const std::uint32_t now = region.header->tick.load();
     for (Chunk& chunk : chunks_of(region, extent.offset, extent.size)) {
-      chunk.freed_at.overwrite(region.header->tick.load());
+      // Writing the same tick again would take the record out of the other members' caches.
+      if (chunk.freed_at != now) chunk.freed_at.overwrite(now);
     }
     free_extent(transaction, record.extent);
   }
@@ -111,9 +125,11 @@ bool collect_slot(Transaction& transaction, std::uint32_t slot) noexcept {
   return true;
 }
 
-void collect_some(const Context& context, std::uint64_t budget) {
+bool collect_some(const Context& context, std::uint64_t budget) {
+  bool took_anothers = false;
   visit_next_slots(context.region, context.region.header->collect_cursor, budget,
-                   [&context](std::uint32_t slot) { collect(context, slot); });
+                   [&](std::uint32_t slot) { took_anothers |= collect(context, slot); });
+  return took_anothers;
 }
 
 void collect_keepers(const Context& context) {
@@ -130,6 +146,8 @@ void collect_keepers(const Context& context) {
 void collect_all(const Context& context) {
   collect_keepers(context);
   collect_some(context, max_slots);
+  Transaction transaction(context);
+  merge_across_pools(transaction);
 }
 
 void collect_idle(const Context& context, std::uint64_t budget, std::uint32_t min_age) {

@@ -13,7 +13,7 @@ namespace tensorlease::detail {
 void format_registry(const Context& context);
 
 /// Commits the registry pages that the next storage may need, so that this rarely has to happen
-/// under the lock.
+/// under the lock. Throws `NoPages`.
 void reserve_records(const Region& region);
 
 /// Makes a storage at `fit`, held by the caller, and commits the transaction. The result is empty
@@ -23,10 +23,12 @@ Hold create_storage(Transaction& transaction, Fit fit, std::uint64_t size);
 /// Frees a storage if nothing holds it, and commits that.
 bool collect_slot(Transaction& transaction, std::uint32_t slot) noexcept;
 
-/// Frees the unheld storages among the next `budget` slots.
-void collect_some(const Context& context, std::uint64_t budget);
+/// Frees the unheld storages among the next `budget` slots. Returns whether another live member
+/// had produced any of them.
+bool collect_some(const Context& context, std::uint64_t budget);
 /// Ends the keepers that nobody has open.
 void collect_keepers(const Context& context);
+/// Frees all that nobody holds, and merges all free extents that are neighbours.
 void collect_all(const Context& context);
 /// Frees storages that have been unheld, and not recycled, for `min_age` ticks.
 void collect_idle(const Context& context, std::uint64_t budget, std::uint32_t min_age);

@@ -69,11 +69,15 @@ TEST_F(ErrorsNotSignals, ASmallDevShmIsAvoidedByDefault) {
   Child::exec(body, {}, small_shm).join();
 }
 
-TEST_F(ErrorsNotSignals, ALargeDevShmIsUsedByDefault) {
+TEST_F(ErrorsNotSignals, ADevShmIsUsedByDefaultOnlyIfTheWholeDomainFits) {
   const Isolation large_shm{.dev_shm = 2 * gib};
   SKIP_IF_REFUSED(large_shm);
   const auto body = [](Parent&) {
-    const Domain fresh = Domain::open(unique_name());
+    const Domain large = Domain::open(unique_name(), {.capacity = 3 * gib});
+    if (large.stats().capacity > 2 * gib) {
+      EXPECT_EQ(large.stats().backing, Backing::memfd);
+    }
+    const Domain fresh = Domain::open(unique_name(), {.capacity = 256 * mib});
     EXPECT_EQ(fresh.stats().backing, Backing::shm);
     EXPECT_GT(dev_shm_used(), 0U);
   };

@@ -153,6 +153,76 @@ TEST_F(Recycling, FreedPiecesMergeAndSplit) {
   }
 }
 
+TEST_F(Recycling, StoragesOfAnyOneSizeFillTheHeapToTheBrim) {
+  for (const std::size_t size : {1024 * kib, 320 * kib, 12 * kib, std::size_t{960}}) {
+    std::vector<Storage> pieces(small_capacity / size);
+    for (Storage& piece : pieces) piece = domain.allocate(size);
+    EXPECT_FALSE(fits(domain, size)) << size;
+  }
+}
+
+TEST(ATinyDomain, GivesALargeStorageWhatSmallOnesLeave) {
+  const Domain domain = Domain::open(unique_name(), {.capacity = chunk});
+  const Queue queue = domain.queue("q");
+  const Storage label = domain.allocate(8);
+  EXPECT_TRUE(fits(domain, chunk - 128 * kib));
+}
+
+TEST_F(Memory, SmallStoragesThatOutliveLargerOnesKeepLittle) {
+  const std::array<std::pair<std::size_t, std::size_t>, 5> labels_and_batches{
+      {{8, 2 * mib}, {4 * kib, mib}, {300 * kib, 3 * mib}, {100, 40 * kib}, {16 * kib, 600 * kib}}};
+  for (const auto& [label_size, batch_size] : labels_and_batches) {
+    const Domain fresh = Domain::open(unique_name(), {.capacity = 128 * mib});
+    std::vector<Tensor> labels;
+    std::vector<Storage> batches;
+    while (batches.size() < 96 * mib / batch_size) {
+      batches.push_back(fresh.allocate(batch_size));
+      labels.push_back(filled(fresh, label_size, 7));
+    }
+    batches.clear();
+    fresh.trim();
+    EXPECT_LE(heap_bytes(fresh), labels.size() * label_size + 5 * chunk) << label_size;
+    EXPECT_TRUE(fits(fresh, 56 * mib)) << label_size;
+    for (const Tensor& label : labels) ASSERT_TRUE(is_filled(label, 7));
+  }
+}
+
+TEST_F(Memory, QueuesAndPayloadsThatOutliveLargeStoragesKeepLittle) {
+  std::vector<Storage> batches;
+  for (int index = 0; index < 40; ++index) {
+    batches.push_back(domain.allocate(chunk));
+    put(domain.queue(std::to_string(index)), {{}, std::string(1000, 'x')});
+  }
+  batches.clear();
+  domain.trim();
+  EXPECT_LE(heap_bytes(domain), 2 * chunk);
+  EXPECT_TRUE(fits(domain, 500 * mib));
+}
+
+TEST_F(Recycling, TwoMembersThatAnswerEachOtherEndUpWithAnExtentEach) {
+  if (sanitized) GTEST_SKIP() << "sanitizers slow the exchange until the cold path does not matter";
+  const Queue there = domain.queue("there");
+  const Queue back = domain.queue("back");
+  // The word to go on comes after the storage is dropped, so the other can always collect it.
+  const auto take_turn = [this](const Queue& queue) {
+    const auto address = reinterpret_cast<std::uintptr_t>(domain.allocate(4 * mib).data());
+    put(queue, {{}, std::to_string(address)});
+    return std::to_string(address);
+  };
+  auto partner = Child::fork([&](Parent&) {
+    while (!next(there).payload().empty()) take_turn(back);
+  });
+  int apart = 0;
+  for (int round = 0; round < 100'000 && apart < 100; ++round) {
+    const std::string mine = take_turn(there);
+    apart = next(back).payload() == mine ? 0 : apart + 1;
+  }
+  put(there, {});
+  partner.join();
+  EXPECT_EQ(apart, 100);
+  EXPECT_LE(heap_bytes(domain), 8 * mib + chunk);
+}
+
 TEST_F(Memory, TrimGivesBackOnlyWhatNobodyHolds) {
   const Tensor before = filled(domain, mib, 1);
   Tensor dropped = filled(domain, 32 * mib, 2);

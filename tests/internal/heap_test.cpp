@@ -47,12 +47,24 @@ Ranges free_extents(const Transaction& transaction) {
   return free;
 }
 
-std::optional<std::uint64_t> smallest_gap_for(const Ranges& free, Footprint need) {
-  std::optional<std::uint64_t> best;
-  for (const auto& [offset, size] : free) {
-    if (round_up(offset, need.alignment) + need.bytes <= offset + size) {
-      best = std::min(size, best.value_or(size));
+// Free extents of different pools may be neighbours.
+Ranges joined(const Ranges& ranges) {
+  Ranges whole;
+  for (const auto& [offset, size] : ranges) {
+    if (!whole.empty() && whole.rbegin()->first + whole.rbegin()->second == offset) {
+      whole.rbegin()->second += size;
+    } else {
+      whole[offset] = size;
     }
+  }
+  return whole;
+}
+
+std::uint64_t smallest_gap_for(const Ranges& free, Footprint need) {
+  std::uint64_t best = 0;
+  for (const auto& [offset, size] : free) {
+    if (round_up(offset, need.alignment) + need.bytes > offset + size) continue;
+    if (best == 0 || size < best) best = size;
   }
   return best;
 }
@@ -65,25 +77,31 @@ TEST_F(Inside, TheHeapAgreesWithAModelThroughRandomChangesAndRollbacks) {
   for (int step = 0; step < 6000 && !HasFailure(); ++step) {
     Transaction transaction(member.context());
     const Ranges free = gaps(taken);
-    ASSERT_EQ(free_extents(transaction), free) << "at step " << step;
+    ASSERT_EQ(joined(free_extents(transaction)), free) << "at step " << step;
 
     const bool keep = random() % 8 != 0;
     const bool filling = step / 1000 % 2 == 0;
     if (taken.empty() || random() % 10 < (filling ? 7 : 3)) {
-      const Footprint need(random() % (std::uint64_t{2} << random() % 21));
-      const std::optional<Fit> fit = find_fit(transaction, need, true);
-      const std::optional<std::uint64_t> best = smallest_gap_for(free, need);
-      ASSERT_EQ(fit.has_value(), best.has_value());
+      const Footprint need(random() % (std::uint64_t{2} << random() % 22));
+      std::optional<Fit> fit = find_fit(transaction, need, Search::quick);
+      if (fit) {
+        EXPECT_EQ(region.extents[fit->extent].pool.get(), pool_for(need.bytes));
+      } else {
+        merge_across_pools(transaction);
+        ASSERT_EQ(free_extents(transaction), free) << "at step " << step;
+        fit = find_fit(transaction, need, Search::anywhere);
+        ASSERT_EQ(fit ? region.extents[fit->extent].size.get() : 0, smallest_gap_for(free, need));
+      }
       if (!fit) {
         ++refusals;
         continue;
       }
-      EXPECT_EQ(region.extents[fit->extent].size.get(), *best);
-      EXPECT_EQ(fit->offset % (need.bytes >= 4096 ? 4096 : 64), 0U);
-      const std::uint32_t extent = take_extent(transaction, *fit, need.bytes);
+      const Fit place = *fit;
+      EXPECT_EQ(place.offset % (need.bytes >= 4096 ? 4096 : 64), 0U);
+      const std::uint32_t extent = take_extent(transaction, place, need.bytes);
       if (!keep) continue;
-      taken[fit->offset] = need.bytes;
-      extent_at[fit->offset] = extent;
+      taken[place.offset] = need.bytes;
+      extent_at[place.offset] = extent;
     } else {
       const auto victim = std::next(taken.begin(), static_cast<long>(random() % taken.size()));
       free_extent(transaction, extent_at[victim->first]);
@@ -93,6 +111,13 @@ TEST_F(Inside, TheHeapAgreesWithAModelThroughRandomChangesAndRollbacks) {
     transaction.commit();
   }
   EXPECT_GT(refusals, 10) << "the heap was never near full";
+
+  Transaction transaction(member.context());
+  for (const auto& [offset, size] : taken) {
+    free_extent(transaction, extent_at[offset]);
+    transaction.commit();
+  }
+  EXPECT_EQ(free_extents(transaction), (Ranges{{0, small_capacity}}));
 }
 
 TEST(SizeClass, NeverFallsAsSizesRiseAndSpansAtMostASixteenth) {
@@ -110,7 +135,9 @@ Child start_lock_holder(Member& member) {
   auto holder = Child::fork([&member](Parent& parent) {
     Transaction transaction(member.context());
     const Footprint all(most);
-    take_extent(transaction, find_fit(transaction, all, true).value(), all.bytes);
+    const std::optional<Fit> fit = find_fit(transaction, all, Search::anywhere);
+    if (!fit) throw std::runtime_error("the heap has no room");
+    take_extent(transaction, *fit, all.bytes);
     parent.post_and_linger();
   });
   holder.await();
@@ -142,6 +169,16 @@ TEST_F(Inside, ASendThatNeedsTheHeapKeepsItsTimeoutBehindAStoppedMember) {
   EXPECT_LT(Clock::now() - start, default_timeout);
   holder.kill();
   EXPECT_TRUE(queue.try_send(message));
+}
+
+TEST_F(Inside, ARememberedEntryIsReadWithoutTheLock) {
+  const Catalog catalog = domain.catalog();
+  catalog.publish("w", numbered(domain, 7));
+  const auto holder = start_lock_holder(member);
+  EXPECT_EQ(catalog.version("w"), 1U);
+  EXPECT_TRUE(catalog.get("w"));
+  EXPECT_TRUE(catalog.wait("w", 0, patience));
+  EXPECT_FALSE(catalog.wait("w", 1, 0s));
 }
 
 TEST_F(Inside, APinnedChunkIsNotPunchedUntilItsPinnerLetsGoOrDies) {
@@ -181,29 +218,6 @@ TEST_F(Inside, ASteadyStreamTakesNoLockAndNoPageFault) {
   getrusage(RUSAGE_THREAD, &after);
   // Fresh memory would take 256 faults a message. Sanitizers take some of their own.
   EXPECT_LE(after.ru_minflt - before.ru_minflt, sanitized ? 200 : 2);
-}
-
-TEST(Plan, FollowsTheBackingAndEveryLimit) {
-  MachineLimits limits;
-  limits.memory = 16 * gib;
-  limits.shm_size = 8 * gib;
-  limits.shm_free = gib;
-  EXPECT_EQ(plan_domain({}, limits).backing, Backing::shm);
-  EXPECT_EQ(plan_domain({}, limits).capacity, 8 * gib);
-  EXPECT_EQ(plan_domain({.capacity = 1}, limits).capacity, chunk);
-  EXPECT_EQ(plan_domain({.capacity = ~std::size_t{0}}, limits).capacity, 16 * gib);
-
-  limits.shm_free = gib - 1;
-  EXPECT_EQ(plan_domain({}, limits).backing, Backing::memfd);
-  EXPECT_EQ(plan_domain({}, limits).capacity, 16 * gib);
-
-  limits.cgroup_memory = 3 * gib + 1;
-  EXPECT_EQ(plan_domain({}, limits).capacity, 3 * gib);
-
-  limits.file_size = gib;
-  const std::uint64_t capacity = plan_domain({}, limits).capacity;
-  EXPECT_LE(Geometry(capacity).file_size, gib);
-  EXPECT_GT(Geometry(capacity + chunk).file_size, gib);
 }
 
 }  // namespace

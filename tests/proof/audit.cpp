@@ -4,6 +4,7 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include <array>
 #include <set>
 #include <vector>
 
@@ -51,19 +52,44 @@ class RollCall {
 };
 
 void audit_free_lists(const Region& region, std::set<std::uint32_t> unlisted) {
-  for (std::uint32_t group = 0; group < size_classes; ++group) {
-    const std::uint32_t first = region.header->free_extents[group];
-    const bool marked = (region.header->occupied_classes[group / 64] >> (group % 64) & 1) != 0;
-    require(marked == (first != 0), "the bitmap is wrong about class ", group);
-    for (std::uint32_t index = first, previous = 0; index != 0;) {
-      require(unlisted.erase(index) == 1, "extent ", index, " is listed twice, or is not free");
-      const Extent& extent = region.extents[index];
-      require(size_class(extent.size) == group && extent.previous_free == previous, "extent ",
-              index, " is wrongly linked into class ", group);
-      previous = std::exchange(index, extent.next_free);
+  for (std::uint32_t id = 0; id < pool_count; ++id) {
+    const Pool& pool = region.header->pools[id];
+    for (std::uint32_t group = 0; group < size_classes; ++group) {
+      const std::uint32_t first = pool.free_extents[group];
+      const bool marked = (pool.occupied_classes[group / 64] >> (group % 64) & 1) != 0;
+      if (first == 0 && !marked) continue;
+      require(first != 0 && marked, "the bitmap of pool ", id, " is wrong about class ", group);
+      for (std::uint32_t index = first, previous = 0; index != 0;) {
+        require(unlisted.erase(index) == 1, "extent ", index, " is listed twice, or is not free");
+        const Extent& extent = region.extents[index];
+        require(extent.pool == id && size_class(extent.size) == group &&
+                    extent.previous_free == previous,
+                "extent ", index, " is wrongly linked into class ", group, " of pool ", id);
+        previous = std::exchange(index, extent.next_free);
+      }
     }
   }
   require(unlisted.empty(), unlisted.size(), " free extents are on no list");
+}
+
+void audit_pools(const Region& region) {
+  std::array<std::uint64_t, pool_count> bytes{};
+  for (std::uint32_t index = 1; index != 0; index = region.extents[index].after) {
+    const Extent& extent = region.extents[index];
+    bytes.at(extent.pool) += extent.size;
+    if (extent.is_free == 0) continue;
+    bool in_a_used_arena = false;
+    for (const std::uint32_t other : {extent.before.get(), extent.after.get()}) {
+      if (other == 0 || region.extents[other].pool != extent.pool) continue;
+      require(region.extents[other].is_free == 0, "free extent ", index, " is unmerged");
+      in_a_used_arena = true;
+    }
+    require(in_a_used_arena || extent.pool == main_pool, "free arena ", index,
+            " was not given back");
+  }
+  for (std::uint32_t id = 0; id < pool_count; ++id) {
+    require(region.header->pools[id].bytes == bytes.at(id), "pool ", id, " miscounts its bytes");
+  }
 }
 
 // Returns the extents that are taken.
@@ -78,7 +104,6 @@ std::set<std::uint32_t> audit_heap(const Region& region) {
     const Extent& extent = region.extents[index];
     require(extent.offset == end && extent.size != 0 && extent.before == before, "extent ", index,
             " does not follow extent ", before);
-    require(extent.is_free == 0 || !free.contains(before), "free extent ", index, " is unmerged");
     (extent.is_free != 0 ? free : taken).insert(index);
     end += extent.size;
     before = index;
@@ -86,6 +111,7 @@ std::set<std::uint32_t> audit_heap(const Region& region) {
   require(end == region.capacity(), "the extents cover ", end, " of ", region.capacity(), " bytes");
   roll.finish(region.extents, &Extent::next_free);
   audit_free_lists(region, std::move(free));
+  audit_pools(region);
   return taken;
 }
 
@@ -143,7 +169,9 @@ void audit_chunks(const Region& region) {
       require(data < 0 || data >= end, "empty chunk ", index, " has pages");
       continue;
     }
-    require(index < region.header->chunks_used.load(), "chunk ", index, " is beyond the mark");
+    require(index < region.header->bottom_chunks_used.load() ||
+                region.chunks.size() - index <= region.header->top_chunks_used.load(),
+            "chunk ", index, " is beyond the marks");
     most += chunk_size;
     if (state != Chunk::committed) continue;
     require(lseek(region.fd(), start, SEEK_HOLE) >= end, "committed chunk ", index, " has a hole");

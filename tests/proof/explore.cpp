@@ -164,7 +164,7 @@ bool is_private(const Step& step, const Geometry& geometry, bool has_log) {
   const std::uint64_t log = geometry.keepers + 3 * sizeof(Keeper) + offsetof(Keeper, body);
   return within(0, sizeof(Header::Identity)) ||
          (has_log && within(log, log + offsetof(LogBody, closed))) ||
-         within(offsetof(Header, occupied_classes), sizeof(Header)) ||
+         within(offsetof(Header, pools), sizeof(Header)) ||
          within(geometry.extents, geometry.heap) ||
          (within(geometry.members, geometry.chunks) &&
           (at - geometry.members) % sizeof(MemberRecord) >= offsetof(MemberRecord, pid));

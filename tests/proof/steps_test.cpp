@@ -122,6 +122,17 @@ TEST(SlowSteps, AllocateWithSplitsAndGrowth) {
                }});
 }
 
+// The large storage fits only once the small ones' pool has given up the free end of its arena.
+TEST(SlowSteps, AllocateAcrossPools) {
+  explore({.arrange = [](Actor& survivor) { survivor.make(chunk_size / 64); },
+           .act = [](Actor& victim) { victim.make(chunk_size - chunk_size / 16); },
+           .rival =
+               [](Actor& survivor) {
+                 trim(survivor);
+                 survivor.make(64, 2);
+               }});
+}
+
 TEST(SlowSteps, Release) {
   explore({.prepare =
                [](Actor& victim) {
@@ -361,6 +372,24 @@ TEST(SlowSteps, RepairADeadSendersCell) {
              survivor.fork_heir();
              survivor.drop_all();
            }});
+}
+
+// The queue has more cells than the domain has slots, and a later send has passed the dead cell.
+TEST(SlowSteps, SweepUpInALargeQueue) {
+  explore({.queue = {.capacity = 256},
+           .arrange =
+               [](Actor& survivor) {
+                 send_new(survivor);
+                 leave_dead_sender(survivor);
+                 send_new(survivor);
+               },
+           .act = [](Actor& victim) { victim.member().sweep(); },
+           .rival =
+               [](Actor& survivor) {
+                 survivor.send();
+                 survivor.member().sweep();
+                 survivor.member().sweep();
+               }});
 }
 
 TEST(SlowSteps, SweepUpAfterADeadReceiver) {

@@ -27,10 +27,12 @@ enum class TopicPolicy : std::uint8_t {
 
 /// `backing` and `capacity` matter only to the process that creates the domain.
 struct DomainOptions {
-  /// By default `TENSORLEASE_BACKING`, else /dev/shm if it has 1 GiB free, else memfd.
+  /// By default `TENSORLEASE_BACKING`, else /dev/shm if it is a tmpfs with 1 GiB free and room for
+  /// the whole domain, else memfd.
   std::optional<Backing> backing = std::nullopt;
   /// The most bytes that storages may take. By default `TENSORLEASE_CAPACITY`, else all that the
-  /// backing offers. It is rounded up to 2 MiB, and lowered to fit resource and cgroup limits.
+  /// backing offers, less room for the rest of the job under a cgroup's limit. It is rounded up to
+  /// 2 MiB, and lowered to fit resource and cgroup limits.
   std::optional<std::size_t> capacity = std::nullopt;
   /// Bounds opening, and each later wait for a member stopped in the middle of changing the heap.
   Timeout timeout = default_timeout;
