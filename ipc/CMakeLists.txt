@@ -13,6 +13,7 @@ add_library(tensorlease_ipc OBJECT
   src/parcel.cpp
   src/queue.cpp
   src/queue_state.cpp
+  src/returned_messages.cpp
   src/ring.cpp
   src/status.cpp
   src/stream_end.cpp

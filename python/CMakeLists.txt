@@ -33,6 +33,10 @@ target_compile_options(nanobind-static PRIVATE -w)
 # Each file has its own `put` and `take`, which would be ambiguous in one unit.
 set_target_properties(_native nanobind-static PROPERTIES UNITY_BUILD OFF)
 
+# How calls wait, and what becomes of daemon threads at exit.
+target_sources(_native PRIVATE src/daemon_threads.cpp src/gil.cpp src/streams.cpp)
+target_link_options(_native PRIVATE LINKER:--wrap=__gxx_personality_v0)
+
 # With this folder of the build tree on PYTHONPATH, the package imports without being installed.
 set(package ${CMAKE_CURRENT_BINARY_DIR}/tensorlease)
 set_target_properties(_native PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package} INSTALL_RPATH $ORIGIN)

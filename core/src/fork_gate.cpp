@@ -10,6 +10,8 @@
 #include <mutex>
 #include <vector>
 
+#include "wait.hpp"
+
 namespace tensorlease::detail {
 
 namespace {
@@ -21,11 +23,15 @@ constinit Fd* first_fd = nullptr;
 constinit std::vector<ForkObserver*>* observers = nullptr;
 
 void close_gate() noexcept {
-  if (gate_depth++ == 0) gate_mutex.lock();
+  if (gate_depth++ != 0) return;
+  Uninterruptible::begin();
+  gate_mutex.lock();
 }
 
 void open_gate() noexcept {
-  if (--gate_depth == 0) gate_mutex.unlock();
+  if (--gate_depth != 0) return;
+  gate_mutex.unlock();
+  Uninterruptible::end();
 }
 
 void notify(void (ForkObserver::*event)() noexcept) noexcept {

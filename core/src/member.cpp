@@ -104,6 +104,7 @@ void Member::drop(LocalHold& local) noexcept {
     if (!owner) owner = member.keep_alive_;
   }
   try {
+    const Uninterruptible cannot_throw;
     Transaction transaction({member.region_, member.self_, Timeout{0}});
     collect_slot(transaction, anchor);
   } catch (const std::exception&) {
@@ -119,6 +120,7 @@ void Member::defer_release(LocalHold& local, std::unique_lock<ShortLock>& lock) 
     limbo.remember({local.generation, local.footprint, hold.slot});
   }
   lock.unlock();
+  const Uninterruptible cannot_throw;
   attachment->release_later(hold);
 }
 

@@ -42,6 +42,7 @@ struct LocalHold {
   /// Throws `DeviceError` if the handle holds nothing.
   void check_not_inherited() const;
   void fence_writes() const {
+    const Uninterruptible takes_locks;
     if (Attachment* used = attachment.load()) used->fence_writes();
   }
 };

@@ -35,7 +35,7 @@ Transaction::~Transaction() {
 void Transaction::wait_for_lock(Timeout patience) {
   Header& header = *region.header;
   // However short the timeout, a holder that was merely preempted is worth waiting for.
-  Deadline deadline(std::max(patience, 10 * probe_period));
+  PeerDeadline deadline(std::max(patience, 10 * probe_period));
   for (int attempt = 0;; ++attempt) {
     const bool spinning = attempt < lock_spins;
     const std::uint32_t prepared = spinning ? 0 : header.unlocked.prepare();
@@ -45,7 +45,7 @@ void Transaction::wait_for_lock(Timeout patience) {
     } else if (spinning) {
       spin_pause();
     } else if (deadline.passed()) {
-      throw_stopped(region, owner, deadline.timeout(), "changing the heap");
+      throw_stopped(region, owner, deadline.waited(), "changing the heap");
     } else {
       header.unlocked.sleep(prepared, probe_period);
     }

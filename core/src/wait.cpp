@@ -2,17 +2,92 @@
 #include "wait.hpp"
 
 #include <linux/futex.h>
+#include <poll.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <cerrno>
 #include <climits>
 #include <ctime>
 #include <thread>
+#include <utility>
 
 namespace tensorlease::detail {
 
 namespace {
+
 constexpr std::int64_t nanoseconds_per_second = 1'000'000'000;
+
+struct ThreadWaits {
+  Deadline call{Timeout::max()};
+  WaitObserver* observer = nullptr;
+  int uninterruptible = 0;
+};
+
+constinit thread_local ThreadWaits this_thread;
+
+// Every sleep of a caller's thread goes through here. `sleep(timespec)` is a system call.
+template <typename Sleep>
+void observed_sleep(Timeout longest, Sleep sleep) {
+  WaitObserver* observer = this_thread.observer;
+  if (observer != nullptr) {
+    longest = std::min(longest, WaitObserver::longest_sleep);
+    observer->before_wait();
+  }
+  const timespec time{longest.count() / nanoseconds_per_second,
+                      longest.count() % nanoseconds_per_second};
+  const bool ended_by_signal = sleep(time) < 0 && errno == EINTR;
+  if (observer == nullptr || this_thread.uninterruptible != 0) return;
+
+  // What the observer calls is no part of this call.
+  struct Restore {
+    ThreadWaits waits;
+    ~Restore() { this_thread = waits; }
+  };
+  const Restore restore{std::exchange(this_thread, {})};
+  observer->after_sleep(ended_by_signal);
+}
+
+}  // namespace
+
+CallDeadline::CallDeadline(Timeout timeout) noexcept
+    : outer_(std::exchange(this_thread.call, Deadline(timeout))) {}
+
+CallDeadline::~CallDeadline() { this_thread.call = outer_; }
+
+Timeout CallDeadline::left() noexcept { return this_thread.call.left(); }
+
+WaitObserver::WaitObserver() noexcept : outer_(std::exchange(this_thread.observer, this)) {}
+
+WaitObserver::~WaitObserver() { this_thread.observer = outer_; }
+
+Timeout PeerDeadline::left() noexcept {
+  constexpr Timeout suspension = 3 * WaitObserver::longest_sleep;
+  // A suspension counts for a little, so that even a starved process gets to the end.
+  constexpr Timeout token = std::chrono::milliseconds(5);
+  const Clock::time_point now = Clock::now();
+  if (const Clock::time_point last = std::exchange(last_asked_, now); last != Clock::time_point{}) {
+    waited_ += now - last < suspension ? now - last : token;
+  }
+  const Timeout for_call = std::max(CallDeadline::left(), shortest_lock_wait - waited_);
+  return std::clamp(timeout_ - waited_, Timeout{0}, for_call);
+}
+
+void Uninterruptible::begin() noexcept { ++this_thread.uninterruptible; }
+
+void Uninterruptible::end() noexcept { --this_thread.uninterruptible; }
+
+void announce_wait() noexcept {
+  if (this_thread.observer != nullptr) this_thread.observer->before_wait();
+}
+
+void sleep_for(Timeout longest) {
+  observed_sleep(longest, [](const timespec& time) { return nanosleep(&time, nullptr); });
+}
+
+void sleep_on_descriptor(int fd, short events, Timeout longest) {
+  pollfd watched{fd, events, 0};
+  observed_sleep(longest, [&](const timespec& time) { return ppoll(&watched, 1, &time, nullptr); });
 }
 
 void (*critical_window_hook)() = nullptr;
@@ -43,10 +118,10 @@ void ShortLock::wait() noexcept {
   }
 }
 
-void Signal::sleep(std::uint32_t prepared, Timeout longest) noexcept {
-  const timespec time{longest.count() / nanoseconds_per_second,
-                      longest.count() % nanoseconds_per_second};
-  syscall(SYS_futex, &word_, FUTEX_WAIT, prepared, &time, nullptr, 0);
+void Signal::sleep(std::uint32_t prepared, Timeout longest) {
+  observed_sleep(longest, [&](const timespec& time) {
+    return syscall(SYS_futex, &word_, FUTEX_WAIT, prepared, &time, nullptr, 0);
+  });
 }
 
 void Signal::wake_some() noexcept {

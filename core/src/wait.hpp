@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// Deadlines, and sleeping on a word of shared memory.
+// Deadlines, and the sleeps that every wait is made of.
 #pragma once
 
 #include <algorithm>
@@ -7,31 +7,51 @@
 #include <chrono>
 #include <cstdint>
 
-#include "tensorlease/options.hpp"
+#include "tensorlease/waiting.hpp"
 
 namespace tensorlease::detail {
 
-using Clock = std::chrono::steady_clock;
+/// Even a call that may not wait outlasts a lock's holder for this long. That member may be only
+/// preempted, which is no reason to report a queue as full.
+inline constexpr Timeout shortest_lock_wait = std::chrono::milliseconds(250);
 
-/// A timeout that starts to run when it is first asked about, so that a call which never waits
-/// never reads the clock.
-class Deadline {
+/// How long to wait for another member before blaming it. It keeps to the thread's `CallDeadline`,
+/// and counts no time for which this process did not run: the other may have been suspended too.
+/// Ask it at least once per `WaitObserver::longest_sleep`, since it takes a long silence for that.
+class PeerDeadline {
  public:
-  explicit Deadline(Timeout timeout) noexcept : timeout_(std::max(timeout, Timeout{0})) {}
+  explicit PeerDeadline(Timeout timeout) noexcept : timeout_(std::max(timeout, Timeout{0})) {}
 
-  [[nodiscard]] Timeout timeout() const noexcept { return timeout_; }
-  [[nodiscard]] Timeout left() noexcept {
-    if (timeout_ == Timeout{0} || timeout_ == Timeout::max()) return timeout_;
-    const Clock::time_point now = Clock::now();
-    if (start_ == Clock::time_point{}) start_ = now;
-    return std::max(timeout_ - (now - start_), Timeout{0});
-  }
+  [[nodiscard]] Timeout waited() const noexcept { return std::min(waited_, timeout_); }
+  [[nodiscard]] Timeout left() noexcept;
   [[nodiscard]] bool passed() noexcept { return left() == Timeout{0}; }
 
  private:
   Timeout timeout_;
-  Clock::time_point start_{};
+  Timeout waited_{0};
+  Clock::time_point last_asked_{};
 };
+
+/// While one exists, this thread's `WaitObserver` gets no `after_sleep`. It is for code that waits
+/// with a lock held, or that must not throw.
+class Uninterruptible {
+ public:
+  Uninterruptible() noexcept { begin(); }
+  ~Uninterruptible() { end(); }
+  Uninterruptible(const Uninterruptible&) = delete;
+  Uninterruptible& operator=(const Uninterruptible&) = delete;
+
+  static void begin() noexcept;
+  static void end() noexcept;
+};
+
+/// Tells this thread's `WaitObserver` that it is about to spin. A sleep tells it by itself.
+void announce_wait() noexcept;
+
+// These, and `Signal::sleep`, may return early. They throw what the `WaitObserver` does.
+void sleep_for(Timeout longest);
+/// Sleeps until a descriptor has one of `poll`'s events.
+void sleep_on_descriptor(int fd, short events, Timeout longest);
 
 /// Lets one thread of a process do something at most once per period.
 class Pace {
@@ -91,7 +111,7 @@ class ShortLock {
 class Signal {
  public:
   [[nodiscard]] std::uint32_t prepare() noexcept { return word_.fetch_or(sleepers) | sleepers; }
-  void sleep(std::uint32_t prepared, Timeout longest) noexcept;
+  void sleep(std::uint32_t prepared, Timeout longest);
 
   /// Wakes every sleeper if there are few, and one if there is a crowd.
   void notify() noexcept {

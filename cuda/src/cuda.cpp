@@ -51,15 +51,22 @@ Storage copy_to_pool(const Domain& domain, const Gpu& gpu, const void* data, std
   return storage;
 }
 
+// `with_context`, for a call that may wait with this layer's locks held.
+template <typename Describe, typename Operation>
+auto gpu_call(Describe describe, Operation operation) {
+  const Uninterruptible takes_locks;
+  return with_context(describe, operation);
+}
+
 }  // namespace
 
 std::byte* detail::device_data(LocalHold& local) {
-  return with_context(cannot("use a GPU tensor"),
-                      [&] { return DeviceHold::of(local).use_on_last_stream(); });
+  return gpu_call(cannot("use a GPU tensor"),
+                  [&] { return DeviceHold::of(local).use_on_last_stream(); });
 }
 
 cuda::DriverInfo cuda::driver_info() {
-  return with_context(cannot("use CUDA"), [] {
+  return gpu_call(cannot("use CUDA"), [] {
     DriverInfo info{driver().version, {}};
     for (const Gpu& gpu : gpus()) {
       std::array<char, 256> name{};
@@ -73,7 +80,7 @@ cuda::DriverInfo cuda::driver_info() {
 }
 
 int cuda::device_of(const Tensor& tensor) {
-  return with_context(cannot("find a tensor's GPU"), [&] {
+  return gpu_call(cannot("find a tensor's GPU"), [&] {
     const LocalHold& local = local_of(tensor, Place::device);
     local.check_not_inherited();
     return gpu_with(record_at<Descriptor>(local.member->region(), local.hold.slot).device).ordinal;
@@ -81,7 +88,7 @@ int cuda::device_of(const Tensor& tensor) {
 }
 
 Tensor cuda::empty(const Domain& domain, Dims shape, DType dtype, int device, Stream stream) {
-  return with_context(cannot("make a GPU tensor"), [&] {
+  return gpu_call(cannot("make a GPU tensor"), [&] {
     const std::uint64_t size = contiguous_bytes(shape, dtype);
     return Tensor(runtime_of(domain).allocate(gpu_at(device), size, stream), dtype, shape);
   });
@@ -90,7 +97,7 @@ Tensor cuda::empty(const Domain& domain, Dims shape, DType dtype, int device, St
 // NOLINTNEXTLINE(performance-unnecessary-value-param): the caller's reference must end here
 Tensor cuda::share(const Domain& domain, void* data, std::size_t size, Stream stream,
                    std::shared_ptr<void> keep_alive, Owner owner) {
-  return with_context(
+  return gpu_call(
       [size] { return cat("cannot share ", size, " bytes of GPU memory"); },
       [&] {
         if (data == nullptr || size == 0) {
@@ -108,7 +115,7 @@ Tensor cuda::share(const Domain& domain, void* data, std::size_t size, Stream st
 }
 
 Tensor cuda::copy(const Domain& domain, const Tensor& tensor, int device, Stream stream) {
-  return with_context(cannot("copy a tensor to a GPU"), [&] {
+  return gpu_call(cannot("copy a tensor to a GPU"), [&] {
     DeviceHold& source = hold_of(tensor, Place::either);
     const Gpu& gpu = gpu_at(device);
     const bool on_device = tensor.storage().on_device();
@@ -125,17 +132,15 @@ Tensor cuda::copy(const Domain& domain, const Tensor& tensor, int device, Stream
 
 Tensor cuda::copy(const Domain& domain, const void* data, std::size_t size, int device,
                   Stream stream) {
-  return with_context([size] { return cat("cannot copy ", size, " bytes to a GPU"); },
-                      [&] {
-                        if (data == nullptr && size != 0)
-                          throw InvalidArgument("the pointer is null");
-                        return bytes_of(copy_to_pool(domain, gpu_at(device), data, size, stream),
-                                        size);
-                      });
+  return gpu_call([size] { return cat("cannot copy ", size, " bytes to a GPU"); },
+                  [&] {
+                    if (data == nullptr && size != 0) throw InvalidArgument("the pointer is null");
+                    return bytes_of(copy_to_pool(domain, gpu_at(device), data, size, stream), size);
+                  });
 }
 
 Tensor cuda::to_host(const Domain& domain, const Tensor& tensor, Stream stream) {
-  return with_context(cannot("copy a tensor to the host"), [&] {
+  return gpu_call(cannot("copy a tensor to the host"), [&] {
     DeviceHold& source = hold_of(tensor, Place::device);
     const std::byte* data = source.use_on(stream);
     const Reach reach = reach_of(tensor);
@@ -155,7 +160,7 @@ Tensor cuda::to_host(const Domain& domain, const Tensor& tensor, Stream stream) 
 }
 
 void* cuda::use_on(const Tensor& tensor, Stream stream) {
-  return with_context(cannot("use a GPU tensor"), [&] {
+  return gpu_call(cannot("use a GPU tensor"), [&] {
     return hold_of(tensor, Place::device).use_on(stream) + tensor.byte_offset();
   });
 }
@@ -163,24 +168,24 @@ void* cuda::use_on(const Tensor& tensor, Stream stream) {
 void cuda::use_on(const Message& message, Stream stream) {
   for (const Message::Entry& entry : message) {
     if (!entry.tensor.storage().on_device()) continue;
-    with_context([&] { return "cannot use GPU tensor " + quote(entry.name); },
-                 [&] { hold_of(entry.tensor, Place::device).use_on(stream); });
+    gpu_call([&] { return "cannot use GPU tensor " + quote(entry.name); },
+             [&] { hold_of(entry.tensor, Place::device).use_on(stream); });
   }
 }
 
 void cuda::hold_for_all_streams(const Tensor& tensor) {
-  with_context(cannot("hold a tensor for all streams"),
-               [&] { hold_of(tensor, Place::either).hold_for_all_streams(); });
+  gpu_call(cannot("hold a tensor for all streams"),
+           [&] { hold_of(tensor, Place::either).hold_for_all_streams(); });
 }
 
 void* cuda::pin(const Tensor& tensor, int device, Stream stream) {
-  return with_context(cannot("pin a tensor"), [&] {
+  return gpu_call(cannot("pin a tensor"), [&] {
     return hold_of(tensor, Place::host).pin(gpu_at(device), stream) + tensor.byte_offset();
   });
 }
 
 Tensor cuda::record_event(const Domain& domain, int device, Stream stream) {
-  return with_context(cannot("record an event"), [&] {
+  return gpu_call(cannot("record an event"), [&] {
     return bytes_of(runtime_of(domain).record_event(gpu_at(device), stream), 0);
   });
 }

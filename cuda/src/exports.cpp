@@ -256,7 +256,7 @@ void Exports::serve() {
   if (server_) return;
   const Context context = domain_.member().context();
   const Address address = domain_.address_of(context.self);
-  for (Deadline deadline(context.patience); !server_; pause_before_retry(deadline)) {
+  for (PeerDeadline deadline(context.patience); !server_; pause_before_retry(deadline)) {
     if (Fd listener = address.listen()) {
       server_ = std::make_unique<ControlServer>(
           std::move(listener), ControlServer::Service{nullptr, [] { return true; },

@@ -141,14 +141,14 @@ bool Fences::order(FenceUser& user, CUstream stream, FencePoint point) {
 }
 
 bool Fences::wait(Fence& fence, const Gpu* gpu, FencePoint point, Timeout timeout) {
-  for (Deadline deadline(timeout); !has_passed(fence, point);) {
+  for (PeerDeadline deadline(timeout); !has_passed(fence, point);) {
     // The event of a dead process may seem complete.
     if (gpu != nullptr && event_is_complete(fence, *gpu, point) && !is_dead(point)) {
       advance(fence, point);
       continue;
     }
     if (deadline.passed()) return false;
-    std::this_thread::sleep_for(poll_period);
+    sleep_for(poll_period);
   }
   return true;
 }

@@ -51,7 +51,7 @@ void Import::map_chunks() {
   const Address address = domain_.address_of(block_.exporter);
   proto::Request request;
   request.mutable_chunks()->set_block(block_.number);
-  for (Deadline deadline(domain_.member().context().patience); !range_->is_complete();) {
+  for (PeerDeadline deadline(domain_.member().context().patience); !range_->is_complete();) {
     const std::optional<Answer> answer = ask(address, request, deadline);
     // Another member may have the exporter's id, and so its address, by now.
     if (!answer || is_buried(domain_.member().region(), block_.exporter)) throw_producer_gone();

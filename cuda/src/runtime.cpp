@@ -212,7 +212,8 @@ bool Runtime::tidy(bool all_idle) {
 }
 
 bool Runtime::collect(Timeout timeout) {
-  for (Deadline deadline(timeout);; std::this_thread::sleep_for(busy_pace)) {
+  for (Deadline deadline(timeout);; sleep_for(busy_pace)) {
+    const Uninterruptible takes_locks;
     bury_the_dead(member().region());
     const bool released = release_drained(everything);
     if (tidy(true) && released && !imports.is_changing() && !windows.is_changing()) return true;

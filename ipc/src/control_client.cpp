@@ -3,8 +3,6 @@
 
 #include <poll.h>
 
-#include <thread>
-
 #include "layout.hpp"
 #include "tensorlease/error.hpp"
 #include "text.hpp"
@@ -16,26 +14,24 @@ namespace {
 // A member may be stopped after accepting. Another will take the next connection.
 constexpr Timeout longest_attempt = std::chrono::seconds(1);
 
-bool await(const Fd& socket, short event, Deadline& deadline) {
-  const auto left = std::chrono::ceil<std::chrono::milliseconds>(deadline.left());
-  if (left.count() == 0) return false;
-  pollfd watched{socket.get(), event, 0};
-  poll(&watched, 1, static_cast<int>(left.count()));
-  return true;
-}
-
-std::optional<Answer> exchange(const Fd& socket, std::string_view frame, Deadline deadline) {
+std::optional<Answer> exchange(const Fd& socket, std::string_view frame, PeerDeadline& deadline) {
+  const auto await = [&, start = deadline.waited()](short event) {
+    const Timeout left = deadline.left();
+    if (left == Timeout{0} || deadline.waited() - start >= longest_attempt) return false;
+    sleep_on_descriptor(socket.get(), event, std::min(left, WaitObserver::longest_sleep));
+    return true;
+  };
   // A member that refuses may hang up before it has read the request, so go on to its reply.
   while (!frame.empty()) {
     const Transfer result = send_some(socket, frame);
     if (result == Transfer::hung_up) break;
-    if (result == Transfer::would_block && !await(socket, POLLOUT, deadline)) return std::nullopt;
+    if (result == Transfer::would_block && !await(POLLOUT)) return std::nullopt;
   }
   Answer answer;
   for (std::string bytes; !decode_frame(bytes, max_reply_size, answer.reply);) {
     const Transfer result = receive_some(socket, bytes, &answer.fds);
     if (result == Transfer::hung_up) return std::nullopt;
-    if (result == Transfer::would_block && !await(socket, POLLIN, deadline)) return std::nullopt;
+    if (result == Transfer::would_block && !await(POLLIN)) return std::nullopt;
   }
   return answer;
 }
@@ -51,15 +47,14 @@ void check(const proto::Reply& reply) {
 
 }  // namespace
 
-std::optional<Answer> ask(const Address& address, proto::Request request, Deadline& deadline) {
+std::optional<Answer> ask(const Address& address, proto::Request request, PeerDeadline& deadline) {
   request.set_layout_version(layout_version);
   const std::string frame = encode_frame(request);
   while (true) {
     const Address::Connection connection = address.connect();
     if (connection.vacant) return std::nullopt;
     if (connection.socket) {
-      const Deadline attempt(std::min(deadline.left(), longest_attempt));
-      if (std::optional<Answer> answer = exchange(connection.socket, frame, attempt)) {
+      if (std::optional<Answer> answer = exchange(connection.socket, frame, deadline)) {
         check(answer->reply);
         return answer;
       }
@@ -68,13 +63,12 @@ std::optional<Answer> ask(const Address& address, proto::Request request, Deadli
   }
 }
 
-void pause_before_retry(Deadline& deadline) {
+void pause_before_retry(PeerDeadline& deadline) {
   if (deadline.passed()) {
-    throw TimeoutError(cat("no member answered within ",
-                           format_duration(deadline.timeout().count()),
+    throw TimeoutError(cat("no member answered within ", format_duration(deadline.waited().count()),
                            "; they may all be stopped, or out of descriptors"));
   }
-  std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  sleep_for(std::chrono::milliseconds(1));
 }
 
 }  // namespace tensorlease::detail

@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <cstring>
-#include <thread>
 #include <vector>
 
 #include "catalog_state.hpp"
@@ -189,14 +188,14 @@ Stats Domain::stats() const {
 
 void Domain::check_no_leaks(Timeout timeout) const {
   constexpr Timeout pause = std::chrono::milliseconds(5);
-  detail::Deadline deadline(timeout);
+  detail::PeerDeadline deadline(timeout);
   for (Stats seen = stats(); seen.held.storages + seen.device_held.storages != 0; seen = stats()) {
     if (deadline.passed()) {
       throw LeakError(cat("domain ", quote(name()), " still has held storages after ",
-                          detail::format_duration(deadline.timeout().count()), ". ",
+                          detail::format_duration(deadline.waited().count()), ". ",
                           detail::describe_holders(seen, seen.held.storages == 0)));
     }
-    std::this_thread::sleep_for(std::min(deadline.left(), pause));
+    detail::sleep_for(std::min(deadline.left(), pause));
   }
 }
 

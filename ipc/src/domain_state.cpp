@@ -81,7 +81,7 @@ std::shared_ptr<DomainState> DomainState::open(const Address& address, const Dom
   };
   proto::Request join;
   join.mutable_join();
-  for (Deadline deadline(options.timeout);; pause_before_retry(deadline)) {
+  for (PeerDeadline deadline(options.timeout);; pause_before_retry(deadline)) {
     // One that is not serving was inherited through a fork, or has had descriptors closed.
     std::shared_ptr<DomainState> known = find_if(has_name);
     if (known && known->is_serving()) return known;
@@ -176,6 +176,17 @@ std::shared_ptr<QueueState> DomainState::share_queue(OpenKeeper keeper) {
   return share(queues_, member_, keeper);
 }
 
+std::vector<std::shared_ptr<QueueState>> DomainState::open_queues() {
+  std::vector<std::shared_ptr<QueueState>> queues;
+  const ForkGate gate;
+  for (const Listed& listed : open_domains()) {
+    for (const auto& [id, known] : listed.state->queues_) {
+      if (!queues.emplace_back(known.lock())) queues.pop_back();
+    }
+  }
+  return queues;
+}
+
 std::shared_ptr<TopicState> DomainState::share_topic(OpenKeeper keeper) {
   return share(topics_, member_, keeper);
 }
@@ -202,6 +213,7 @@ void DomainState::serve(Fd listener, std::unique_ptr<ControlServer>& stopped) {
 }
 
 void DomainState::sweep() noexcept {
+  const Uninterruptible cannot_throw;
   member_.sweep();
   try {
     vault_.sweep({member_.region(), member_.self(), Timeout{0}});

@@ -64,6 +64,8 @@ class DomainState {
   /// This process's one state for a queue or a topic that it has just opened.
   std::shared_ptr<QueueState> share_queue(OpenKeeper keeper);
   std::shared_ptr<TopicState> share_topic(OpenKeeper keeper);
+  /// Those of every domain.
+  static std::vector<std::shared_ptr<QueueState>> open_queues();
 
  private:
   template <typename Matches>

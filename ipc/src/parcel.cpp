@@ -81,18 +81,19 @@ struct ParcelView {
   Label label;
 };
 
-// Through a plain pointer, so that a destructor which sends after the thread's own have run gets a
-// new one instead of a dead one.
-ParcelScratch& thread_scratch() {
-  static constinit thread_local ParcelScratch* scratch = nullptr;
-  if (scratch == nullptr) [[unlikely]] {
-    struct Owner {
-      ~Owner() { delete std::exchange(scratch, nullptr); }
-    };
-    static const thread_local Owner owner;
-    scratch = new ParcelScratch;
+// A plain pointer, so that a destructor which sends after the thread's own have run gets a new one
+// instead of a dead one.
+constinit thread_local ParcelScratch* idle_scratch = nullptr;
+
+ParcelScratch& take_scratch() {
+  if (ParcelScratch* idle = std::exchange(idle_scratch, nullptr)) [[likely]] {
+    return *idle;
   }
-  return *scratch;
+  struct Owner {
+    ~Owner() { delete std::exchange(idle_scratch, nullptr); }
+  };
+  static const thread_local Owner owner;
+  return *new ParcelScratch;
 }
 
 void check_names_differ(const Message& message) {
@@ -141,8 +142,12 @@ Message decode(ParcelScratch& scratch, const ParcelView& parcel, Storage spill) 
 
 }  // namespace
 
+ScratchLease::ScratchLease() : scratch(take_scratch()) {}
+
+ScratchLease::~ScratchLease() { delete std::exchange(idle_scratch, &scratch); }
+
 OutgoingParcel::OutgoingParcel(Member& member, const Context& context, const Message& message)
-    : scratch_(thread_scratch()) {
+    : member_(member), holder_(context.self) {
   try {
     pack(member, context, message);
   } catch (...) {
@@ -154,7 +159,10 @@ OutgoingParcel::OutgoingParcel(Member& member, const Context& context, const Mes
 OutgoingParcel::~OutgoingParcel() { release(); }
 
 void OutgoingParcel::release() noexcept {
-  for (const Hold& hold : scratch_.holds) hold.release();
+  // If a signal handler forked while the send waited, the holds are the parent's.
+  for (const Hold& hold : scratch_.holds) {
+    if (member_.self() == holder_) hold.release();
+  }
   scratch_.holds.clear();
 }
 
@@ -227,7 +235,7 @@ void OutgoingParcel::place(SharedParcel& place, HoldWord holder) noexcept {
   }
 }
 
-IncomingParcel::IncomingParcel(Member& member) : member_(member), scratch_(thread_scratch()) {}
+IncomingParcel::IncomingParcel(Member& member) : member_(member) {}
 
 void IncomingParcel::take(const ParcelBytes& place) noexcept {
   const Region& region = member_.region();
@@ -268,7 +276,8 @@ Message IncomingParcel::unpack() {
 
 std::optional<Message> copy_parcel(Member& member, const Context& context,
                                    const SharedParcel& place, HoldWord holder) {
-  ParcelScratch& scratch = thread_scratch();
+  const ScratchLease lease;
+  ParcelScratch& scratch = lease.scratch;
   std::byte* at = scratch.bytes.data();
   // Acquire: pairs with `OutgoingParcel::place`.
   for (const auto& word : place.words) at = store(at, word.load(std::memory_order_acquire));

@@ -27,8 +27,19 @@ struct alignas(cache_line) SharedParcel {
 
 struct ParcelScratch;
 
-/// A message that is ready to be placed: encoded, with a hold of this member's on each storage. A
-/// thread has at most one parcel at a time, outgoing or incoming.
+/// Has the thread's scratch space, or a new one if that is in use: a signal handler may send or
+/// receive while a call waits.
+class ScratchLease {
+ public:
+  ScratchLease();
+  ~ScratchLease();
+  ScratchLease(const ScratchLease&) = delete;
+  ScratchLease& operator=(const ScratchLease&) = delete;
+
+  ParcelScratch& scratch;
+};
+
+/// A message that is ready to be placed: encoded, with a hold of this member's on each storage.
 class OutgoingParcel {
  public:
   OutgoingParcel(Member& member, const Context& context, const Message& message);
@@ -48,7 +59,10 @@ class OutgoingParcel {
   void hand_over(HoldWord holder) noexcept;
   void release() noexcept;
 
-  ParcelScratch& scratch_;
+  const Member& member_;
+  HoldWord holder_;
+  ScratchLease lease_;
+  ParcelScratch& scratch_ = lease_.scratch;
   std::size_t size_ = 0;
 };
 
@@ -63,7 +77,8 @@ class IncomingParcel {
 
  private:
   Member& member_;
-  ParcelScratch& scratch_;
+  ScratchLease lease_;
+  ParcelScratch& scratch_ = lease_.scratch;
 };
 
 /// The message in a parcel that stays where it is, with new holds for this member. Nothing if the

@@ -42,6 +42,6 @@ const std::string& Queue::name() const noexcept { return state_->name(); }
 
 std::size_t Queue::capacity() const noexcept { return state_->count().capacity; }
 
-std::size_t Queue::size() const { return state_->count().depth; }
+std::size_t Queue::size() const { return state_->size(); }
 
 }  // namespace tensorlease

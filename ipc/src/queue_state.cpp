@@ -78,27 +78,30 @@ QueueState::QueueState(Member& member, OpenKeeper keeper)
       name_(read_text(member.region().keepers[keeper.id].name)) {}
 
 bool QueueState::send(const Message& message, Timeout timeout) {
-  return within(member_, timeout,
-                [&](const Context& context) { return send(context, message, timeout); });
+  return within(member_, timeout, [&](const Context& context) {
+    end_.check_open();
+    OutgoingParcel parcel(member_, context, message);
+    end_.count_as_sender(context.self);
+    return place(context, parcel);
+  });
 }
 
-bool QueueState::send(const Context& context, const Message& message, Timeout timeout) {
-  end_.check_open();
-  OutgoingParcel parcel(member_, context, message);
+bool QueueState::place(const Context& context, OutgoingParcel& parcel) {
   const HoldWord self = context.self;
-  end_.count_as_sender(self);
-
   Ring::Claim claim;
   bool slept = false;
-  const bool claimed = waiter_.wait(ring_.body().writable, timeout, slept, [&] {
+  const auto try_claim = [&] {
     end_.check_open();
     Ring::Outcome outcome{};
     while ((outcome = ring_.claim_to_write(self, claim)) == Ring::Outcome::needs_level) {
       ring_.add_level(member_, context, claim.position);
     }
     return outcome == Ring::Outcome::claimed;
-  });
-  if (!claimed) return false;
+  };
+  if (!try_claim() &&
+      !waiter_.wait(ring_.body().writable, CallDeadline::left(), slept, try_claim)) {
+    return false;
+  }
 
   // A receiver reads the flag and then the stamp, and this is the other order. So either it waits
   // for this cell, or the send fails.
@@ -118,16 +121,19 @@ std::optional<Message> QueueState::receive(Timeout timeout) {
   member_.check_joined();
   const HoldWord self = member_.self();
   IncomingParcel parcel(member_);
+  std::optional<Message> returned;
   Ring::Claim claim;
   Ring::Outcome outcome{};
   bool slept = false;
   waiter_.wait(ring_.body().readable, timeout, slept, [&] {
+    if (returned_.is_pending() && (returned = returned_.pop())) return true;
     outcome = ring_.claim_to_read(self, claim);
     if (outcome != Ring::Outcome::none) return outcome == Ring::Outcome::claimed;
     if (!end_.is_closed(false)) return false;
     outcome = ring_.claim_to_read(self, claim);
     return outcome != Ring::Outcome::busy;
   });
+  if (returned) return returned;
   if (outcome != Ring::Outcome::claimed) {
     // Others that slept behind the last busy cell of a closed queue have nothing left to wake them.
     if (slept && end_.is_marked_closed()) ring_.body().readable.notify_all();
@@ -143,7 +149,26 @@ std::optional<Message> QueueState::receive(Timeout timeout) {
 
 bool QueueState::ended() {
   member_.check_joined();
-  return end_.is_closed(true) && ring_.is_drained(member_.self());
+  return returned_.size() == 0 && end_.is_closed(true) && ring_.is_drained(member_.self());
+}
+
+void QueueState::give_back(Message message) {
+  returned_.push(std::move(message));
+  ring_.body().readable.notify_all();
+}
+
+void QueueState::send_again() noexcept {
+  const Uninterruptible cannot_throw;
+  while (const std::optional<Message> message = returned_.pop()) {
+    try {
+      within(member_, shortest_lock_wait, [&](const Context& context) {
+        OutgoingParcel parcel(member_, context, *message);
+        return place(context, parcel);
+      });
+    } catch (const std::exception&) {
+      continue;  // the message ends with its receiver
+    }
+  }
 }
 
 std::span<SharedWord> QueueState::senders() const noexcept {

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "keepers.hpp"
+#include "returned_messages.hpp"
 #include "ring.hpp"
 #include "stream_end.hpp"
 #include "tensorlease/queue.hpp"
@@ -20,17 +21,25 @@ OpenKeeper open_queue(Member& member, std::string_view name, const QueueOptions&
 class QueueState {
  public:
   QueueState(Member& member, OpenKeeper keeper);
+  ~QueueState() { send_again(); }
+  QueueState(const QueueState&) = delete;
+  QueueState& operator=(const QueueState&) = delete;
 
   bool send(const Message& message, Timeout timeout);
   std::optional<Message> receive(Timeout timeout);
   bool ended();
+  /// See `Redelivery`.
+  void give_back(Message message);
+  void send_again() noexcept;
 
   [[nodiscard]] StreamEnd& end() noexcept { return end_; }
   [[nodiscard]] const std::string& name() const noexcept { return name_; }
   [[nodiscard]] QueueStats count() const noexcept;
+  [[nodiscard]] std::size_t size() const noexcept { return count().depth + returned_.size(); }
 
  private:
-  bool send(const Context& context, const Message& message, Timeout timeout);
+  /// Waits for room until the `CallDeadline`.
+  bool place(const Context& context, OutgoingParcel& parcel);
   [[nodiscard]] std::span<SharedWord> senders() const noexcept;
 
   Member& member_;
@@ -39,6 +48,7 @@ class QueueState {
   StreamEnd end_;
   std::string name_;
   Waiter waiter_;
+  ReturnedMessages returned_{member_};
 };
 
 }  // namespace tensorlease::detail

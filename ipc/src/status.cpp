@@ -125,7 +125,7 @@ void encode_stats(const Stats& stats, proto::Snapshot& snapshot) {
 std::optional<Stats> ask_for_stats(const Address& address, Timeout timeout) {
   proto::Request request;
   request.mutable_status();
-  Deadline deadline(timeout);
+  PeerDeadline deadline(timeout);
   const std::optional<Answer> answer = ask(address, request, deadline);
   if (!answer) return std::nullopt;
   Stats stats = decode(answer->reply.snapshot());

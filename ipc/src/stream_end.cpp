@@ -1,6 +1,9 @@
 // SPDX-License-Identifier: Apache-2.0
 #include "stream_end.hpp"
 
+#include <algorithm>
+#include <vector>
+
 #include "text.hpp"
 
 namespace tensorlease::detail {
@@ -9,6 +12,15 @@ namespace {
 
 // A declared sender's word is zero until it begins, then its member's word, then this.
 HoldWord finished(HoldWord member) noexcept { return member.as(HoldWord::Kind::none); }
+
+// Those that have begun sending. One thread can open a stream again while another is still
+// destroying its last handle, and then it has two. The fork gate guards this, and it is never
+// destroyed.
+std::vector<const StreamEnd*>& sending_ends() {
+  static constinit std::vector<const StreamEnd*>* ends = nullptr;
+  if (ends == nullptr) ends = new std::vector<const StreamEnd*>;
+  return *ends;
+}
 
 }  // namespace
 
@@ -29,7 +41,16 @@ void check_same_ending(std::optional<std::size_t> senders, std::size_t has_sende
 }
 
 StreamEnd::~StreamEnd() {
-  if (member_.self() && sending_as_.load() == member_.self()) stop_counting_as_sender();
+  if (!sending_as_.load()) return;
+  const ForkGate gate;
+  const auto sends_here = [this](const StreamEnd* end) {
+    return end->shared_.senders.data() == shared_.senders.data() &&
+           end->sending_as_.load() == member_.self();
+  };
+  std::erase(sending_ends(), this);
+  if (sends_here(this) && std::ranges::none_of(sending_ends(), sends_here)) {
+    stop_counting_as_sender();
+  }
 }
 
 void StreamEnd::close() {
@@ -61,18 +82,25 @@ void StreamEnd::begin_sending() {
   member_.check_joined();
   const HoldWord self = member_.self();
   if (shared_.senders.empty()) return;
+  const ForkGate gate;
+  std::vector<const StreamEnd*>& ends = sending_ends();
+  ends.reserve(ends.size() + 1);
   // Words are taken in order and never given up, so this process's own comes before any free one.
   for (SharedWord& shared : shared_.senders) {
     HoldWord seen = shared.load();
     if (!seen || seen == finished(self)) shared.compare_exchange_strong(seen, self);
-    if (shared.load() == self) return sending_as_.store(self);
+    if (shared.load() != self) continue;
+    if (!sending_as_.exchange(self)) ends.push_back(this);
+    return;
   }
   throw LimitError(
       cat("all of its ", shared_.senders.size(), " declared senders have begun already"));
 }
 
 void StreamEnd::finish_sending() {
+  const ForkGate gate;
   begin_sending();
+  std::erase(sending_ends(), this);
   stop_counting_as_sender();
 }
 

@@ -29,7 +29,7 @@ class StreamEnd {
   };
 
   StreamEnd(const Member& member, Shared shared) noexcept : member_(member), shared_(shared) {}
-  /// Finishes sending, if this process had begun.
+  /// Finishes sending, if this process had begun and has not begun again through a newer handle.
   ~StreamEnd();
   StreamEnd(const StreamEnd&) = delete;
   StreamEnd& operator=(const StreamEnd&) = delete;

@@ -61,8 +61,8 @@ std::optional<Message> Subscriber::take(const Context& context) {
 }
 
 bool Subscriber::is_at_end(bool probe_senders) noexcept {
-  return is_closed() || (topic_->end().is_closed(probe_senders) && log_.settle(owner_) &&
-                         !log_.next(seat_->cursor.load()));
+  return is_closed() || (returned_.size() == 0 && topic_->end().is_closed(probe_senders) &&
+                         log_.settle(owner_) && !log_.next(seat_->cursor.load()));
 }
 
 std::optional<Message> Subscriber::receive(Timeout timeout) {
@@ -72,6 +72,7 @@ std::optional<Message> Subscriber::receive(Timeout timeout) {
   Deadline deadline(timeout);
   std::optional<Message> message;
   waiter_.wait(log_.body().readable, deadline.left(), [&] {
+    if (returned_.is_pending() && (message = returned_.pop())) return true;
     if (log_.next(seat_->cursor.load())) {
       message = within(topic_->member(), deadline.left(),
                        [this](const Context& context) { return take(context); });
@@ -82,7 +83,15 @@ std::optional<Message> Subscriber::receive(Timeout timeout) {
   return message;
 }
 
+void Subscriber::give_back(Message message) {
+  if (is_closed()) return;
+  returned_.push(std::move(message));
+  log_.body().readable.notify_all();
+}
+
 void Subscriber::close() noexcept {
+  while (returned_.pop()) {
+  }
   if (topic_->member().self() != owner_) return;
   const Visit visit(*this);
   // Wakes this subscription's other threads, if any are in a call.
@@ -98,7 +107,7 @@ bool Subscriber::ended() {
 std::size_t Subscriber::unread() {
   check_own();
   const Visit visit(*this);
-  return visit ? log_.unread(seat_->cursor.load()) : 0;
+  return visit ? log_.unread(seat_->cursor.load()) + returned_.size() : 0;
 }
 
 }  // namespace tensorlease::detail

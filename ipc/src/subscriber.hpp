@@ -5,6 +5,7 @@
 #include <memory>
 #include <optional>
 
+#include "returned_messages.hpp"
 #include "topic_state.hpp"
 
 namespace tensorlease::detail {
@@ -18,6 +19,8 @@ class Subscriber {
   Subscriber& operator=(const Subscriber&) = delete;
 
   std::optional<Message> receive(Timeout timeout);
+  /// See `Redelivery`.
+  void give_back(Message message);
   void close() noexcept;
   bool ended();
   std::size_t unread();
@@ -43,6 +46,7 @@ class Subscriber {
   std::atomic<std::uint32_t> visits_{0};
   std::atomic<bool> has_left_{false};
   Waiter waiter_;
+  ReturnedMessages returned_{topic_->member()};
 };
 
 }  // namespace tensorlease::detail

@@ -62,13 +62,16 @@ OpenKeeper open_topic(Member& member, std::string_view name, const TopicOptions&
 class TopicState::Writing {
  public:
   Writing(TopicState& topic, const Context& context, Timeout timeout)
-      : log_(topic.log_),
-        context_(context),
-        locked_(topic.lock_waiter_.wait(log_.body().unlocked, std::max(timeout, shortest_lock_wait),
-                                        [&] {
-                                          topic.end_.check_open();
-                                          return log_.try_lock(context_.self);
-                                        })) {}
+      : log_(topic.log_), context_(context), deadline_(std::max(timeout, shortest_lock_wait)) {
+    const auto try_lock = [&] {
+      topic.end_.check_open();
+      return log_.try_lock(context_.self);
+    };
+    for (locked_ = try_lock(); !locked_ && !deadline_.passed();) {
+      locked_ = topic.lock_waiter_.wait(
+          log_.body().unlocked, std::min(deadline_.left(), WaitObserver::longest_sleep), try_lock);
+    }
+  }
   ~Writing() {
     if (locked_) log_.unlock();
   }
@@ -78,13 +81,14 @@ class TopicState::Writing {
   explicit operator bool() const noexcept { return locked_; }
   void check() const {
     if (locked_) return;
-    throw_stopped(context_.region, log_.body().writer.load(), context_.patience, "publishing it");
+    throw_stopped(context_.region, log_.body().writer.load(), deadline_.waited(), "publishing it");
   }
 
  private:
   const Log& log_;
   const Context& context_;
-  bool locked_;
+  PeerDeadline deadline_;
+  bool locked_ = false;
 };
 
 TopicState::TopicState(Member& member, OpenKeeper keeper)
@@ -96,17 +100,15 @@ TopicState::TopicState(Member& member, OpenKeeper keeper)
       name_(read_text(member.region().keepers[keeper.id].name)) {}
 
 bool TopicState::send(const Message& message, Timeout timeout) {
-  Deadline deadline(timeout);
-  return within(member_, deadline.left(),
-                [&](const Context& context) { return send(context, message, deadline); });
+  return within(member_, timeout, [&](const Context& context) { return send(context, message); });
 }
 
-bool TopicState::send(const Context& context, const Message& message, Deadline& deadline) {
+bool TopicState::send(const Context& context, const Message& message) {
   end_.check_open();
   OutgoingParcel parcel(member_, context, message);
   end_.count_as_sender(context.self);
-  while (wait_for_room(deadline.left())) {
-    const Writing writing(*this, context, deadline.left());
+  while (wait_for_room(CallDeadline::left())) {
+    const Writing writing(*this, context, CallDeadline::left());
     if (!writing) return false;
     // A subscriber reads the flag and then the writer word, and this is the other order. So either
     // it waits for this message, or the send fails.
@@ -116,7 +118,7 @@ bool TopicState::send(const Context& context, const Message& message, Deadline& 
       log_.append(parcel);
       return true;
     }
-    if (deadline.passed()) break;
+    if (CallDeadline::passed()) break;
   }
   return false;
 }

@@ -40,7 +40,7 @@ class TopicState {
  private:
   class Writing;
 
-  bool send(const Context& context, const Message& message, Deadline& deadline);
+  bool send(const Context& context, const Message& message);
   bool wait_for_room(Timeout timeout);
 
   Member& member_;

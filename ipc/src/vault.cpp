@@ -6,7 +6,6 @@
 
 #include <cerrno>
 #include <set>
-#include <thread>
 
 #include "frame.hpp"
 #include "holds.hpp"
@@ -24,14 +23,14 @@ constexpr int bytes_per_deposit = 1024;
 class VaultLock {
  public:
   explicit VaultLock(const Context& context) : word_(context.region.header->vault_lock) {
-    for (Deadline deadline(context.patience);;) {
+    for (PeerDeadline deadline(context.patience);;) {
       HoldWord holder = word_.load();
       if (!holder || bury_if_dead(context.region, holder)) {
         if (word_.compare_exchange_strong(holder, context.self)) return;
       } else if (deadline.passed()) {
-        throw_stopped(context.region, holder, deadline.timeout(), "passing descriptors");
+        throw_stopped(context.region, holder, deadline.waited(), "passing descriptors");
       } else {
-        std::this_thread::sleep_for(std::chrono::microseconds(100));
+        sleep_for(std::chrono::microseconds(100));
       }
     }
   }

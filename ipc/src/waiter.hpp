@@ -15,23 +15,17 @@
 
 namespace tensorlease::detail {
 
-/// Even a call that may not wait outlasts a lock's holder for this long. That member may be only
-/// preempted, which is no reason to report a queue as full.
-inline constexpr Timeout shortest_lock_wait = std::chrono::milliseconds(250);
-
 /// Runs `operation(context)` so that it keeps `timeout` even if it needs the heap and a member is
-/// stopped there. The result is then false or empty.
+/// stopped there. The result is then false or empty. Within it, `CallDeadline` has the time left.
 template <typename Operation>
 auto within(const Member& member, Timeout timeout, Operation operation) {
-  Context context = member.context();
-  const Timeout own_patience = std::max(timeout, shortest_lock_wait);
-  const bool ends_first = own_patience < context.patience;
-  if (ends_first) context.patience = own_patience;
+  const Context context = member.context();
+  const CallDeadline deadline(timeout);
   try {
     return operation(context);
   } catch (const TimeoutError&) {
-    if (ends_first) return decltype(operation(context)){};
-    throw;
+    if (std::max(timeout, shortest_lock_wait) >= context.patience) throw;
+    return decltype(operation(context)){};
   }
 }
 
@@ -45,12 +39,12 @@ class Retries {
   /// Throws `TimeoutError` once they have gone on for the context's patience.
   void count() {
     if (!deadline_.passed()) return;
-    throw TimeoutError(cat("for ", format_duration(deadline_.timeout().count()),
+    throw TimeoutError(cat("for ", format_duration(deadline_.waited().count()),
                            ", each message was replaced or taken before it could be read"));
   }
 
  private:
-  Deadline deadline_;
+  PeerDeadline deadline_;
 };
 
 /// Spins or sleeps, by how long its last waits took. Thread-safe.
@@ -62,6 +56,7 @@ class Waiter {
     if (attempt()) return true;
     if (timeout <= Timeout{0}) return false;
 
+    announce_wait();
     // Relaxed: how long to spin is only a guess.
     const Timeout spin_time = spin_time_.load(std::memory_order_relaxed);
     const Clock::time_point start = Clock::now();

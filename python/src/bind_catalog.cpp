@@ -3,6 +3,7 @@
 
 #include "bindings.hpp"
 #include "codec.hpp"
+#include "daemon_threads.hpp"
 #include "gil.hpp"
 
 namespace tensorlease::python {
@@ -18,13 +19,15 @@ nb::object convert(const Catalog::Entry& entry) {
 
 std::uint64_t publish(const PyCatalog& self, nb::handle name, nb::handle object) {
   const std::string key = name_of(name);
+  park_this_thread_at_exit();
   const Message message = encode(object, self.domain, Sharing::copy);
   const WithoutGil unlocked;
   return self.catalog.publish(key, message);
 }
 
 nb::object get(const PyCatalog& self, nb::handle name) {
-  if (const auto entry = self.catalog.get(name_of(name))) return convert(*entry);
+  const std::string key = name_of(name);
+  if (const auto entry = may_wait([&] { return self.catalog.get(key); })) return convert(*entry);
   PyErr_SetObject(PyExc_KeyError, name.ptr());
   throw nb::python_error();
 }
@@ -33,11 +36,9 @@ nb::object wait(const PyCatalog& self, nb::handle name, nb::handle newer_than,
                 std::optional<double> timeout) {
   const std::string key = name_of(name);
   const std::uint64_t known = to_count(newer_than, "the version");
-  std::optional<Catalog::Entry> entry;
-  wait_for(to_timeout(timeout), [&](Timeout slice) {
-    entry = self.catalog.wait(key, known, slice);
-    return entry.has_value();
-  });
+  const detail::CallDeadline deadline(to_timeout(timeout));
+  const std::optional<Catalog::Entry> entry =
+      may_wait([&] { return self.catalog.wait(key, known, detail::CallDeadline::left()); });
   if (entry) return convert(*entry);
   const nb::str text(known == 0 ? "nothing was published as {!r} within {} s"
                                 : "catalog entry {0!r} got no version above {2} within {1} s");
@@ -46,7 +47,9 @@ nb::object wait(const PyCatalog& self, nb::handle name, nb::handle newer_than,
 
 nb::list names(const PyCatalog& self) {
   nb::list all;
-  for (const std::string& name : self.catalog.names()) all.append(decode_name(name));
+  for (const std::string& name : may_wait([&] { return self.catalog.names(); })) {
+    all.append(decode_name(name));
+  }
   return all;
 }
 
@@ -57,7 +60,7 @@ bool remove(const PyCatalog& self, nb::handle name) {
 }
 
 std::uint64_t version(const PyCatalog& self, nb::handle name) {
-  return self.catalog.version(name_of(name));
+  return may_wait([&, key = name_of(name)] { return self.catalog.version(key); });
 }
 
 }  // namespace
@@ -66,12 +69,12 @@ void bind_catalog(nb::module_& module) {
   using Self = const PyCatalog&;
   static constinit Import reduce("tensorlease._pickling", "reduce_catalog");
   nb::class_<PyCatalog>(module, "Catalog", nb::is_final())
-      .def("publish", publish, "name"_a, "obj"_a.none())
+      .def("_publish", publish, "name"_a, "obj"_a.none())
       .def("get", get, "name"_a)
       .def("wait", wait, "name"_a, "newer_than"_a = 0, "timeout"_a = nb::none())
       .def("version", version, "name"_a)
       .def("names", names)
-      .def("remove", remove, "name"_a)
+      .def("_remove", remove, "name"_a)
       .def(
           "__contains__", [](Self self, nb::handle name) { return version(self, name) != 0; },
           "name"_a)

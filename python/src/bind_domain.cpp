@@ -21,10 +21,10 @@ constexpr double default_seconds = std::chrono::duration<double>(default_timeout
 // The process stays in its default domain until it ends.
 const Domain* chosen_default = nullptr;
 
-template <typename Call>
-auto without_gil(const Call& call) {
-  const WithoutGil unlocked;
-  return call();
+// Calls a method of `domain` that takes a name, and so the heap's lock.
+template <typename Method, typename... Options>
+auto by_name(const Domain& domain, Method method, nb::handle name, const Options&... options) {
+  return may_wait([&, key = name_of(name)] { return (domain.*method)(key, options...); });
 }
 
 void adopt_default(const Domain& domain) {
@@ -113,11 +113,11 @@ PyQueue open_queue(const Domain& self, nb::handle name, nb::handle capacity, nb:
     options.capacity = to_count(capacity, "the capacity");
   }
   if (!senders.is_none()) options.senders = to_count(senders, "the number of senders");
-  return {self, self.queue(name_of(name), options)};
+  return {self, by_name(self, &Domain::queue, name, options)};
 }
 
 std::optional<PyQueue> find_queue(const Domain& self, nb::handle name) {
-  const std::optional<Queue> queue = self.find_queue(name_of(name));
+  const std::optional<Queue> queue = by_name(self, &Domain::find_queue, name);
   return queue ? std::optional(PyQueue{self, *queue}) : std::nullopt;
 }
 
@@ -132,18 +132,18 @@ PyTopic open_topic(const Domain& self, nb::handle name, std::optional<std::strin
   }
   if (!capacity.is_none()) options.capacity = to_count(capacity, "the capacity");
   if (!senders.is_none()) options.senders = to_count(senders, "the number of senders");
-  return {self, self.topic(name_of(name), options)};
+  return {self, by_name(self, &Domain::topic, name, options)};
 }
 
 std::optional<PyTopic> find_topic(const Domain& self, nb::handle name) {
-  const std::optional<Topic> topic = self.find_topic(name_of(name));
+  const std::optional<Topic> topic = by_name(self, &Domain::find_topic, name);
   return topic ? std::optional(PyTopic{self, *topic}) : std::nullopt;
 }
 
 nb::bytes make_ticket(const Domain& self, nb::handle array, const PyScope* scope) {
   const Tensor tensor = shared_view(array);
-  const std::string ticket =
-      scope == nullptr ? self.ticket(tensor) : self.ticket(tensor, scope->scope);
+  const std::string ticket = may_wait(
+      [&] { return scope == nullptr ? self.ticket(tensor) : self.ticket(tensor, scope->scope); });
   return nb::bytes(ticket.data(), ticket.size());
 }
 
@@ -253,13 +253,15 @@ void bind_domain(nb::module_& module) {
       .def("find_queue", find_queue, "name"_a)
       .def(
           "remove_queue",
-          [](Self self, nb::handle name) { return self.remove_queue(name_of(name)); }, "name"_a)
+          [](Self self, nb::handle name) { return by_name(self, &Domain::remove_queue, name); },
+          "name"_a)
       .def("topic", open_topic, "name"_a, nb::kw_only(), "policy"_a = nb::none(),
            "capacity"_a = nb::none(), "senders"_a = nb::none(), "temporary"_a = nb::none())
       .def("find_topic", find_topic, "name"_a)
       .def(
           "remove_topic",
-          [](Self self, nb::handle name) { return self.remove_topic(name_of(name)); }, "name"_a)
+          [](Self self, nb::handle name) { return by_name(self, &Domain::remove_topic, name); },
+          "name"_a)
       .def("catalog",
            [](Self self) {
              return PyCatalog{self, self.catalog()};
@@ -267,10 +269,10 @@ void bind_domain(nb::module_& module) {
       .def(
           "scope",
           [](Self self, nb::handle name) {
-            return PyScope{self, self.scope(name_of(name))};
+            return PyScope{self, by_name(self, &Domain::scope, name)};
           },
           "name"_a)
-      .def("ticket", make_ticket, "array"_a, "scope"_a = nb::none())
+      .def("_ticket", make_ticket, "array"_a, "scope"_a.none())
       .def("trim", [](Self self) { return without_gil([&] { return self.trim(); }); })
       .def("check_no_leaks", check_no_leaks, "timeout"_a = 1.)
       .def("stats", [](Self self) { return convert(self.stats()); })

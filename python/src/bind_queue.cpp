@@ -14,14 +14,13 @@ namespace {
 using namespace nb::literals;
 
 void put(const PyQueue& self, nb::handle object, Timeout patience) {
-  send_or_raise(self.queue, encode(object, self.domain, self.sharing), patience);
+  send_or_raise(self.queue, patience, [&] { return encode(object, self.domain, self.sharing); });
 }
 
 nb::object take(const PyQueue& self, Timeout patience) {
-  const std::optional<Message> message = receive_or_raise(self.queue, patience, [&self] {
-    if (self.receipts) std::atomic_ref(*self.receipts.data<std::int64_t>()).fetch_add(1);
+  return receive_object(self.queue, patience, Access::as_sent, [&self](std::int64_t change) {
+    if (self.receipts) std::atomic_ref(*self.receipts.data<std::int64_t>()).fetch_add(change);
   });
-  return message ? decode(*message, Access::as_sent) : nb::object();
 }
 
 std::optional<std::size_t> capacity(const PyQueue& self) {

@@ -17,8 +17,14 @@ struct PyRaw {
 
 template <typename Source>
 std::optional<PyRaw> get(const Source& source, double timeout) {
-  std::optional<Message> message = receive_or_raise(source, to_timeout(timeout), [] {});
+  const CallDeadline deadline(to_timeout(timeout));
+  std::optional<Message> message = receive_or_raise(source, [] {});
   return message ? std::optional(PyRaw{*std::move(message)}) : std::nullopt;
+}
+
+template <typename Sink>
+void put(const PyRaw& self, const Sink& sink, double timeout) {
+  send_or_raise(sink, to_timeout(timeout), [&]() -> const Message& { return self.message; });
 }
 
 std::optional<std::pair<std::uint64_t, PyRaw>> wait(const PyCatalog& from, nb::handle name,
@@ -51,7 +57,8 @@ nb::tuple split_raw(const PyRaw& self, const Domain& domain) {
 PyRaw assemble_raw(const nb::bytes& description, const nb::list& pieces, const Domain& domain) {
   std::vector<Tensor> runs;
   for (const nb::handle piece : pieces) runs.push_back(nb::cast<const PyTensor&>(piece).tensor());
-  return {assemble({description.c_str(), description.size()}, runs, domain)};
+  const std::string_view bytes(description.c_str(), description.size());
+  return {may_wait([&] { return assemble(bytes, runs, domain); })};
 }
 
 }  // namespace
@@ -65,10 +72,8 @@ void bind_raw(nb::module_& module) {
       .def_static("wait", wait)
       .def_static("assemble", assemble_raw)
       .def("split", split_raw)
-      .def("put", [](Self self, const PyQueue& to,
-                     double wait) { send_or_raise(to.queue, self.message, to_timeout(wait)); })
-      .def("put", [](Self self, const PyTopic& to,
-                     double wait) { send_or_raise(to.topic, self.message, to_timeout(wait)); })
+      .def("put", [](Self self, const PyQueue& to, double wait) { put(self, to.queue, wait); })
+      .def("put", [](Self self, const PyTopic& to, double wait) { put(self, to.topic, wait); })
       .def("publish", publish);
   module.def("_device_count", cuda::device_count);
 }

@@ -9,24 +9,17 @@ namespace {
 using namespace nb::literals;
 
 void put(const PyTopic& self, nb::handle object, Timeout patience) {
-  send_or_raise(self.topic, encode(object, self.domain, Sharing::copy), patience);
+  send_or_raise(self.topic, patience, [&] { return encode(object, self.domain, Sharing::copy); });
 }
 
 nb::object take(const PySubscription& self, Timeout patience) {
-  const std::optional<Message> message = receive_or_raise(self.subscription, patience, [] {});
-  return message ? decode(*message, Access::read_only) : nb::object();
+  return receive_object(self.subscription, patience, Access::read_only, [](int /*change*/) {});
 }
 
 bool wait_for_subscribers(const PyTopic& self, nb::handle number, std::optional<double> timeout) {
   const std::size_t count = to_count(number, "the number of subscribers");
-  bool enough = false;
-  wait_for(to_timeout(timeout), [&](Timeout wait) {
-    const auto start = std::chrono::steady_clock::now();
-    enough = self.topic.wait_for_subscribers(count, wait);
-    // It fails early only at the end of the stream.
-    return enough || std::chrono::steady_clock::now() - start < wait;
-  });
-  return enough;
+  const Timeout patience = to_timeout(timeout);
+  return may_wait([&] { return self.topic.wait_for_subscribers(count, patience); });
 }
 
 void bind_subscription(nb::module_& module) {

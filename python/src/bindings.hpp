@@ -42,6 +42,7 @@ struct PyScope {
 };
 
 void bind_tensor(nb::module_& module);
+void bind_streams(nb::module_& module);
 void bind_queue(nb::module_& module);
 void bind_topic(nb::module_& module);
 void bind_catalog(nb::module_& module);

@@ -1,10 +1,8 @@
 // SPDX-License-Identifier: Apache-2.0
-// Running without the GIL.
+// The one way in which this module waits.
 #pragma once
 
-#include <cxxabi.h>
 #include <nanobind/nanobind.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <chrono>
@@ -12,32 +10,45 @@
 #include <cstddef>
 #include <optional>
 
-#include "tensorlease/options.hpp"
+#include "tensorlease/waiting.hpp"
 
 namespace tensorlease::python {
 
 namespace nb = nanobind;
 
-/// Lets other threads run while it exists.
-class WithoutGil {
+/// Goes around every call into the library that can wait, and around no use of Python.
+///
+/// Other threads run from the start, or else from the call's first wait. Signal handlers run during
+/// a wait, and the exception of one that raises ends the call with nothing sent or taken.
+class WithoutGil final : detail::WaitObserver {
  public:
-  explicit WithoutGil(bool release = true) noexcept
-      : state_(release ? PyEval_SaveThread() : nullptr) {}
-  ~WithoutGil() {
-    if (state_ == nullptr) return;
-    try {
-      PyEval_RestoreThread(state_);
-    } catch (const abi::__forced_unwind&) {
-      // Python before 3.14 ends a daemon thread here at exit. Unwinding it would abort the process.
-      for (;;) pause();
-    }
-  }
+  explicit WithoutGil(bool from_the_start = true) noexcept;
+  ~WithoutGil() { acquire(); }
   WithoutGil(const WithoutGil&) = delete;
   WithoutGil& operator=(const WithoutGil&) = delete;
 
  private:
-  PyThreadState* state_;
+  void before_wait() noexcept override;
+  void after_sleep(bool ended_by_signal) override;
+  void acquire() noexcept;
+
+  PyThreadState* state_ = nullptr;
+  detail::Deadline next_signal_check_{Timeout::max()};
 };
+
+/// Runs a call into the library that takes long.
+template <typename Call>
+auto without_gil(const Call& call) {
+  const WithoutGil unlocked;
+  return call();
+}
+
+/// Runs a call into the library that is quick unless it has to wait.
+template <typename Call>
+auto may_wait(const Call& call) {
+  const WithoutGil unlocked(false);
+  return call();
+}
 
 /// Whether to give up the GIL while allocating or copying this many bytes. Getting it back from a
 /// busy thread takes 5 ms, so short work keeps it.
@@ -51,20 +62,9 @@ inline Timeout to_timeout(std::optional<double> seconds) {
   return std::chrono::duration_cast<Timeout>(std::chrono::duration<double>(std::max(*seconds, 0.)));
 }
 
-/// Calls `attempt(Timeout)` until it returns true or the time is up. The first call does not wait
-/// and keeps the GIL. The others run without it, and between them Python handles signals.
 template <typename Attempt>
 bool wait_for(Timeout timeout, Attempt attempt) {
-  if (attempt(Timeout{0})) return true;
-  constexpr Timeout slice = std::chrono::milliseconds(50);
-  const auto start = std::chrono::steady_clock::now();
-  for (Timeout left = timeout; left > Timeout{0};
-       left = timeout - (std::chrono::steady_clock::now() - start)) {
-    if (PyErr_CheckSignals() != 0) throw nb::python_error();
-    const WithoutGil unlocked;
-    if (attempt(std::min(left, slice))) return true;
-  }
-  return false;
+  return may_wait([&] { return attempt(timeout); });
 }
 
 }  // namespace tensorlease::python

@@ -43,6 +43,7 @@ NB_MODULE(_native, module) {
   nanobind::register_exception_translator(python::translate);
   module.attr("__version__") = TENSORLEASE_VERSION;
   python::bind_tensor(module);
+  python::bind_streams(module);
   python::bind_queue(module);
   python::bind_topic(module);
   python::bind_catalog(module);

@@ -7,61 +7,93 @@
 #include <optional>
 
 #include "codec.hpp"
+#include "daemon_threads.hpp"
 #include "gil.hpp"
+#include "tensorlease/redelivery.hpp"
 
 namespace tensorlease::python {
+
+using detail::CallDeadline;
 
 inline Timeout to_timeout(bool block, std::optional<double> seconds) {
   return block ? to_timeout(seconds) : Timeout{0};
 }
 
-[[noreturn]] inline void raise(Import& type) {
-  PyErr_SetNone(type.get().ptr());
-  throw nb::python_error();
+[[noreturn]] void raise_full();
+[[noreturn]] void raise_empty();
+
+/// Whether the exception being handled says that a stopped member was in the way.
+bool is_timeout();
+/// Whether the exception being handled, which came from decoding a message, is no fault of that
+/// message: it is a timeout, or a signal handler's.
+bool is_interruption();
+
+/// Sends what `make_message()` returns, which is called once. Raises `queue.Full` if that and the
+/// wait for room take longer than `timeout`.
+template <typename Sink, typename MakeMessage>
+void send_or_raise(const Sink& sink, Timeout timeout, MakeMessage make_message) {
+  park_this_thread_at_exit();
+  const CallDeadline deadline(timeout);
+  static_cast<void>(CallDeadline::left());  // starts it
+  try {
+    const Message& message = make_message();
+    if (PyErr_CheckSignals() != 0) throw nb::python_error();
+    const WithoutGil unlocked(takes_long(message.payload().size()));
+    if (sink.send(message, CallDeadline::left())) return;
+  } catch (const std::exception&) {
+    if (!CallDeadline::passed() || !is_timeout()) throw;
+  }
+  raise_full();
 }
 
-/// Raises `queue.Full` if there is no room in time.
-template <typename Sink>
-void send_or_raise(const Sink& sink, const Message& message, Timeout patience) {
-  if (wait_for(patience, [&](Timeout wait) { return sink.send(message, wait); })) return;
-  static constinit Import full("queue", "Full");
-  raise(full);
-}
-
-/// Nothing at the end of the stream. Raises `queue.Empty` if there is no message in time. Calls
-/// `on_receipt` as soon as there is one, perhaps without the GIL.
+/// Nothing at the end of the stream. Raises `queue.Empty` at the `CallDeadline`. Calls `on_receipt`
+/// as soon as there is a message, perhaps without the GIL.
 template <typename Source, typename OnReceipt>
-std::optional<Message> receive_or_raise(const Source& source, Timeout patience,
-                                        OnReceipt on_receipt) {
-  std::optional<Message> message;
-  const bool in_time = wait_for(patience, [&](Timeout wait) {
-    message = source.receive(wait);
-    if (message) on_receipt();
-    // Asking can cost a system call, which would delay the wait that follows a first attempt.
-    return message || ((wait > Timeout{0} || patience == Timeout{0}) && source.ended());
-  });
-  static constinit Import empty("queue", "Empty");
-  if (!in_time) raise(empty);
-  return message;
+std::optional<Message> receive_or_raise(const Source& source, OnReceipt on_receipt) {
+  {
+    const WithoutGil unlocked(false);
+    do {
+      std::optional<Message> message = source.receive(CallDeadline::left());
+      if (message) on_receipt();
+      if (message || source.ended()) return message;
+    } while (!CallDeadline::passed());
+  }
+  raise_empty();
 }
 
-/// Gives a class `put` and `put_nowait`, from `put(self, object, Timeout)`.
+/// The next object, or null at the end of the stream. If decoding it is interrupted, the message is
+/// given back. `count` is told 1 for each message that is taken, and -1 for each that is given
+/// back.
+template <typename Source, typename Count>
+nb::object receive_object(const Source& source, Timeout timeout, Access access, Count count) {
+  const CallDeadline deadline(timeout);
+  std::optional<Message> message = receive_or_raise(source, [&] { count(1); });
+  if (!message) return {};
+  try {
+    return decode(*message, access);
+  } catch (const std::exception&) {
+    if (!is_interruption()) throw;
+    count(-1);
+    detail::Redelivery::give_back(source, *std::move(message));
+    if (!CallDeadline::passed() || !is_timeout()) throw;
+  }
+  raise_empty();
+}
+
+/// Gives a class `_put`, from `put(self, object, Timeout)`.
 template <typename Self, typename Put>
 void define_put(nb::class_<Self>& type, Put put) {
   using namespace nb::literals;
   type.def(
-          "put",
-          [put](const Self& self, nb::handle object, bool block, std::optional<double> timeout) {
-            put(self, object, to_timeout(block, timeout));
-          },
-          "obj"_a.none(), "block"_a = true, "timeout"_a = nb::none())
-      .def(
-          "put_nowait", [put](const Self& self, nb::handle object) { put(self, object, {}); },
-          "obj"_a.none());
+      "_put",
+      [put](const Self& self, nb::handle object, bool block, std::optional<double> timeout) {
+        put(self, object, to_timeout(block, timeout));
+      },
+      "obj"_a.none(), "block"_a, "timeout"_a.none());
 }
 
-/// Gives a class `get`, `get_nowait` and iteration, from `take(self, Timeout)`, which is null at
-/// the end of the stream, and `describe_end(self)`.
+/// Gives a class `_get` and iteration, from `take(self, Timeout)`, which is null at the end of the
+/// stream, and `describe_end(self)`.
 template <typename Self, typename Take, typename DescribeEnd>
 void define_get(nb::class_<Self>& type, Take take, DescribeEnd describe_end) {
   using namespace nb::literals;
@@ -70,8 +102,7 @@ void define_get(nb::class_<Self>& type, Take take, DescribeEnd describe_end) {
     if (!object.is_valid()) throw ClosedError(describe_end(self));
     return object;
   };
-  type.def("get", get, "block"_a = true, "timeout"_a = nb::none())
-      .def("get_nowait", [get](const Self& self) { return get(self, false, {}); })
+  type.def("_get", get, "block"_a, "timeout"_a.none())
       .def("__iter__", [](nb::handle self) { return nb::borrow(self); })
       .def("__next__", [take](const Self& self) {
         nb::object object = take(self, Timeout::max());

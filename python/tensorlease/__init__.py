@@ -5,6 +5,7 @@ Importing this package starts no thread, and imports neither torch nor numpy.
 """
 
 from tensorlease import _pickling as _pickling  # lets multiprocessing pickle a Tensor
+from tensorlease import _signals as _signals  # so that no signal can interrupt its import
 from tensorlease._arrays import CatalogEntry, Message, is_shared
 from tensorlease._errors import (
     ClosedError,
@@ -31,7 +32,6 @@ from tensorlease._native import (
     Topic,
     __version__,
     from_dlpack,
-    redeem,
 )
 from tensorlease._served_loader import ServedLoader
 from tensorlease._serving import serve
@@ -46,6 +46,7 @@ from tensorlease._stats import (
     TopicStats,
     Usage,
 )
+from tensorlease._transfers import redeem
 
 __all__ = [
     "Catalog",

@@ -16,7 +16,8 @@ namespace tensorlease {
 
 namespace detail {
 class QueueState;
-}
+struct Redelivery;
+}  // namespace detail
 
 /// The first process to name a queue fixes its options. Later ones may leave them out; a value that
 /// differs throws `InvalidArgument`.
@@ -78,6 +79,7 @@ class TENSORLEASE_API Queue {
 
  private:
   friend class Domain;
+  friend struct detail::Redelivery;
   explicit Queue(std::shared_ptr<detail::QueueState> state) noexcept : state_(std::move(state)) {}
 
   std::shared_ptr<detail::QueueState> state_;

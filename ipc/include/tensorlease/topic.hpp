@@ -14,6 +14,7 @@
 namespace tensorlease {
 
 namespace detail {
+struct Redelivery;
 class Subscriber;
 class TopicState;
 }  // namespace detail
@@ -59,6 +60,7 @@ class TENSORLEASE_API Subscription {
 
  private:
   friend class Topic;
+  friend struct detail::Redelivery;
   explicit Subscription(std::shared_ptr<detail::Subscriber> state) noexcept
       : state_(std::move(state)) {}
 

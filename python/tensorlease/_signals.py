@@ -1,0 +1,55 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Signal handlers that raise in the middle of a message's unpickling."""
+
+import functools
+import inspect
+import os
+import signal
+import traceback
+from types import CodeType, FrameType
+
+from tensorlease import _native
+
+
+def is_from_handler(error: BaseException) -> bool:
+    """Whether a signal handler raised this exception, or the one that caused it."""
+    handlers = {_code_of(signal.getsignal(number)) for number in range(1, signal.NSIG)}
+    causes: list[BaseException | None] = [error]
+    while (cause := causes[-1]) is not None and all(cause is not seen for seen in causes[:-1]):
+        if isinstance(cause, KeyboardInterrupt):
+            return True
+        for frame, _ in traceback.walk_tb(cause.__traceback__):
+            # A handler may have deleted its arguments, or put another in its place, but hardly both.
+            if frame.f_code in handlers or _has_arguments_of_handler(frame):
+                return True
+        causes.append(cause.__cause__)
+    return False
+
+
+def _code_of(handler: object) -> CodeType | None:
+    while isinstance(handler, functools.partial):
+        handler = handler.func
+    if callable(handler) and not hasattr(handler, "__code__"):
+        handler = type(handler).__call__
+    return getattr(handler, "__code__", None)
+
+
+def _has_arguments_of_handler(frame: FrameType) -> bool:
+    """A handler is passed the frame that it interrupts."""
+    names, rest, _, values = inspect.getargvalues(frame)
+    arguments = [values.get(name) for name in names]
+    if isinstance(others := values.get(rest or ""), tuple):
+        arguments += others
+    return frame.f_back is not None and any(argument is frame.f_back for argument in arguments)
+
+
+@functools.cache
+def send_again_at_exit() -> None:
+    """For the native module: leaves to other receivers what this process gave back and never took."""
+    from multiprocessing import util
+
+    # Unlike `atexit`, this also runs in a child of multiprocessing.
+    util.Finalize(None, _native._send_again, exitpriority=0)
+
+
+os.register_at_fork(after_in_child=send_again_at_exit.cache_clear)
