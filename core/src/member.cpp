@@ -99,7 +99,8 @@ void Member::drop(LocalHold& local) noexcept {
     if (kind == StorageKind::data && local.footprint != 0) {
       member.limbo_.remember({local.generation, local.footprint, local.hold.slot});
     }
-    if (kind != StorageKind::anchor) return;
+    // Of two last holders that each see the other's hold, neither ends the keeper; a sweep does.
+    if (kind != StorageKind::anchor || !is_unheld(member.region_, local.hold.slot)) return;
     anchor = local.hold.slot;
     if (!owner) owner = member.keep_alive_;
   }

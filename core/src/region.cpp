@@ -127,6 +127,7 @@ Fd Region::create_file(const Plan& plan) {
 
   Header::Identity identity{
       layout_magic, layout_version, static_cast<std::uint32_t>(backing), plan.capacity, {}};
+  identity.capacity_is_explicit = plan.capacity_is_explicit ? 1 : 0;
   random_bytes(identity.id.size()).copy(identity.id.data(), identity.id.size());
   if (pwrite(file.get(), &identity, sizeof identity, 0) != sizeof identity) {
     throw_system_error("cannot write its header", errno);

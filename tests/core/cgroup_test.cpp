@@ -68,6 +68,13 @@ TEST_F(UnderACgroupLimit, ADomainLeavesRoomForWhatTheJobTakesBeforeAndAfter) {
   });
 }
 
+TEST_F(UnderACgroupLimit, AnExplicitCapacityMayTakeTheReserve) {
+  run_inside([] {
+    const Domain domain = Domain::open(unique_name(), {.capacity = 232 * mib});
+    EXPECT_EQ(fill_up(domain, mib, "the domain is full").size(), 232U);
+  });
+}
+
 TEST_F(UnderACgroupLimit, TheRecordsOfTinyStoragesCountToo) {
   run_inside([] {
     const std::string ballast(180 * mib, 'b');
