@@ -134,7 +134,7 @@ Hold Allocator::attempt(const Context& context, std::uint64_t size, Search searc
     }
     pager_.prepare(context, region.storages[hold.slot].offset, need.bytes);
   } catch (...) {
-    hold.release();
+    release_after_wait(context, hold);
     throw;
   }
   return hold;

@@ -142,7 +142,7 @@ std::optional<std::string> find_memory_shortage(const Growth& growth, const std:
   if (growth.capacity_is_explicit || !available) return std::nullopt;
   const std::uint64_t room = *available * 1024 + free_swap;
   const std::uint64_t reserve =
-      reserve_for(growth, number_after(machine, "MemTotal:").value_or(0) * 1024 / 32);
+      reserve_for(growth, machine_reserve(number_after(machine, "MemTotal:").value_or(0) * 1024));
   if (room >= growth.bytes + reserve) return std::nullopt;
   return describe_shortage("the machine's memory", room, reserve);
 }

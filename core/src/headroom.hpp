@@ -20,6 +20,9 @@ std::optional<std::uint64_t> cgroup_memory_limit(const std::string& root = "");
 /// tables, and for what the job allocates later.
 std::uint64_t cgroup_reserve(std::uint64_t limit) noexcept;
 
+/// What it leaves of the machine's memory.
+constexpr std::uint64_t machine_reserve(std::uint64_t memory) noexcept { return memory / 32; }
+
 struct Growth {
   std::uint64_t bytes = 0;
   std::uint64_t domain_bytes = 0;  ///< what the domain has committed already

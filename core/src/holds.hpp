@@ -27,6 +27,13 @@ struct Hold {
   void release() const noexcept { hand_over(HoldWord()); }
 };
 
+/// Releases a hold that the caller has had across a wait. If a signal handler forked there and this
+/// is the child, the hold is the parent's, and stays.
+inline void release_after_wait(const Context& context, Hold hold) noexcept {
+  if (context.region.own_lock.load() == static_cast<std::int32_t>(context.self.id()))
+    hold.release();
+}
+
 inline bool is_stale(const Region& region, HoldWord word) noexcept {
   if (word.kind() == HoldWord::Kind::member) return is_buried(region, word);
   return word.serial() < region.keepers[word.id()].floor.load();

@@ -122,9 +122,11 @@ Plan plan_domain(const DomainOptions& options, const MachineLimits& limits) {
     plan.capacity =
         fit_file(plan.capacity, *limits.address_space / 2, "half of RLIMIT_AS (ulimit -v)");
   }
-  // A /dev/shm that could not take the whole file would give less room than having none.
-  const bool shm_has_room =
-      limits.shm_size && limits.shm_free >= std::max(roomy_shm, Geometry(plan.capacity).file_size);
+  // A /dev/shm that could not take all that the file can grow to would give less room than none.
+  const std::uint64_t reserve = options.capacity ? 0 : machine_reserve(limits.memory);
+  const std::uint64_t largest =
+      std::min(Geometry(plan.capacity).file_size, limits.memory - reserve);
+  const bool shm_has_room = limits.shm_size && limits.shm_free >= std::max(roomy_shm, largest);
   plan.backing = options.backing.value_or(shm_has_room ? Backing::shm : Backing::memfd);
   return plan;
 }

@@ -2,7 +2,6 @@
 #include "pages.hpp"
 
 #include <algorithm>
-#include <thread>
 
 #include "headroom.hpp"
 #include "heap.hpp"
@@ -43,15 +42,15 @@ void commit_chunk(const Context& context, Chunk& chunk) {
   const Region& region = context.region;
   raise_chunk_mark(region, index_of(region, chunk));
 
-  Deadline deadline(std::max<Timeout>(context.patience, std::chrono::milliseconds(20)));
+  PeerDeadline deadline(std::max<Timeout>(context.patience, std::chrono::milliseconds(20)));
   for (HoldWord state = chunk.state.load(); state != Chunk::partial; state = chunk.state.load()) {
     if (state == Chunk::committed) return;
     if (!is_being_punched(region, state)) {
       chunk.state.compare_exchange_strong(state, Chunk::partial);
     } else if (deadline.passed()) {
-      throw_stopped(region, state, deadline.timeout(), "giving memory back");
+      throw_stopped(region, state, deadline.waited(), "giving memory back");
     } else {
-      std::this_thread::sleep_for(std::chrono::microseconds(100));
+      sleep_for(std::chrono::microseconds(100));
     }
   }
   region.commit(start_of(region, chunk), chunk_size);

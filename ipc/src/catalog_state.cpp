@@ -13,13 +13,14 @@ constexpr std::size_t names_to_remember = 16;
 
 // Unlike a `Storage` of an anchor, this takes no lock when it ends.
 struct ScopedHold {
-  explicit ScopedHold(Hold taken) noexcept : hold(taken) {}
+  ScopedHold(const Context& holder, Hold taken) noexcept : context(holder), hold(taken) {}
   ~ScopedHold() {
-    if (hold.word != nullptr) hold.release();
+    if (hold.word != nullptr) release_after_wait(context, hold);
   }
   ScopedHold(const ScopedHold&) = delete;
   ScopedHold& operator=(const ScopedHold&) = delete;
 
+  const Context& context;
   const Hold hold;
 };
 
@@ -60,7 +61,8 @@ std::optional<Catalog::Entry> CatalogState::read(const Context& context, std::st
   if (const std::optional<Place> place = recall(name)) {
     const std::optional<std::uint64_t> number = latest_in(*place);
     if (number && place->first_version + *number <= newer_than) return std::nullopt;
-    if (const ScopedHold anchor(hold_anchor(context, *place)); anchor.hold.word != nullptr) {
+    if (const ScopedHold anchor(context, hold_anchor(context, *place));
+        anchor.hold.word != nullptr) {
       return read_latest(member_, context, Log(context.region, place->keeper), newer_than);
     }
   }

@@ -147,7 +147,7 @@ ScratchLease::ScratchLease() : scratch(take_scratch()) {}
 ScratchLease::~ScratchLease() { delete std::exchange(idle_scratch, &scratch); }
 
 OutgoingParcel::OutgoingParcel(Member& member, const Context& context, const Message& message)
-    : member_(member), holder_(context.self) {
+    : context_(context) {
   try {
     pack(member, context, message);
   } catch (...) {
@@ -159,10 +159,7 @@ OutgoingParcel::OutgoingParcel(Member& member, const Context& context, const Mes
 OutgoingParcel::~OutgoingParcel() { release(); }
 
 void OutgoingParcel::release() noexcept {
-  // If a signal handler forked while the send waited, the holds are the parent's.
-  for (const Hold& hold : scratch_.holds) {
-    if (member_.self() == holder_) hold.release();
-  }
+  for (const Hold& hold : scratch_.holds) release_after_wait(context_, hold);
   scratch_.holds.clear();
 }
 

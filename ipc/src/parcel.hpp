@@ -59,8 +59,7 @@ class OutgoingParcel {
   void hand_over(HoldWord holder) noexcept;
   void release() noexcept;
 
-  const Member& member_;
-  HoldWord holder_;
+  Context context_;
   ScratchLease lease_;
   ParcelScratch& scratch_ = lease_.scratch;
   std::size_t size_ = 0;

@@ -19,7 +19,7 @@ def is_from_handler(error: BaseException) -> bool:
         if isinstance(cause, KeyboardInterrupt):
             return True
         for frame, _ in traceback.walk_tb(cause.__traceback__):
-            # A handler may have deleted its arguments, or put another in its place, but hardly both.
+            # A handler may delete its arguments, or put another in its place, but hardly both.
             if frame.f_code in handlers or _has_arguments_of_handler(frame):
                 return True
         causes.append(cause.__cause__)
@@ -45,7 +45,7 @@ def _has_arguments_of_handler(frame: FrameType) -> bool:
 
 @functools.cache
 def send_again_at_exit() -> None:
-    """For the native module: leaves to other receivers what this process gave back and never took."""
+    """For the native module: leaves to other receivers what this process has given back."""
     from multiprocessing import util
 
     # Unlike `atexit`, this also runs in a child of multiprocessing.

@@ -3,8 +3,8 @@
 
 Python runs signal handlers as soon as a call of native code returns. One that raised there would
 discard a message that was just taken, or make a send look as if it had failed. Python runs none
-after a subscript, or after a function written in Python returns. So each of these reaches its native
-half by a subscript, and the next handler runs once the caller has the result.
+after a subscript, or after a function written in Python returns. So each of these reaches its
+native half by a subscript, and the next handler runs once the caller has the result.
 """
 
 from typing import Any

@@ -46,11 +46,11 @@ TEST(Plan, FollowsTheBackingAndEveryLimit) {
 }
 
 TEST(Plan, GivesTheSameRoomWhateverDevShmHas) {
-  for (const std::uint64_t size : {64 * mib, 1100 * mib, 2 * gib, 8 * gib, 32 * gib, 128 * gib}) {
+  for (const std::uint64_t size : {64 * mib, 1100 * mib, 2 * gib, 8 * gib, 32 * gib, 64 * gib}) {
     for (const std::uint64_t free : {size / 16, size}) {
       const Plan plan = plan_domain({}, machine_with(64 * gib, size, free));
       EXPECT_EQ(plan.capacity, 64 * gib) << size;
-      EXPECT_EQ(plan.backing, free == 128 * gib ? Backing::shm : Backing::memfd) << size;
+      EXPECT_EQ(plan.backing, free == 64 * gib ? Backing::shm : Backing::memfd) << size;
     }
   }
 }
