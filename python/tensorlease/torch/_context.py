@@ -8,15 +8,19 @@ each worker. It gets stand-ins, and the pool keeps the real things.
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from tensorlease.torch._journal import Journal
 from tensorlease.torch._pool import LINK, Pool, Worker
 
 
 class _Queue:
-    def __init__(self, pool: Pool) -> None:
-        self._pool = pool
+    def __init__(self, pool: Pool, journal: Journal) -> None:
+        self._pool, self._journal = pool, journal
         self._worker_id = len(pool.workers)
 
     def put(self, task: object) -> None:
+        self._journal.once(self._send, task)
+
+    def _send(self, task: object) -> None:
         self._pool.send(self._pool.workers[self._worker_id], task)
 
     def cancel_join_thread(self) -> None:
@@ -38,7 +42,7 @@ class _Process:
         self._pool.start(self._worker)
 
     def is_alive(self) -> bool:
-        return self._worker.tasks is not None and self._worker.process.is_alive()
+        return self._worker.is_alive()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._worker.process, name)
@@ -47,15 +51,15 @@ class _Process:
 class LoaderWithPool:
     """A loader as it is, except that it is its own multiprocessing context."""
 
-    def __init__(self, loader: object, pool: Pool) -> None:
+    def __init__(self, loader: object, pool: Pool, journal: Journal) -> None:
         self._loader = loader
-        self._pool = pool
+        self._pool, self._journal = pool, journal
 
     def __getattr__(self, name: str) -> Any:
         return self if name == "multiprocessing_context" else getattr(self._loader, name)
 
     def Queue(self) -> _Queue:  # noqa: N802
-        return _Queue(self._pool)
+        return _Queue(self._pool, self._journal)
 
     def Event(self) -> _Event:  # noqa: N802
         return _Event()

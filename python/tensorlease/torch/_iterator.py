@@ -2,36 +2,34 @@
 """Torch's multi-process iterator, on a pool of ours.
 
 Torch still draws the seeds, deals out the indices and orders the batches. This replaces how it
-waits, notices a death, pins and stops.
+waits, notices a death, pins and stops, and lets a `next` that was interrupted run again.
 """
 
 import multiprocessing
+import sys
 import time
-import traceback
 import warnings
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 from torch.utils.data import DataLoader, _utils
 from torch.utils.data.dataloader import _BaseDataLoaderIter, _MultiProcessingDataLoaderIter
 
-from tensorlease import _pickling
+from tensorlease import _timeouts
+from tensorlease._interruptions import is_interrupted
+from tensorlease._signals import is_from_handler
 from tensorlease.torch import _idle, _pinning
 from tensorlease.torch._context import LoaderWithPool
-from tensorlease.torch._pool import Pool
+from tensorlease.torch._journal import Journal, Journaled
+from tensorlease.torch._pool import Pool, Worker
+from tensorlease.torch._sampling import Indices, SamplerInterruptedError
 
 _SECONDS_BETWEEN_CHECKS = 0.1
 
 
-def _is_from_unpickling(error: Exception) -> bool:
-    """Others, such as a signal handler's, interrupt a wait and lose no batch."""
-    frames = traceback.walk_tb(error.__traceback__)
-    return any(frame.f_code is _pickling.load.__code__ for frame, _ in frames)
-
-
 class WorkerIterator(_MultiProcessingDataLoaderIter):
     def __init__(self, loader: DataLoader[Any], restarts: int) -> None:
-        self._pool = Pool(loader.multiprocessing_context or multiprocessing)
         self._restarts = restarts
         self._next_check = 0.0
         self._epochs = 0
@@ -39,8 +37,20 @@ class WorkerIterator(_MultiProcessingDataLoaderIter):
         self._rcvd_idx = self._send_idx = 0
         self._task_info = {}
         self._failure: str | None = None
+        self._receive_error: Exception | None = None
+        self._journal = Journal()
+        self._books: tuple[Any, ...] | None = None
+        self._pool = Pool(loader.multiprocessing_context or multiprocessing)
         with self._pool.stopping_on_error():
-            super().__init__(LoaderWithPool(loader, self._pool))
+            super().__init__(LoaderWithPool(loader, self._pool, self._journal))
+
+    @property
+    def _sampler_iter(self) -> Iterator[Any]:
+        return self._indices
+
+    @_sampler_iter.setter
+    def _sampler_iter(self, iterator: Iterator[Any]) -> None:
+        self._indices = Indices(self._journal, self._index_sampler, iterator)
 
     @property
     def _pin_memory(self) -> bool:
@@ -56,20 +66,56 @@ class WorkerIterator(_MultiProcessingDataLoaderIter):
             # Or else torch's SIGCHLD handler would raise, anywhere, for a worker that we replace.
             _utils.signal_handling._remove_worker_pids(id(self))  # type: ignore[attr-defined]
             self._worker_pids_set = False
+        self._failure = "this epoch could not start"
+        self._books = self._journal.results = None
         _idle.discard(self)
         self._epochs += 1
         self._restarts_left = self._restarts
-        self._failure = None
         with self._pool.stopping_on_error():
-            if not self._pool.is_running:
-                for worker in self._pool.workers:
-                    self._pool.start_again(worker, int(self._base_seed))
-            self._pool.discard_results(False)
+            self._pool.begin_epoch(int(self._base_seed))
             super()._reset(loader, first_iter)
+        cycle: Any = Journaled(self._journal, self._worker_queue_idx_cycle)
+        self._worker_queue_idx_cycle = cycle
+        self._failure = None
 
-    def _next_data(self) -> Any:
+    def __next__(self) -> Any:
         if self._failure is not None:
             raise RuntimeError(self._failure)
+        if self._books is None:
+            self._books, self._journal.results = self._save_books(), []
+        else:
+            self._restore_books(self._books)
+        self._journal.position = 0
+        try:
+            batch = super().__next__()
+        except SamplerInterruptedError as error:
+            raise self._fail(str(error)) from None
+        except StopIteration:
+            self._books = self._journal.results = None
+            raise
+        except Exception:
+            if not is_interrupted():
+                self._books = self._journal.results = None
+            raise
+        # No handler can run between this and the statement that gets the batch.
+        self._books = self._journal.results = None
+        return batch
+
+    def _save_books(self) -> tuple[Any, ...]:
+        """All that torch's `__next__` changes, other than through the journal."""
+        return (
+            (self._num_yielded, self._rcvd_idx, self._send_idx, self._tasks_outstanding),
+            self._task_info.copy(),
+            self._workers_status.copy(),
+            self._workers_num_tasks.copy(),
+        )
+
+    def _restore_books(self, books: tuple[Any, ...]) -> None:
+        self._num_yielded, self._rcvd_idx, self._send_idx, self._tasks_outstanding = books[0]
+        copies = [book.copy() for book in books[1:]]
+        self._task_info, self._workers_status, self._workers_num_tasks = copies
+
+    def _next_data(self) -> Any:
         try:
             batch = super()._next_data()  # type: ignore[no-untyped-call]
         except StopIteration:
@@ -83,42 +129,59 @@ class WorkerIterator(_MultiProcessingDataLoaderIter):
         return self._rcvd_idx < self._send_idx
 
     def _try_get_data(self, timeout: float = _utils.MP_STATUS_CHECK_INTERVAL) -> tuple[bool, Any]:
-        now = time.monotonic()
-        deadline = now + timeout
-        while now < deadline:
-            if now >= self._next_check:
-                self._next_check = now + _SECONDS_BETWEEN_CHECKS
+        return self._journal.once(self._receive, timeout)
+
+    def _receive(self, timeout: float) -> tuple[bool, Any]:
+        self._check_receive_error()
+        for seconds in _timeouts.slices(timeout):
+            if (now := time.monotonic()) >= self._next_check:
                 self._check_workers()
+                self._next_check = now + _SECONDS_BETWEEN_CHECKS
             try:
-                result = self._pool.receive(min(deadline, self._next_check) - now)
+                result = self._pool.receive(seconds)
             except Exception as error:
-                if not _is_from_unpickling(error):
-                    raise
-                # Nothing says which batch that was, so it would be awaited for ever.
-                raise self._fail(f"DataLoader could not receive a batch: {error!r}") from error
+                # It is kept in case a handler interrupts the check.
+                self._receive_error = error
+                del error
+                self._check_receive_error()
+                raise
             if result is not None:
                 return True, result[1:]
-            now = time.monotonic()
         return False, None
+
+    def _check_receive_error(self) -> None:
+        """A signal handler's error loses no batch. After any other, one is awaited in vain."""
+        error = self._receive_error
+        if error is not None and not is_from_handler(error):
+            raise self._fail(f"DataLoader could not receive a batch: {error!r}") from error
+        self._receive_error = None
 
     def _check_workers(self) -> None:
         for worker, is_needed in zip(self._pool.workers, self._workers_status, strict=True):
-            if not is_needed or worker.process.is_alive():
-                continue
-            death = worker.describe_death()
-            if self._restarts_left == 0:
-                used = f". All {self._restarts} restarts of this epoch are used up"
-                raise self._fail(death + (used if self._restarts else ""))
-            self._restarts_left -= 1
-            try:
-                self._pool.start_again(worker, int(self._base_seed))
-            except Exception as error:
-                raise self._fail(f"{death}. Another could not start: {error!r}") from error
-            warnings.warn(f"{death}. Another has taken its place", RuntimeWarning, stacklevel=6)
+            if is_needed and worker.death is None and not worker.is_alive():
+                death = worker.describe_death()
+                if self._restarts_left == 0:
+                    used = f". All {self._restarts} restarts of this epoch are used up"
+                    raise self._fail(death + (used if self._restarts else ""))
+                worker.death, self._restarts_left = death, self._restarts_left - 1
+            if worker.death is not None:
+                self._replace(worker)
+
+    def _replace(self, worker: Worker) -> None:
+        try:
+            self._pool.start_again(worker, int(self._base_seed))
+        except Exception:
+            if is_interrupted():
+                raise
+            error = sys.exception()
+            raise self._fail(f"{worker.death}. Another could not start: {error!r}") from error
+        death, worker.death = worker.death, None
+        warnings.warn(f"{death}. Another has taken its place", RuntimeWarning, stacklevel=10)
 
     def _fail(self, reason: str) -> RuntimeError:
+        self._failure, self._receive_error = reason, None
+        self._books = self._journal.results = None
         self._shutdown_workers()
-        self._failure = reason
         return RuntimeError(reason)
 
     def _forget_batches(self) -> None:
@@ -126,8 +189,9 @@ class WorkerIterator(_MultiProcessingDataLoaderIter):
         self._rcvd_idx = self._send_idx
 
     def _shutdown_workers(self) -> None:
-        # At exit, modules may be gone, and multiprocessing ends the workers.
-        if _utils is None or _utils.python_exit_status is not False:
+        # At exit, modules may be gone, and multiprocessing ends the workers. There is no pool if a
+        # signal handler raised as `__init__` began.
+        if _utils is None or _utils.python_exit_status is not False or not hasattr(self, "_pool"):
             return
         self._pool.stop(wait=not self._is_busy())
         self._forget_batches()
@@ -151,8 +215,9 @@ class WorkerIterator(_MultiProcessingDataLoaderIter):
         """Frees what was prefetched. Workers still fetch it all, to draw what torch's would."""
         if epoch != self._epochs or _utils is None or _utils.python_exit_status is not False:
             return
-        if self._pool.is_running and self._is_busy():
+        if self._pool.is_running and (self._is_busy() or self._books is not None):
             self._failure = "this epoch ended when the iterator that iter(loader) gave was dropped"
+            self._books = self._journal.results = None
             self._pool.discard_results(True)
             self._forget_batches()
         if self._pool.is_running:
@@ -170,7 +235,8 @@ class Epoch(_BaseDataLoaderIter):
         self.number = 0
 
     def __next__(self) -> Any:
-        return next(self._iterator)
+        # A handler could run after the builtin `next`, and lose the batch.
+        return self._iterator.__next__()
 
     def _reset(self, loader: DataLoader[Any], first_iter: bool = False) -> None:
         self._iterator._reset(loader, first_iter)

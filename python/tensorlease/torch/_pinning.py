@@ -49,6 +49,11 @@ class _InPlace(TorchFunctionMode):
 def pin(batch: Any) -> Any:
     """Pins what torch would. It copies only what cannot be pinned in place."""
     if devices := _devices_in_use():
-        with _InPlace(devices):
+        mode = _InPlace(devices)
+        # A signal handler could raise inside a `with` statement's calls, and leave the mode on.
+        try:
+            torch._C._push_on_torch_function_stack(mode)
             return pin_memory(batch)  # type: ignore[no-untyped-call]
+        finally:
+            torch._C._pop_torch_function_stack()
     return pin_memory(batch)  # type: ignore[no-untyped-call]

@@ -10,13 +10,14 @@ import queue
 import signal
 import socket
 import threading
-import time
 from collections.abc import Callable, Iterable, Iterator
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-from tensorlease import _native, _pickling, _serving
-from tensorlease._native import Domain, Queue, Tensor
+from tensorlease import _native, _pickling, _serving, _threads, _timeouts
+from tensorlease._errors import ClosedError
+from tensorlease._interruptions import is_interrupted
+from tensorlease._native import Domain, Queue, Tensor, _call
 from tensorlease.torch import _lifeline, _worker
 
 # Seconds for a worker to finish its batch and leave, as in torch, and to save its random state.
@@ -27,28 +28,49 @@ _MOST_LEAVING = 2
 
 _Running = tuple[BaseProcess, socket.socket]
 
-_reapers: collections.deque[threading.Thread] = collections.deque()
+# Each is set when the workers of one stopped pool have left.
+_reapers: collections.deque[_threads.Latch] = collections.deque()
 os.register_at_fork(after_in_child=_reapers.clear)
 
 
+def _is_alive(process: Any) -> bool:
+    if not process.is_alive():
+        return False
+    # If a signal handler raises just as multiprocessing reaps a child, it stays alive for ever.
+    if process._popen.method != "forkserver":
+        try:
+            os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        except ChildProcessError:
+            return False
+    return True
+
+
 def _reap(leaving: list[_Running]) -> None:
-    deadline = time.monotonic() + _TIME_TO_LEAVE
+    """Can run again after it was interrupted."""
+    waits = _timeouts.slices(_TIME_TO_LEAVE)
     for process, lifeline in leaving:
-        with lifeline:
-            process.join(max(deadline - time.monotonic(), 0))
+        while _is_alive(process) and (seconds := next(waits, None)) is not None:
+            process.join(seconds)
+        if _is_alive(process):
             process.kill()
-        process.join(_TIME_TO_LEAVE)
+            process.join(_TIME_TO_LEAVE)
+        lifeline.close()
 
 
 def _reap_in_background(leaving: list[_Running]) -> None:
+    done = _threads.Latch()
+
+    def reap() -> None:
+        try:
+            _reap(leaving)
+        finally:
+            done.set()
+
     # No daemon, so that workers get their time to clean up even if the program ends now.
-    reaper = threading.Thread(target=_reap, args=(leaving,), name="tensorlease-reap", daemon=False)
-    try:
-        reaper.start()
-    except RuntimeError:  # no thread is to be had, as at exit
-        _reap(leaving)
+    if _threads.start(threading.Thread(target=reap, name="tensorlease-reap", daemon=False)):
+        _reapers.append(done)
     else:
-        _reapers.append(reaper)
+        _reap(leaving)
 
 
 def _new_queue(domain: Domain) -> Queue:
@@ -58,10 +80,16 @@ def _new_queue(domain: Domain) -> Queue:
 
 
 def _drain(channel: Queue) -> None:
-    for _ in range(channel.qsize()):
-        # Not even an error in unpickling it matters.
-        with contextlib.suppress(Exception):
+    # One more may have been taken by a `get` that a signal handler interrupted.
+    for _ in range(channel.qsize() + 1):
+        try:
             channel.get_nowait()
+        except (queue.Empty, ClosedError):
+            return
+        except Exception:
+            # Not even an error in unpickling it matters.
+            if is_interrupted():
+                raise
 
 
 def _close(channel: Queue) -> None:
@@ -83,10 +111,17 @@ class Worker:
         self.random_state: bytes | None = None
         self.tasks: Queue | None = None
         self.lifeline: socket.socket | None = None
+        self.death: str | None = None
+        """How its process died, until another has taken over."""
+
+    def is_alive(self) -> bool:
+        return self.tasks is not None and _is_alive(self.process)
 
     def describe_death(self) -> str:
-        code = self.process.exitcode or 0
+        code = self.process.exitcode
         who = f"DataLoader worker {self.id} (pid {self.process.pid})"
+        if code is None:
+            return f"{who} exited unexpectedly"
         if code >= 0:
             return f"{who} exited unexpectedly with status {code}"
         try:
@@ -96,16 +131,15 @@ class Worker:
         hint = ", which is what a lack of memory looks like" if -code == signal.SIGKILL else ""
         return f"{who} was killed by {name}{hint}"
 
-    def dismiss(self) -> list[_Running]:
+    def dismiss(self, leaving: list[_Running]) -> None:
         """Tells the process to leave, and hands it over to be reaped."""
         if self.tasks is None or self.lifeline is None:
-            return []
+            return
         _close(self.tasks)
-        running = self.process, self.lifeline
+        leaving += [(self.process, self.lifeline)]
         self.tasks = self.lifeline = None
         # A process keeps descriptors open for as long as it is referenced.
         del self.process
-        return [running]
 
 
 LINK = object()
@@ -113,6 +147,8 @@ LINK = object()
 
 
 class Pool:
+    """A method that a signal handler interrupted can be called again, and then does the rest."""
+
     def __init__(self, context: Any) -> None:
         self.workers: list[Worker] = []
         self._context = context
@@ -121,17 +157,29 @@ class Pool:
         self._awaited: dict[int, tuple[Worker, int, object]] = {}
         self._results: Queue | None = None
         self._flags: Tensor | None = None
+        self._is_stopping = False
+        self._leaving: list[_Running] = []
 
     @property
     def is_running(self) -> bool:
         """False in a forked child, which must leave its parent's workers alone."""
-        return self._results is not None and self._owner == os.getpid()
+        return self._results is not None and not self._is_stopping and self._owner == os.getpid()
+
+    def begin_epoch(self, base_seed: int) -> None:
+        is_running = self.is_running
+        if not is_running:
+            self.stop(wait=False)
+        for worker in self.workers:
+            if not is_running or worker.tasks is None or worker.death is not None:
+                self.start_again(worker, base_seed)
+            worker.death = worker.random_state = None
+        self.discard_results(False)
 
     def start(self, worker: Worker) -> None:
         if self._results is None or self._flags is None:
             with contextlib.suppress(IndexError):
                 while len(_reapers) > _MOST_LEAVING:
-                    _reapers.popleft().join()
+                    _reapers.popleft().wait()
             domain = _serving.served_domain.get() or _native._default_domain()
             self._flags = domain.zeros(2, "uint8")
             self._results = _new_queue(domain)
@@ -154,7 +202,8 @@ class Pool:
 
     def start_again(self, worker: Worker, base_seed: int) -> None:
         """Starts a successor, which takes over the unfinished tasks and repeats no random draw."""
-        _reap(worker.dismiss())
+        worker.dismiss(self._leaving)
+        self._reap_leaving(wait=True)
         self.start(worker)
         assert worker.tasks is not None
         if worker.random_state is None:
@@ -179,7 +228,7 @@ class Pool:
             serial, number, data = self._results.get(True, timeout)
         except queue.Empty:
             return None
-        task = self._awaited.pop(serial, None)
+        task = _call[self._awaited.pop, serial, None]
         return task and (task[0], number, data)
 
     def discard_results(self, discarding: bool) -> None:
@@ -193,21 +242,30 @@ class Pool:
         self.discard_results(True)
         for worker in self.workers:
             self.send(worker, None, _worker.SAVE_RANDOM_STATE)
-        deadline = time.monotonic() + _TIME_TO_SAVE
-        while self._awaited and (left := deadline - time.monotonic()) > 0:
-            if result := self.receive(left):
+        for seconds in _timeouts.slices(_TIME_TO_SAVE):
+            if result := self.receive(seconds):
                 result[0].random_state = result[2]
+            if not self._awaited:
+                return
 
     def stop(self, wait: bool) -> None:
         """Frees all that was fetched. Workers may finish their batch, and are killed if slow."""
-        if self._results is None or not self.is_running:
+        if self._owner != os.getpid():
             return
-        self.discard_results(True)
-        self._set_flag(_worker.STOPPING, True)
-        _close(self._results)
-        self._results = self._flags = None
-        leaving = [running for worker in self.workers for running in worker.dismiss()]
-        (_reap if wait else _reap_in_background)(leaving)
+        if self._results is not None:
+            self._is_stopping = True
+            self.discard_results(True)
+            self._set_flag(_worker.STOPPING, True)
+            _close(self._results)
+            for worker in self.workers:
+                worker.dismiss(self._leaving)
+            self._results, self._flags, self._is_stopping = None, None, False
+        self._reap_leaving(wait)
+
+    def _reap_leaving(self, wait: bool) -> None:
+        if self._leaving:
+            (_reap if wait else _reap_in_background)(self._leaving)
+            self._leaving = []
 
     @contextlib.contextmanager
     def stopping_on_error(self) -> Iterator[None]:
