@@ -369,10 +369,116 @@ def test_join_survives_deaths_in_put_get_and_join():
     queue.get()
     kill(start(queue.get))
     kill(joiners[0])
-    joiners[1].join(queue._LOST_AFTER * 1.5)
+    joiners[1].join(1.5)
     assert joiners[1].is_alive()
     queue.task_done()
     finish(joiners[1])
+
+
+class KillsItsReceiver:
+    def __reduce__(self):
+        return die, ()
+
+
+def test_join_gives_up_a_task_that_killed_its_receiver_beside_one_that_waits():
+    queue = mp.JoinableQueue()
+    queue.put(KillsItsReceiver())
+    finish(start(queue.get), -signal.SIGKILL)
+    waiting = start(queue.get)
+    for _ in range(2):
+        run(queue.join)
+    kill(waiting)
+
+
+def test_join_returns_although_the_queue_has_a_task_again_when_it_looks():
+    queue = mp.JoinableQueue()
+    queue.put(1)
+
+    def join():
+        time.sleep = lambda _: os.kill(os.getpid(), signal.SIGSTOP)
+        queue.join()
+
+    joiner = start(join)
+    wait_until(lambda: os.waitid(os.P_PID, joiner.pid, os.WSTOPPED | os.WNOHANG))
+    queue.get()
+    queue.task_done()
+    queue.put(2)
+    os.kill(joiner.pid, signal.SIGCONT)
+    finish(joiner)
+
+
+def pass_gate(gate):
+    gate[0] = True
+    wait_until(gate[1].item)
+
+
+class SlowToSend:
+    def __init__(self, gate):
+        self.gate = gate
+
+    def __reduce__(self):
+        pass_gate(self.gate)
+        return int, ()
+
+
+class SlowToReceive(SlowToSend):
+    def __reduce__(self):
+        return pass_gate, (self.gate,)
+
+
+@pytest.mark.parametrize("kind", [SlowToSend, SlowToReceive])
+def test_join_waits_for_a_stopped_process_inside_put_or_get_though_a_task_was_lost(kind):
+    queue, gate = mp.JoinableQueue(), torch.zeros(2, dtype=torch.bool).share_memory_()
+    finish(start(queue.put, KillsItsSender()), -signal.SIGKILL)
+    children = [start(queue.put, kind(gate)), start(queue.get)]
+    wait_until(gate[0].item)
+    slow = children[kind is SlowToReceive]
+    os.kill(slow.pid, signal.SIGSTOP)
+    joiner = start(queue.join)
+    joiner.join(1.5)
+    gate[1] = True
+    os.kill(slow.pid, signal.SIGCONT)
+    for child in children:
+        finish(child)
+    assert joiner.is_alive()
+    queue.task_done()
+    finish(joiner)
+
+
+def test_a_task_that_cannot_be_unpickled_waits_for_task_done():
+    class Unreadable:
+        def __reduce__(self):
+            return int, ("no number",)
+
+    queue = mp.JoinableQueue()
+    queue.put(Unreadable())
+    with pytest.raises(ValueError, match="no number"):
+        queue.get()
+    joiner = start(queue.join)
+    joiner.join(0.5)
+    assert joiner.is_alive()
+    queue.task_done()
+    finish(joiner)
+
+
+def test_a_joinable_queues_get_keeps_its_timeout():
+    queue, begun = mp.JoinableQueue(), time.monotonic()
+    for arguments in (False,), (False, PATIENCE), (True, -1), (True, 0.25):
+        with pytest.raises(Empty):
+            queue.get(*arguments)
+    assert 0.25 <= time.monotonic() - begun < PATIENCE
+
+
+def test_a_tasks_error_ends_a_chunked_imap_but_not_a_plain_one():
+    with mp.get_context("fork").Pool(1) as pool:
+        for chunk, rest in (1, [4, 5, 6]), (2, []):
+            results = pool.imap(int, "12x456", chunk)
+            assert (next(results), next(results)) == (1, 2)
+            with pytest.raises(ValueError, match="'x'"):
+                next(results)
+            assert list(results) == rest
+        with pytest.raises(mp.TimeoutError):
+            pool.imap(time.sleep, [PATIENCE]).next(0.01)
 
 
 SMALL_SHM = ["unshare", "--map-root-user", "--mount", "sh", "-c"]

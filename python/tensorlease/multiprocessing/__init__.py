@@ -26,13 +26,10 @@ from torch.multiprocessing.spawn import (
 
 from tensorlease import _torch_reducers
 from tensorlease.multiprocessing._context import get_context
+from tensorlease.multiprocessing._joinable import JoinableQueue  # type: ignore[assignment]
 from tensorlease.multiprocessing._pipe import Pipe
 from tensorlease.multiprocessing._pool import Pool
-from tensorlease.multiprocessing._queues import (  # type: ignore[assignment]
-    JoinableQueue,
-    Queue,
-    SimpleQueue,
-)
+from tensorlease.multiprocessing._queues import Queue, SimpleQueue  # type: ignore[assignment]
 
 __all__ = [
     "JoinableQueue",

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from multiprocessing import context
 from typing import Any
 
-from tensorlease.multiprocessing import _pipe, _pool, _queues
+from tensorlease.multiprocessing import _joinable, _pipe, _pool, _queues
 
 
 class Context(context.BaseContext):
@@ -14,7 +14,7 @@ class Context(context.BaseContext):
         return _queues.Queue(maxsize)
 
     def JoinableQueue(self, maxsize: int = 0) -> Any:  # noqa: N802
-        return _queues.JoinableQueue(maxsize)
+        return _joinable.JoinableQueue(maxsize)
 
     def SimpleQueue(self) -> Any:  # noqa: N802
         return _queues.SimpleQueue()

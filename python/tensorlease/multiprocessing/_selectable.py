@@ -8,7 +8,7 @@ import weakref
 from queue import Empty
 from typing import Any
 
-from tensorlease._native import Queue
+from tensorlease._native import Queue, _call
 
 
 class Selectable:
@@ -43,8 +43,8 @@ class Selectable:
         return self._count
 
     def recv(self) -> Any:
-        os.eventfd_read(self._count)
-        obj, error = self._arrivals.popleft()
+        _call[os.eventfd_read, self._count]
+        obj, error = _call[self._arrivals.popleft]
         if error is not None:
             raise error
         return obj
