@@ -7,9 +7,9 @@ import weakref
 from collections.abc import Iterator
 from typing import Any, Self
 
-from tensorlease import _serving
+from tensorlease import _serving, _timeouts
 from tensorlease._errors import ClosedError, DeadlineError, ServerError
-from tensorlease._native import Domain, Subscription, Topic
+from tensorlease._native import Domain, Subscription, Topic, _call
 from tensorlease._serving import Notice
 
 _SECONDS_FOR_A_SERVER = 60.0
@@ -51,16 +51,20 @@ class ServedLoader:
         self._places: list[Subscription] = []
 
     def __len__(self) -> int:
-        length = (_read(self._board)[0] or self._connect()).length
-        if length is None:
+        notice = _read(self._board)[0] or self._connect()
+        if notice is None:
+            raise ServerError(self._explain_end())
+        if notice.length is None:
             raise TypeError(f"what is served as {self._name!r} has no len()")
-        return length
+        return notice.length
 
     def __iter__(self) -> Iterator[Any]:
         """Asks for the next epoch that starts, and leaves the current one."""
         self._leave_epoch("a later iter() of its loader")
-        iterator = _EpochIterator(self)
-        self._iterator = weakref.ref(iterator)
+        iterator = _EpochIterator()
+        reference = weakref.ref(iterator)
+        iterator.begin(self)
+        self._iterator = reference
         return iterator
 
     def close(self) -> None:
@@ -92,51 +96,61 @@ class ServedLoader:
         self._board = board
         return notice
 
-    def _connect(self) -> Notice:
-        """The notice of a running server. Waits for one, unless the last one's end is news."""
+    def _connect(self) -> Notice | None:
+        """The notice of a running server. Waits for one, or is None if the last one has ended."""
         timeout = _SECONDS_FOR_A_SERVER if self._timeout is None else self._timeout
-        deadline = time.monotonic() + timeout
+        waits = _timeouts.slices(timeout)
         while (notice := self._look_for_server()) is None:
             if self._board is not None:
-                raise ServerError(self._explain_end())
-            if time.monotonic() >= deadline:
+                return None
+            if (seconds := next(waits, None)) is None:
                 raise DeadlineError(
                     f"nothing was served as {self._name!r} in domain {self._domain.name!r} "
                     f"within {timeout} s"
                 )
-            time.sleep(_serving.SECONDS_BETWEEN_LOOKS)
+            time.sleep(min(seconds, _serving.SECONDS_BETWEEN_LOOKS))
         return notice
 
     def _explain_end(self) -> str:
         """Says why the server sends no more, and forgets it."""
         notice, is_running = _read(self._board)
-        self._board, self._places = None, []
         if notice is not None and notice.failure is not None:
-            return f"the server of {self._name!r} failed:\n{notice.failure}"
-        if notice is not None and (is_running or notice.has_returned):
-            return f"the server of {self._name!r} has no epoch left to start"
-        return f"the server of {self._name!r} died"
+            text = f"the server of {self._name!r} failed:\n{notice.failure}"
+        elif notice is not None and (is_running or notice.has_returned):
+            text = f"the server of {self._name!r} has no epoch left to start"
+        else:
+            text = f"the server of {self._name!r} died"
+        self._board, self._places = None, []
+        return text
 
-    def _ask(self) -> tuple[Notice, Subscription]:
-        """Subscribes to the upcoming epoch, which may start before that is done."""
-        while (notice := self._connect()).epoch is not None:
+    def _ask(self) -> tuple[Notice, Subscription] | None:
+        """Subscribes to the upcoming epoch, if any, which may start before that is done."""
+        while (notice := self._connect()) is not None and notice.epoch is not None:
             names = _serving.epoch_names(self._name, notice.server, notice.epoch)
             batches, roll = map(self._domain.find_topic, names)
             if batches is not None and roll is not None:
-                place, subscription = roll.subscribe(), batches.subscribe()
-                self._places = [place]
-                return notice, subscription
-        raise ServerError(self._explain_end())
+                # No handler runs between these, so no traceback can keep a subscription.
+                self._places = [_call[roll.subscribe]]
+                return notice, _call[batches.subscribe]
+        return None
 
 
 class _EpochIterator:
-    """It alone has the subscription, so that a `break` leaves the epoch."""
+    """It alone has the subscription, so that a `break` leaves the epoch.
 
-    def __init__(self, loader: ServedLoader) -> None:
-        self._loader = loader
+    A signal handler may raise anywhere in `__next__`, so what that receives is kept in the object.
+    """
+
+    def __init__(self) -> None:
         self._count = 0
         self._ending: tuple[type[Exception], str] | None = None
-        self._notice, self._batches = loader._ask()
+        self._message: tuple[Any, ...] | None = None
+
+    def begin(self, loader: ServedLoader) -> None:
+        self._loader = loader
+        if (asked := loader._ask()) is None:
+            raise ServerError(loader._explain_end())
+        self._notice, self._batches = asked
 
     def __iter__(self) -> Self:
         return self
@@ -144,18 +158,20 @@ class _EpochIterator:
     def __next__(self) -> Any:
         loader = self._loader
         while self._ending is None:
-            message = self._receive()
+            if self._message is None:
+                self._message = self._receive()
+            message = self._message
             if message is None and (self._count or not self._was_missed()):
-                self.leave(ServerError, loader._explain_end())
+                self._end_with_the_server()
             elif message is None or (self._count == 0 and message[0] != 0):
                 self._ask_again()
             elif len(message) == 1:
                 self._ending = StopIteration, ""
-                loader._places.append(self._batches)
+                loader._places += [self._batches]
                 del self._batches
             else:
                 self._count += 1
-                loader.epoch = self._notice.epoch
+                self._message, loader.epoch = None, self._notice.epoch
                 return message[1]
         kind, text = self._ending
         raise kind(text) if text else kind
@@ -163,13 +179,15 @@ class _EpochIterator:
     def _receive(self) -> Any:
         """None at the end of the stream."""
         timeout = self._loader._timeout
-        try:
-            return self._batches.get(timeout=timeout)
-        except ClosedError:
-            return None
-        except queue.Empty:
-            awaited = "the next batch did not come" if self._count else "no epoch started"
-            raise DeadlineError(f"{self._loader._name!r}: {awaited} within {timeout} s") from None
+        for seconds in _timeouts.slices(timeout):
+            try:
+                return self._batches.get(True, seconds)
+            except ClosedError:
+                return None
+            except queue.Empty:
+                continue
+        awaited = "the next batch did not come" if self._count else "no epoch started"
+        raise DeadlineError(f"{self._loader._name!r}: {awaited} within {timeout} s")
 
     def _was_missed(self) -> bool:
         """Whether the server has gone on to later epochs."""
@@ -177,14 +195,20 @@ class _EpochIterator:
         return is_running and notice is not None and notice.epoch != self._notice.epoch
 
     def _ask_again(self) -> None:
+        # The message stays until this is done, so that an interrupted `__next__` comes back here.
         self._batches.close()
-        try:
-            self._notice, self._batches = self._loader._ask()
-        except ServerError as error:
-            self.leave(ServerError, str(error))
+        if (asked := self._loader._ask()) is None:
+            self._end_with_the_server()
+        else:
+            (self._notice, self._batches), self._message = asked, None
+
+    def _end_with_the_server(self) -> None:
+        self._ending, self._message = (ServerError, self._loader._explain_end()), None
+        _call[self._batches.close]
+        del self._batches
 
     def leave(self, kind: type[Exception], text: str) -> None:
         if self._ending is None:
-            self._ending = kind, text
-            self._batches.close()
+            self._ending, self._message = (kind, text), None
+            _call[self._batches.close]
             del self._batches

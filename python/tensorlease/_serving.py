@@ -18,10 +18,12 @@ import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, NamedTuple
 
+from tensorlease import _timeouts
 from tensorlease._errors import DeadlineError, InvalidArgumentError, ServerError
-from tensorlease._native import Domain, Subscription, Topic
+from tensorlease._native import Domain, Queue, Subscription, Topic, _call, _Raw
 
 _LONGEST_NAME = 150
 _BATCHES_AHEAD = 4
@@ -70,8 +72,9 @@ def _claim(domain: Domain, name: str) -> Subscription:
     claims = domain.topic(f"{name}/server", capacity=1, temporary=True)
     # Two servers that start at once may each see the other, and a killed one takes time to end.
     for _ in range(20):
-        claim = claims.subscribe()
-        if claims.subscribers() == 1:
+        # No handler runs between these, so no traceback can keep the claim.
+        claim: Subscription = _call[claims.subscribe]
+        if _call[claims.subscribers] == 1:
             return claim
         claim.close()
         time.sleep(os.urandom(1)[0] / 10_000)
@@ -86,7 +89,8 @@ def _length(batches: Any) -> int | None:
 
 
 class _Epoch:
-    def __init__(self, domain: Domain, names: tuple[str, str]) -> None:
+    def __init__(self, domain: Domain, names: tuple[str, str], outbox: Queue | None) -> None:
+        self._outbox = outbox
         self.batches = domain.topic(names[0], capacity=_BATCHES_AHEAD, senders=1, temporary=True)
         self.batches.begin_sending()
         self.roll = domain.topic(names[1], capacity=1, temporary=True)
@@ -107,49 +111,68 @@ class _Epoch:
         self.batches.close()
 
     def _put(self, message: object, timeout: float | None) -> None:
-        try:
-            self.batches.put(message, timeout=timeout)
-        except queue.Full:
-            raise DeadlineError(f"the slowest trainer took no batch for {timeout} s") from None
+        if self._outbox is None:
+            self.batches.put(message)
+            return
+        # The outbox encodes the message once, however many slices the wait has.
+        self._outbox.put(message)
+        encoded = _Raw.get(self._outbox, 0)
+        assert encoded is not None
+        for seconds in _timeouts.slices(timeout):
+            try:
+                encoded.put(self.batches, seconds)
+            except queue.Full:
+                continue
+            return
+        del encoded
+        raise DeadlineError(f"the slowest trainer took no batch for {timeout} s")
 
     def wait_for_trainers_to_return(self, patience: float) -> None:
         """One that broke out of an epoch which the others finished is hardly waited for."""
-        start = time.monotonic()
-        while self.roll.subscribers():
+        for_a_break = _timeouts.slices(_SECONDS_FOR_A_BREAK)
+        for seconds in _timeouts.slices(patience):
+            is_long_for_a_break = next(for_a_break, None) is None
             only_breaks = self.is_complete and self.batches.subscribers() == 0
-            limit = min(patience, _SECONDS_FOR_A_BREAK) if only_breaks else patience
-            if time.monotonic() - start >= limit:
+            if self.roll.subscribers() == 0 or (only_breaks and is_long_for_a_break):
                 return
-            time.sleep(SECONDS_BETWEEN_LOOKS)
+            time.sleep(min(seconds, SECONDS_BETWEEN_LOOKS))
 
 
 class _Server:
     def __init__(self, domain: Domain, name: str, timeout: float | None) -> None:
         self._domain, self._name, self._timeout = domain, name, timeout
         self._notice = Notice(os.urandom(6).hex(), None, None)
-        self._current: _Epoch | None = None
-        self._upcoming: _Epoch | None = None
+        self.current: _Epoch | None = None
+        self.upcoming: _Epoch | None = None
+        self.board: Topic | None = None
+        self._outbox = None
+        if timeout is not None:
+            outbox = f"{name}/{self._notice.server}/outbox"
+            self._outbox = domain.queue(outbox, capacity=1, temporary=True)
+
+    def open_board(self) -> None:
+        name = board_name(self._name)
         # The trainers of an earlier server may still have its board.
-        domain.remove_topic(board_name(name))
-        self._board: Topic = domain.topic(
-            board_name(name), policy="latest", senders=1, temporary=True
-        )
+        self._domain.remove_topic(name)
+        self.board = self._domain.topic(name, policy="latest", senders=1, temporary=True)
 
     def announce(self, epoch: int | None, length: int | None) -> None:
         """Makes the upcoming epoch the current one, and lets trainers ask for `epoch`."""
-        self._current, self._upcoming = self._upcoming, None
+        assert self.board is not None
+        self.current, self.upcoming = self.upcoming, None
         if epoch is not None:
             names = epoch_names(self._name, self._notice.server, epoch)
-            self._upcoming = _Epoch(self._domain, names)
+            self.upcoming = _Epoch(self._domain, names, self._outbox)
         self._notice = self._notice._replace(epoch=epoch, length=length)
-        self._board.put(tuple(self._notice))
+        self.board.put(tuple(self._notice))
 
     def gather(self, trainers: int, patience: float) -> None:
-        assert self._upcoming is not None
-        asking = self._upcoming.batches
-        while asking.wait_for_subscribers(trainers, self._timeout):
-            if self._current is not None:
-                self._current.wait_for_trainers_to_return(patience)
+        assert self.upcoming is not None
+        asking = self.upcoming.batches
+        wait = partial(asking.wait_for_subscribers, trainers)
+        while any(map(wait, _timeouts.slices(self._timeout))):
+            if self.current is not None:
+                self.current.wait_for_trainers_to_return(patience)
             if asking.subscribers():
                 return
         raise DeadlineError(
@@ -158,20 +181,13 @@ class _Server:
         )
 
     def send(self, batches: Iterable[object]) -> None:
-        assert self._current is not None
-        self._current.send(batches, self._timeout)
+        assert self.current is not None
+        self.current.send(batches, self._timeout)
 
-    def end(self, failure: str | None) -> None:
-        try:
+    def announce_end(self, failure: str | None) -> None:
+        if self.board is not None:
             last = self._notice._replace(epoch=None, has_returned=True, failure=failure)
-            self._board.put(tuple(last))
-        finally:
-            self._board.close()
-            for epoch in self._current, self._upcoming:
-                if epoch is not None:
-                    epoch.batches.close()
-            # A traceback may keep this object.
-            del self._board, self._current, self._upcoming
+            self.board.put(tuple(last))
 
 
 def serve(
@@ -213,10 +229,11 @@ def serve(
             )
         epochs = 1
 
+    server, outer = _Server(domain, name, timeout), served_domain.get()
     with _claim(domain, name):
-        server = _Server(domain, name, timeout)
-        outer = served_domain.set(domain)
         try:
+            served_domain.set(domain)
+            server.open_board()
             server.announce(0, _length(batches))
             epoch = 0
             while epoch != epochs:
@@ -226,9 +243,18 @@ def serve(
                 epoch += 1
                 server.announce(None if epoch == epochs else epoch, _length(batches))
                 server.send(batches)
+            server.announce_end(None)
         except BaseException:
-            server.end(traceback.format_exc().rstrip())
+            server.announce_end(traceback.format_exc().rstrip())
             raise
         finally:
-            served_domain.reset(outer)
-        server.end(None)
+            # No handler can run in this block, so no trainer is left waiting.
+            _call[served_domain.set, outer]
+            if server.board is not None:
+                _call[server.board.close]
+            if server.current is not None:
+                _call[server.current.batches.close]
+            if server.upcoming is not None:
+                _call[server.upcoming.batches.close]
+            # A traceback may keep the server.
+            server.board = server.current = server.upcoming = None

@@ -19,6 +19,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from interrupting import Sweep
 from ranks import finish_all, run_ranks, start_ranks
 from support import PATIENCE, finish, kill, start, wait_until
 from test_examples import PROGRAMS, needs_programs
@@ -526,6 +527,29 @@ def test_a_receiver_may_leave_and_nothing_is_left_of_a_relay(near, far, tmp_path
         assert queue.get(timeout=PATIENCE).all()
 
     run_ranks(tmp_path, lambda: repeat(near, send), lambda: repeat(far, receive))
+
+
+def test_interrupted_waits_disturb_no_relay(near, far, tmp_path):
+    source, sink = near.queue("queue"), far.queue("queue")
+
+    def send():
+        with relay(source, src=0) as running:
+            for sweep in Sweep():
+                with pytest.raises(TimeoutError):
+                    sweep.retry(lambda: running.wait(0.001))
+            # A real signal, in the wait for the end of the stream.
+            signal.signal(signal.SIGALRM, signal.default_int_handler)
+            with pytest.raises(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_REAL, 0.05)
+                running.wait(PATIENCE)
+            source.put(1)
+            source.close()
+
+    def receive():
+        with relay(sink, src=0):
+            assert drain(sink) == [1]
+
+    run_ranks(tmp_path, send, receive)
 
 
 def test_closing_before_the_end_is_no_clean_end(near, far, tmp_path):

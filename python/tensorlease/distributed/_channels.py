@@ -11,9 +11,10 @@ from functools import partial
 from queue import Empty, Full
 from typing import Any, NoReturn
 
-from tensorlease import _pickling
+from tensorlease import _pickling, _timeouts
 from tensorlease._errors import ClosedError, InvalidArgumentError
 from tensorlease._native import Catalog, Domain, Queue, Subscription, Topic, _Raw
+from tensorlease._threads import Latch
 from tensorlease.distributed._outcome import NO_MEMORY, RelayError
 from tensorlease.distributed._words import Word
 
@@ -88,7 +89,7 @@ class Channel(abc.ABC):
         """Takes what a reader gave. Raises `Full` or `ClosedError`."""
 
     @abc.abstractmethod
-    def leave_error(self, reason: str, closed: threading.Event, grace: float) -> None:
+    def leave_error(self, reason: str, closed: Latch, grace: float) -> None:
         """Has receivers raise in place of the next message.
 
         Once `closed` is set, they have `grace` seconds to make room for that.
@@ -133,14 +134,17 @@ class _Stream(Channel):
                 "death would look like its end; declare them on the sending side only"
             ) from None
 
-    def _put_before(self, error: _Break, closed: threading.Event, grace: float) -> bool:
-        while True:
-            is_last = closed.is_set()
+    def _put_before(self, error: _Break, closed: Latch, grace: float) -> bool:
+        def put(seconds: float) -> bool:
             with contextlib.suppress(Full):
-                error.give_to(partial(self._stream.put, timeout=grace if is_last else _GLANCE))
+                error.give_to(partial(self._stream.put, timeout=seconds))
                 return True
-            if is_last:
-                return False
+            return False
+
+        while not closed.is_set():
+            if put(_GLANCE):
+                return True
+        return any(map(put, _timeouts.slices(grace)))
 
 
 class QueueChannel(_Stream):
@@ -153,7 +157,7 @@ class QueueChannel(_Stream):
     def release_senders(self) -> None:
         self._stream.close()
 
-    def leave_error(self, reason: str, closed: threading.Event, grace: float) -> None:
+    def leave_error(self, reason: str, closed: Latch, grace: float) -> None:
         error = _Break(reason, self.domain.name, self.name)
         with contextlib.suppress(ClosedError):
             while not self._put_before(error, closed, grace):
@@ -170,7 +174,7 @@ class TopicChannel(_Stream):
     def reader(self, beat: float) -> Reader:
         return _read_stream(self._stream.subscribe(), beat)
 
-    def leave_error(self, reason: str, closed: threading.Event, grace: float) -> None:
+    def leave_error(self, reason: str, closed: Latch, grace: float) -> None:
         error = _Break(reason)
         with contextlib.suppress(ClosedError):
             # Again and again, for those who subscribe later.
@@ -220,7 +224,7 @@ class EntryChannel(Channel):
         elif item is Word.REMOVED:
             self._catalog.remove(self.name)
 
-    def leave_error(self, reason: str, closed: threading.Event, grace: float) -> None:
+    def leave_error(self, reason: str, closed: Latch, grace: float) -> None:
         _Break(reason).give_to(partial(self._catalog.publish, self.name))
 
 

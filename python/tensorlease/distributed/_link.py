@@ -18,6 +18,7 @@ from torch._C._distributed_c10d import PrefixStore, Store
 from tensorlease._native import Domain, Tensor, _Raw
 from tensorlease.distributed._nccl import NcclLink
 from tensorlease.distributed._outcome import RelayError
+from tensorlease.distributed._watchdog import Watchdog
 from tensorlease.distributed._words import Word
 
 _HEAD = struct.Struct("=BQQ")  # the word, the number of pieces, the size of the body
@@ -26,7 +27,7 @@ _FRAME = 2048
 _ROOM = _FRAME - _HEAD.size
 _CHUNK = 64 << 20
 """The timeout is for this many bytes, so that it does not limit the size of a message."""
-_FRAMES, _DATA = range(2)
+_FRAMES, _DATA, _NEVER_SENT = range(3)
 
 
 class LinkError(RelayError):
@@ -60,6 +61,7 @@ class Link:
         self._out, self._in = bytearray(_FRAME), bytearray(_FRAME)
         self._out_tensor, self._in_tensor = _over(self._out), _over(self._in)
         self._listening: Any = None
+        self._watchdog = Watchdog(timeout, self._hang_up)
         self._nccl = None
         if by_nccl and device is not None:
             self._nccl = NcclLink(PrefixStore("nccl", store), sends, device, timeout)
@@ -69,9 +71,16 @@ class Link:
             )
 
     def close(self) -> None:
+        self._watchdog.close()
         self._listening = self._gloo = None
         if self._nccl is not None:
             self._nccl.close()
+
+    def _hang_up(self) -> None:
+        """Ends the wait that is in progress, by letting another time out."""
+        with contextlib.suppress(RuntimeError):
+            work = self._gloo.recv([_over(bytearray(1))], self._other, _NEVER_SENT)
+            work.wait(timedelta(milliseconds=1))
 
     @contextlib.contextmanager
     def _on_the_wire(self) -> Iterator[None]:
@@ -83,7 +92,8 @@ class Link:
                 with contextlib.suppress(RuntimeError):
                     self._listening.wait(timedelta(milliseconds=1))
                     self._read_frame()
-            if isinstance(error, TimeoutError) or "timed out" in str(error).lower():
+            is_late = self._watchdog.has_expired or isinstance(error, TimeoutError)
+            if is_late or "timed out" in str(error).lower():
                 text = f"rank {self._peer} gave no answer for {self._timeout:g} s"
             else:
                 text = f"the connection to rank {self._peer} was lost"
@@ -108,17 +118,17 @@ class Link:
 
     def _move(self, operation: Any, rows: Iterable[torch.Tensor]) -> None:
         for work in [operation([chunk], self._other, _DATA) for chunk in _chunks(rows)]:
-            work.wait()
+            self._watchdog.wait(work)
 
     def say(self, word: Word) -> None:
         with self._on_the_wire():
             self._listen()
-            self._send_frame(word).wait()
+            self._watchdog.wait(self._send_frame(word))
 
     def say_last(self, word: Word, reason: str = "") -> None:
         """Expects no answer, and minds no failure."""
         with contextlib.suppress(RuntimeError):
-            self._send_frame(word, reason.encode(errors="replace")[:_ROOM]).wait()
+            self._watchdog.wait(self._send_frame(word, reason.encode(errors="replace")[:_ROOM]))
 
     def send(self, description: bytes, pieces: list[Tensor]) -> None:
         places = [(piece, piece.device != "cpu") for piece in pieces]
@@ -134,7 +144,7 @@ class Link:
             self._listen()
             frame = self._send_frame(Word.MESSAGE, body, len(pieces))
             self._move(self._gloo.send, rows)
-            frame.wait()
+            self._watchdog.wait(frame)
             if self._nccl is not None:
                 self._nccl.move(by_nccl)
 
@@ -143,7 +153,7 @@ class Link:
         with self._on_the_wire():
             self._listen()
             listening, self._listening = self._listening, None
-            listening.wait()
+            self._watchdog.wait(listening)
             word, count, size = self._read_frame()
             if word is not Word.MESSAGE:
                 return word

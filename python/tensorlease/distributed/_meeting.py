@@ -9,6 +9,7 @@ from typing import Any
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, Store
 
+from tensorlease import _timeouts
 from tensorlease.distributed._outcome import RelayError
 from tensorlease.distributed._pumps import describe
 
@@ -35,7 +36,7 @@ class Meeting:
         keys = {rank: f"step-{self._steps}/{rank}" for rank in self.ranks}
         try:
             result = work()
-        except Exception as error:
+        except BaseException as error:
             self._store.set(keys[self.rank], json.dumps([None, describe(error)]))
             raise
         self._store.set(keys[self.rank], json.dumps([result, None]))
@@ -50,13 +51,12 @@ class Meeting:
     def _wait_for(self, keys: dict[int, str]) -> None:
         # The store's own wait would block Ctrl-C, and the other threads that use the store.
         start = time.monotonic()
-        while not self._store.check(list(keys.values())):
-            waited = time.monotonic() - start
-            if waited > self._timeout:
-                late = [str(rank) for rank, key in keys.items() if not self._store.check([key])]
-                if late:
-                    raise RelayError(
-                        f"rank {', '.join(late)} did not join the relay within "
-                        f"{self._timeout:g} s; every rank of the group must call relay()"
-                    )
-            time.sleep(min(0.001 + waited / 8, 0.1))
+        for seconds in _timeouts.slices(self._timeout):
+            if self._store.check(list(keys.values())):
+                return
+            time.sleep(min(0.001 + (time.monotonic() - start) / 8, seconds))
+        if late := [str(rank) for rank, key in keys.items() if not self._store.check([key])]:
+            raise RelayError(
+                f"rank {', '.join(late)} did not join the relay within "
+                f"{self._timeout:g} s; every rank of the group must call relay()"
+            )

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import Store
 
+from tensorlease import _timeouts
 from tensorlease._native import Tensor
 
 
@@ -40,9 +41,9 @@ class NcclLink:
                 self._finish(self._backend.recv([row], 0, 0))
 
     def _finish(self, work: Any) -> None:
-        deadline = time.monotonic() + self._timeout
+        waits = _timeouts.slices(self._timeout)
         while not work.is_completed():
-            if time.monotonic() > deadline:
+            if next(waits, None) is None:
                 # Before the piece is let go, so that no kernel goes on using it.
                 self.close()
                 raise TimeoutError

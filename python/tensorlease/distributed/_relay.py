@@ -12,6 +12,7 @@ from typing import Self, final
 
 import torch.distributed as dist
 
+from tensorlease import _threads
 from tensorlease._errors import ClosedError, DeadlineError, InvalidArgumentError
 from tensorlease._native import Catalog, Queue, Subscription, Topic
 from tensorlease.distributed import _outcome, _pumps
@@ -40,13 +41,31 @@ class Relay:
         self._receives = part.receives
         self._entry = part.channel if isinstance(part.channel, EntryChannel) else None
         self._error: str | None = None
-        self._over = threading.Event()  # at the end, or at the first failure
-        self._closed = threading.Event()
+        self._owner = os.getpid()
+        self._begun = _threads.Latch()
+        self._over = _threads.Latch()  # at the end, or at the first failure
+        self._closed = _threads.Latch()
+        self._finished = _threads.Latch()
         self._thread = threading.Thread(
             target=self._run, args=(part,), name="tensorlease-relay", daemon=True
         )
-        _running.add(self)
-        self._thread.start()
+
+    def _start(self) -> Self:
+        try:
+            if not _threads.start(self._thread):
+                raise RelayError("no thread could be started for the relay")
+            self._begun.wait()
+        except BaseException as error:
+            # The thread may be running, and nobody would have this object to close.
+            self._stop.ask(_pumps.describe(error))
+            self._closed.set()
+            raise
+        return self
+
+    def _join(self) -> None:
+        if self._owner == os.getpid():
+            self._finished.wait()
+            self._thread.join()
 
     def wait(self, timeout: float | None = None) -> None:
         """Waits until the stream has crossed to its end, or its receivers have left.
@@ -69,7 +88,7 @@ class Relay:
         else:
             self._stop.ask("the relay was closed before the end of its stream")
         self._closed.set()
-        self._thread.join()
+        self._join()
         self._entry = None
 
     def __enter__(self) -> Self:
@@ -82,7 +101,7 @@ class Relay:
             if failure is not None and is_own:
                 self._stop.ask(_pumps.describe(failure))
             elif failure is None and not self._receives and self._entry is None:
-                self._thread.join()
+                self._join()
             known = self._error
         finally:
             self.close()
@@ -94,6 +113,8 @@ class Relay:
             raise RelayError(f"the relay broke: {self._error}")
 
     def _run(self, part: Part) -> None:
+        _running.add(self)
+        self._begun.set()
         try:
             if part.followed is not None:
                 self._settle(part, self._follow(part.followed))
@@ -104,6 +125,7 @@ class Relay:
         finally:
             self._over.set()
             _running.discard(self)
+            self._finished.set()
 
     def _follow(self, board: Subscription) -> Outcome | None:
         while not self._closed.is_set():
@@ -200,7 +222,7 @@ def relay(
         raise InvalidArgumentError(f"rank {dist.get_rank()} is not in the group")
     if hub not in (ranks := dist.get_process_group_ranks(group)):
         raise InvalidArgumentError(f"there is no rank {hub!r} among the group's {ranks}")
-    return Relay(Setup(channel, group, hub, dst is None, timeout).run())
+    return Relay(Setup(channel, group, hub, dst is None, timeout).run())._start()
 
 
 @contextlib.contextmanager
@@ -212,5 +234,6 @@ def watch(what: Queue | Topic | Catalog, entry: str | None = None) -> Iterator[N
     """
     channel = channel_of(what, entry)
     board = _outcome.open_board(channel.domain, channel.board_name()).subscribe()
-    with contextlib.closing(board), contextlib.closing(Relay(Part(channel, followed=board))):
+    watcher = Relay(Part(channel, followed=board))
+    with contextlib.closing(board), contextlib.closing(watcher._start()):
         yield
