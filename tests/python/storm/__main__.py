@@ -1,0 +1,96 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Runs the scenes one after another, and prints what each withstood."""
+
+import argparse
+import collections
+import faulthandler
+import gc
+import random
+import sys
+import time
+
+import torch
+
+import tensorlease
+from storm import catalog, loaders, pools, queues
+from storm.ledger import FAULTS, Faults
+from storm.supervisor import BecomeActor, Supervisor
+
+SCENES = queues.SCENES | catalog.SCENES | pools.SCENES | loaders.SCENES
+_FAULTS_SHOWN = 3
+
+
+def _parse():
+    parser = argparse.ArgumentParser("scripts/storm", description=sys.modules["storm"].__doc__)
+    parser.add_argument("--signals", type=int, default=10_000, help="in all (default: 10000)")
+    parser.add_argument("--seed", type=int, default=1, help="(default: 1)")
+    parser.add_argument("--scene", action="append", choices=SCENES, help="(default: all)")
+    parser.add_argument(
+        "--patience", type=float, default=60, help="seconds without progress that are a wedge"
+    )
+    return parser.parse_args()
+
+
+def _check_leaks(domain, faults, patience):
+    try:
+        domain.check_no_leaks(patience)
+    except tensorlease.LeakError as error:
+        faults.add("leaked", str(error))
+    deadline = time.monotonic() + patience
+    while left := [*(stats := domain.stats()).queues, *stats.topics, *stats.members[1:]]:
+        if time.monotonic() > deadline:
+            faults.add("leaked", str(left))
+            return
+        time.sleep(0.01)
+
+
+def _play(name, signals, options):
+    """Returns the counts of blows and of work, and the faults."""
+    scene, faults = SCENES[name](), Faults()
+    chance = random.Random(f"{options.seed} {name}")
+    supervisor = Supervisor(scene.actors, faults, chance, options.patience)
+    supervisor.run(signals)
+    if "wedged" not in faults.count():
+        scene.audit(faults)
+    work = {
+        "handlers raised": sum(actor.raised for actor in scene.actors),
+        "steps": sum(actor.progress for actor in scene.actors),
+    }
+    return supervisor.blows, collections.Counter(work), faults
+
+
+def _describe(blows, work, found):
+    kinds = ", ".join(f"{count} {blow}" for blow, count in sorted(blows.items()))
+    done = ", ".join(f"{count} {what}" for what, count in work.items())
+    faults = ", ".join(f"{found[kind]} {kind}" for kind in FAULTS)
+    return f"{blows.total()} signals ({kinds}); {done}; {faults}"
+
+
+def main():
+    options = _parse()
+    faulthandler.enable()
+    # A child that was forked after torch has used its thread pool would hang in it.
+    torch.set_num_threads(1)
+    domain = tensorlease.Domain()
+    gc.freeze()
+    names = options.scene or list(SCENES)
+    totals = [collections.Counter() for _ in range(3)]
+    start = time.monotonic()
+    for number, name in enumerate(names):
+        blows, work, faults = _play(name, (options.signals + number) // len(names), options)
+        _check_leaks(domain, faults, options.patience)
+        counts = blows, work, faults.count()
+        print(f"{name}: {_describe(*counts)}")
+        for text in faults.read()[:_FAULTS_SHOWN]:
+            print(f"  {text}")
+        for total, count in zip(totals, counts, strict=True):
+            total.update(count)
+    print(f"all, in {time.monotonic() - start:.0f} s: {_describe(*totals)}")
+    return 1 if totals[-1] else 0
+
+
+try:
+    sys.exit(main())
+except BecomeActor as child:
+    live = child.live
+live()

@@ -1,0 +1,129 @@
+# SPDX-License-Identifier: Apache-2.0
+"""One place in a scene, and what the process that fills it does about signals."""
+
+import ctypes
+import os
+import random
+import signal
+import sys
+import threading
+import traceback
+import warnings
+
+from storm.ledger import shared_words
+
+EXIT_SIGNAL = signal.SIGUSR2
+RAISING_SIGNALS = signal.SIGUSR1, signal.SIGINT
+WORKERS = 2
+_SET_PARENT_DEATH_SIGNAL = 1
+
+
+class Interrupted(Exception):  # noqa: N818
+    pass
+
+
+INTERRUPTIONS = Interrupted, KeyboardInterrupt
+
+
+def end_with_parent():
+    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+
+
+class Actor:
+    """`body(actor)` loops while `is_wanted`, and calls `advance` for each thing that it gets done.
+
+    A handler raises only while `armed` is set, which a body does around the calls under test.
+    Python runs no handler between a call's return and a store, so the body knows each outcome.
+    """
+
+    _WANTED, _PROGRESS, _RAISED, _DEATHS, _WORKER_DEATHS, _READY = range(6)
+
+    def __init__(self, name, body, *, mortal=True, interruptible=True, mortal_workers=False):
+        self.name, self._body = name, body
+        self.mortal, self.interruptible, self.mortal_workers = mortal, interruptible, mortal_workers
+        self._words = shared_words(6)
+        self._words[self._WANTED] = True
+        self.workers = shared_words(WORKERS)
+        self.armed = False
+        self.pid = None
+        self.on_daemon_thread = False
+
+    is_wanted = property(lambda self: self._words[self._WANTED])
+    is_ready = property(lambda self: self._words[self._READY] == self.pid)
+    progress = property(lambda self: self._words[self._PROGRESS])
+    raised = property(lambda self: self._words[self._RAISED])
+    deaths = property(lambda self: self._words[self._DEATHS])
+    worker_deaths = property(lambda self: self._words[self._WORKER_DEATHS])
+
+    def advance(self):
+        self._words[self._PROGRESS] += 1
+
+    def dismiss(self):
+        self._words[self._WANTED] = False
+
+    def count_death(self, of_worker=False):
+        self._words[self._WORKER_DEATHS if of_worker else self._DEATHS] += 1
+
+    def retry(self, function):
+        """Calls `function` with handlers armed, until one call is not interrupted."""
+        while True:
+            try:
+                self.armed = True
+                return function()
+            except INTERRUPTIONS:
+                pass
+            finally:
+                self.armed = False
+
+    def exhaust(self, iterator):
+        """Yields what a `for` loop over `iterator` gets, with handlers armed as it asks."""
+        end = object()
+
+        def take():
+            for item in iterator:
+                return item
+            return end
+
+        while (item := self.retry(take)) is not end:
+            yield item
+
+    def live(self, faults, seed):
+        """Runs in the actor's process, whose interpreter exits when this returns."""
+        end_with_parent()
+        self.faults, self.random = faults, random.Random(seed)
+        warnings.filterwarnings("ignore", "DataLoader worker|This DataLoader will create")
+        sys.unraisablehook = self._report_unraisable
+        for number in RAISING_SIGNALS:
+            signal.signal(number, self._interrupt)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, RAISING_SIGNALS)
+        self._words[self._READY] = os.getpid()
+        if not self.on_daemon_thread:
+            self._run()
+            return
+        thread = threading.Thread(target=self._run, daemon=True)
+        thread.start()
+        while thread.is_alive() and signal.sigtimedwait([EXIT_SIGNAL], 0.05) is None:
+            pass
+        self._is_exiting = True
+
+    _is_exiting = False
+
+    def _run(self):
+        try:
+            self._body(self)
+        except BaseException:
+            # At exit, multiprocessing ends the workers that a daemon thread is still using.
+            if not self._is_exiting:
+                self.faults.add("crashed", f"{self.name} raised {traceback.format_exc()}")
+
+    def _interrupt(self, number, _frame):
+        if self.armed:
+            self.armed = False
+            self._words[self._RAISED] += 1
+            raise KeyboardInterrupt if number == signal.SIGINT else Interrupted
+
+    @staticmethod
+    def _report_unraisable(unraisable):
+        # Python drops what a handler raises inside a finalizer.
+        if not issubclass(unraisable.exc_type, INTERRUPTIONS):
+            sys.__unraisablehook__(unraisable)

@@ -1,0 +1,67 @@
+# SPDX-License-Identifier: Apache-2.0
+"""What the actors record. It lies outside tensorlease, and survives any of their deaths."""
+
+import collections
+import mmap
+import os
+import tempfile
+
+import numpy as np
+
+FAULTS = "corrupt", "repeated", "lost", "leaked", "wedged", "crashed"
+MOST_MESSAGES = 1 << 26
+
+
+def shared_words(count, code="q"):
+    """Zeroed integers that forked processes share. Each must have only one writer."""
+    return memoryview(mmap.mmap(-1, count * np.dtype(code).itemsize)).cast(code)
+
+
+class Faults:
+    """A list that any forked process can add to."""
+
+    def __init__(self):
+        self._file, path = tempfile.mkstemp()
+        os.close(self._file)
+        self._file = os.open(path, os.O_RDWR | os.O_APPEND)
+        os.unlink(path)
+
+    def add(self, kind, text):
+        assert kind in FAULTS
+        os.write(self._file, f"{kind}: {text}\0".encode())
+
+    def read(self):
+        return os.pread(self._file, os.fstat(self._file).st_size, 0).decode().split("\0")[:-1]
+
+    def count(self):
+        return collections.Counter(text.partition(":")[0] for text in self.read())
+
+
+class Stream:
+    """The fate of each message of one sender, and how often each receiver got it."""
+
+    # A message stays UNKNOWN if its sender was killed while sending it.
+    UNKNOWN, SENT, REFUSED = range(3)
+
+    def __init__(self, receivers):
+        self._count = shared_words(1)
+        self.fates = shared_words(MOST_MESSAGES, "B")
+        self.receipts = [shared_words(MOST_MESSAGES, "B") for _ in range(receivers)]
+
+    def take_serial(self):
+        self._count[0] += 1
+        return self._count[0] - 1
+
+    def _totals(self):
+        count = self._count[0]
+        return np.array(self.fates[:count]), sum(np.array(one[:count]) for one in self.receipts)
+
+    def missing(self):
+        """The serials that were sent and have not been received."""
+        fates, receipts = self._totals()
+        return np.flatnonzero((fates == self.SENT) & (receipts == 0)).tolist()
+
+    def surplus(self):
+        """The serials that came twice, or came although their send raised."""
+        fates, receipts = self._totals()
+        return np.flatnonzero(receipts > (fates != self.REFUSED)).tolist()
