@@ -17,7 +17,7 @@ _BEGUN, _FAILED, _TAKEN, _DONE = range(4)
 # The count of `_BEGUN` at a moment when no task was left, which a `join` may have slept through.
 _SETTLED = 4
 # A `get` that waits subscribes anew this often, so that `join` can see that it has no task.
-_SECONDS_FOR_A_GET = 0.1
+_SECONDS_FOR_A_GET = 0.05
 
 
 class JoinableQueue(Queue):
@@ -78,6 +78,7 @@ class JoinableQueue(Queue):
 
     def _take(self, timeout: float) -> Any:
         channel = self._open()
+        call: Subscription | None
         if self._interrupted is not None and self._interrupted[0] == _call[os.getpid]:
             call, self._interrupted = self._interrupted[1], None
         else:
