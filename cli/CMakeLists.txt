@@ -25,7 +25,8 @@ add_library(tensorlease_commands STATIC
   src/stress/topic_route.cpp
   src/stress/watch.cpp
   src/stress/worker.cpp
-  src/survey.cpp)
+  src/survey.cpp
+  src/trials.cpp)
 target_include_directories(tensorlease_commands PUBLIC src)
 target_link_libraries(tensorlease_commands
   PUBLIC tensorlease_internal PRIVATE nlohmann_json::nlohmann_json)

@@ -9,6 +9,7 @@ add_library(tensorlease_core OBJECT
   src/keepers.cpp
   src/limbo.cpp
   src/machine.cpp
+  src/mapping.cpp
   src/member.cpp
   src/pages.cpp
   src/region.cpp

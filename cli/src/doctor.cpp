@@ -1,18 +1,19 @@
 // SPDX-License-Identifier: Apache-2.0
 #include "doctor.hpp"
 
+#include <fcntl.h>
 #include <sys/resource.h>
 
 #include <algorithm>
 #include <iostream>
+#include <iterator>
 
 #include "address.hpp"
 #include "commands.hpp"
 #include "json.hpp"
 #include "output.hpp"
-#include "tensorlease/cuda.hpp"
-#include "tensorlease/domain.hpp"
 #include "text.hpp"
+#include "trials.hpp"
 
 namespace tensorlease::cli {
 
@@ -24,8 +25,19 @@ using detail::MachineLimits;
 using detail::roomy_shm;
 using Level = Finding::Level;
 
+// gVisor's /dev/shm is a roomy tmpfs, in which no nameless file can be made.
+MachineLimits read_usable_limits() {
+  MachineLimits limits = detail::read_machine_limits();
+  if (!detail::Fd::from([] { return open(detail::shm_folder, O_TMPFILE | O_RDWR, 0600); })) {
+    limits.shm_size.reset();
+    limits.shm_free = 0;
+  }
+  return limits;
+}
+
 Finding judge_shm(const MachineLimits& limits, const DomainOptions& options) {
-  Finding finding{"/dev/shm", Level::ok, "missing, not writable or not a tmpfs", {}};
+  Finding finding{
+      "/dev/shm", Level::ok, "missing, not writable, or not a tmpfs with O_TMPFILE", {}};
   if (limits.shm_size) {
     finding.found = cat(format_bytes(limits.shm_free), " free of ", format_bytes(*limits.shm_size));
   }
@@ -56,7 +68,7 @@ Finding judge_plan(const MachineLimits& limits, const DomainOptions& options) {
         Level::ok,
         cat(name_of(plan.backing), ", with a capacity of ", format_bytes(plan.capacity)),
         {}};
-    if (plan.capacity < options.capacity.value_or(0)) {
+    if (options.capacity && plan.capacity < *options.capacity) {
       finding.level = Level::warning;
       finding.found += cat(", not the ", format_bytes(*options.capacity), " asked for");
       finding.remedy = "lower TENSORLEASE_CAPACITY, or raise the lowest of the limits above";
@@ -75,68 +87,6 @@ Finding judge_descriptors() {
   if (limit.rlim_cur >= enough) return {"descriptors", Level::ok, cat(limit.rlim_cur), {}};
   return {"descriptors", Level::warning, cat(limit.rlim_cur, ", which leaves the program few"),
           "raise it with ulimit -n 1024"};
-}
-
-// Shows what reading limits cannot, such as a sandbox that refuses a system call.
-Finding try_a_domain() {
-  try {
-    const Domain domain = Domain::open("doctor-" + detail::hex(detail::random_bytes(8)));
-    const Queue queue = domain.queue("trial");
-    if (!queue.try_send({{"zeros", domain.zeros({1024}, uint8)}}) || !queue.try_receive()) {
-      throw Error("a message did not pass through a new queue");
-    }
-    return {"trial", Level::ok, "made a domain and passed a tensor through a queue", {}};
-  } catch (const std::exception& error) {
-    return {"trial", Level::failure, error.what(),
-            "fix the problems above; in a sandbox, mount /proc and allow Unix sockets, threads "
-            "and memfd_create"};
-  }
-}
-
-Finding try_a_gpu(int device, const cuda::DeviceInfo& info, int driver_version) {
-  Finding finding{
-      "GPU",
-      Level::ok,
-      cat(device, " is ", info.name, " (", info.uuid, ") with ", format_bytes(info.total_bytes),
-          " on CUDA ", driver_version / 1000, ".", driver_version % 1000 / 10, "; "),
-      {}};
-  try {
-    const Domain domain = Domain::open("doctor-" + detail::hex(detail::random_bytes(8)));
-    constexpr std::int64_t sent = 0x600d;
-    const Tensor tensor = redeem(domain.ticket(cuda::copy(domain, &sent, sizeof sent, device)));
-    if (*cuda::to_host(domain, tensor).view(int64).data<std::int64_t>() != sent) {
-      throw Error("a tensor changed on its way there and back");
-    }
-    finding.found += "exported a tensor and read it back";
-    if (!info.pool_outlives_producer) {
-      finding.level = Level::warning;
-      finding.found += ", but it cannot share memory by descriptor";
-      finding.remedy = "keep producers alive while their GPU tensors are in use";
-    }
-    static_cast<void>(cuda::pin(domain.zeros({1}, uint8), device));
-  } catch (const std::exception& error) {
-    finding.level = Level::failure;
-    finding.found += cat(finding.found.ends_with(' ') ? "" : "; ", error.what());
-    finding.remedy = "check that nvidia-smi works, and that the device has free memory";
-  }
-  return finding;
-}
-
-// Having no GPU is no problem.
-void try_gpus(std::vector<Finding>& findings) {
-  cuda::DriverInfo driver;
-  try {
-    driver = cuda::driver_info();
-  } catch (const Error& error) {
-    const bool present = cuda::device_count() != 0;
-    findings.push_back(
-        {"GPU", present ? Level::failure : Level::ok,
-         cat(present ? "" : "none, so host tensors only (", error.what(), present ? "" : ")"),
-         present ? "check that nvidia-smi works" : ""});
-  }
-  for (int device = 0; device < std::ssize(driver.devices); ++device) {
-    findings.push_back(try_a_gpu(device, driver.devices[device], driver.version));
-  }
 }
 
 }  // namespace
@@ -163,11 +113,11 @@ int run_doctor(bool json) {
   } catch (const Error& error) {
     environment = {"environment", Level::failure, error.what(), "correct or unset that variable"};
   }
-  std::vector<Finding> findings = judge_limits(detail::read_machine_limits(), options);
+  std::vector<Finding> findings = judge_limits(read_usable_limits(), options);
   findings.insert(findings.begin(), environment);
   findings.push_back(judge_descriptors());
-  findings.push_back(try_a_domain());
-  try_gpus(findings);
+  std::ranges::move(try_the_host(options), std::back_inserter(findings));
+  std::ranges::move(try_gpus(), std::back_inserter(findings));
   const bool passed = std::ranges::count(findings, Level::failure, &Finding::level) == 0;
 
   if (json) {

@@ -143,7 +143,8 @@ Hold Allocator::attempt(const Context& context, std::uint64_t size, Search searc
 std::uint64_t Allocator::trim(const Context& context) {
   bury_and_repair(context);
   collect_all(context);
-  return punch_free_chunks(context, 0, context.region.chunks.size());
+  const std::uint64_t stray = recover_stray_pages(context);
+  return stray + punch_free_chunks(context, 0, context.region.chunks.size());
 }
 
 void Allocator::sweep(const Context& context) {

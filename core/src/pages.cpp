@@ -89,6 +89,29 @@ Chunk* claim_free_chunk(const Context& context, std::uint64_t first, std::uint32
   return &region.chunks[found];
 }
 
+// Records come into use only under the cold lock. So while it is held, none beyond the committed
+// ones is, and a member that is growing the table gets at most one step further.
+template <typename Record>
+std::uint64_t punch_unused_records(const Context& context, const Table<Record>& table,
+                                   void* next_part) {
+  constexpr std::ptrdiff_t most_at_once = 8 * chunk_size;
+  const Region& region = context.region;
+  std::byte* const first = reinterpret_cast<std::byte*>(table.records);
+  std::byte* const end = static_cast<std::byte*>(next_part);
+  std::uint64_t bytes = 0;
+  for (std::byte* at = first; at < end;) {
+    const Transaction transaction(context);
+    at = region.find_data(std::max(at, first + table.committed_bytes->load() + table_step));
+    if (at == nullptr || at >= end) break;
+    const std::uint64_t size = std::min(end - at, most_at_once);
+    const std::uint64_t before = region.committed_bytes();
+    if (!region.punch(at, size)) break;
+    bytes += before - std::min(before, region.committed_bytes());
+    at += size;
+  }
+  return bytes;
+}
+
 }  // namespace
 
 std::uint64_t missing_bytes(const Region& region, std::uint64_t offset, std::uint64_t size) {
@@ -107,13 +130,16 @@ void check_memory_for(const Region& region, std::uint64_t bytes) {
 std::uint64_t punch_free_chunks(const Context& context, std::uint32_t min_age, std::uint64_t most) {
   const Region& region = context.region;
   std::uint64_t count = 0;
-  for (std::uint64_t first = 0; count < most; ++count) {
+  for (std::uint64_t first = 0; count < most && region.can_punch(); ++count) {
     Chunk* chunk = claim_free_chunk(context, first, min_age);
     if (chunk == nullptr) break;
     chunk->punches.fetch_add(1);
     critical_window();
     try {
-      region.punch(start_of(region, *chunk), chunk_size);
+      if (!region.punch(start_of(region, *chunk), chunk_size)) {
+        chunk->state.store(Chunk::partial);
+        break;
+      }
     } catch (...) {
       chunk->state.store(Chunk::partial);
       throw;
@@ -123,6 +149,23 @@ std::uint64_t punch_free_chunks(const Context& context, std::uint32_t min_age, s
     first = index_of(region, *chunk) + 1;
   }
   return count * chunk_size;
+}
+
+std::uint64_t recover_stray_pages(const Context& context) {
+  const Region& region = context.region;
+  if (!region.can_punch() || region.committed_bytes() <= region.recorded_bytes()) return 0;
+  for (const std::byte* at = region.heap; (at = region.find_data(at)) != nullptr;) {
+    const auto index = static_cast<std::uint32_t>((at - region.heap) / chunk_size);
+    raise_chunk_mark(region, index);
+    HoldWord state = Chunk::empty;
+    region.chunks[index].state.compare_exchange_strong(state, Chunk::partial);
+    at = start_of(region, region.chunks[index]) + chunk_size;
+  }
+  return punch_unused_records(context, region.keepers, region.slots.records) +
+         punch_unused_records(context, region.slots, region.storages.records) +
+         punch_unused_records(context, region.storages, region.overflow.records) +
+         punch_unused_records(context, region.overflow, region.extents.records) +
+         punch_unused_records(context, region.extents, region.heap);
 }
 
 void Pager::prepare(const Context& context, std::uint64_t offset, std::uint64_t size) {

@@ -27,6 +27,11 @@ void check_memory_for(const Region& region, std::uint64_t bytes);
 /// `most` of them. Returns how many bytes that was.
 std::uint64_t punch_free_chunks(const Context& context, std::uint32_t min_age, std::uint64_t most);
 
+/// Finds the pages that no allocation committed, as a reader of the whole mapping leaves them. It
+/// makes their chunks ones to punch, punches those of the registry, and returns how many bytes the
+/// latter were.
+std::uint64_t recover_stray_pages(const Context& context);
+
 /// Commits chunks, and remembers which of them this process has in its page tables.
 class Pager {
  public:

@@ -1,7 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0
 #include "region.hpp"
 
-#include <boost/interprocess/mapped_region.hpp>
 #include <fcntl.h>
 #include <linux/magic.h>
 #include <sys/mman.h>
@@ -19,17 +18,26 @@ namespace tensorlease::detail {
 
 namespace {
 
-namespace interprocess = boost::interprocess;
-
-// Tables start on, and grow by, the largest page size in use on Linux.
-constexpr std::uint64_t table_step = std::uint64_t{64} << 10;
 // Older C libraries lack the name.
 constexpr int madv_populate_read = 22;
 
-struct MappableFile {
-  int fd;
-  [[nodiscard]] interprocess::mapping_handle_t get_mapping_handle() const { return {fd, false}; }
-};
+// A sandbox refuses a call that it lacks with any of these.
+bool is_unsupported(int error) noexcept {
+  return error == EOPNOTSUPP || error == ENOSYS || error == EINVAL || error == EPERM ||
+         error == EACCES;
+}
+
+// gVisor gives a file's size for the memory that it takes, holes and all.
+bool are_holes_free() {
+  static constinit std::atomic<bool> are_counted{false};
+  if (are_counted.load()) return false;
+  const Fd file = Fd::from([] { return memfd_create("tensorlease-probe", MFD_CLOEXEC); });
+  struct stat probe {};
+  if (!file || ftruncate(file.get(), table_step) != 0 || fstat(file.get(), &probe) != 0)
+    return false;
+  are_counted.store(probe.st_blocks != 0);
+  return probe.st_blocks == 0;
+}
 
 int allocate_pages(int fd, int mode, std::uint64_t offset, std::uint64_t size) noexcept {
   while (fallocate(fd, mode, static_cast<off_t>(offset), static_cast<off_t>(size)) != 0) {
@@ -104,8 +112,9 @@ Fd Region::create_file(const Plan& plan) {
   Fd file;
   if (backing == Backing::shm) {
     file = Fd::from([] { return open(shm_folder, O_TMPFILE | O_RDWR | O_CLOEXEC, 0600); });
-    if (!file && plan.backing_is_forced)
-      throw_system_error("cannot create a file in /dev/shm", errno);
+    if (!file && plan.backing_is_forced) {
+      throw_system_error("cannot create a file in /dev/shm (the backing memfd needs none)", errno);
+    }
     if (file && !is_on_tmpfs(file)) {
       if (plan.backing_is_forced) {
         throw DomainError("/dev/shm is not a tmpfs; mount one there, or use the backing memfd");
@@ -135,22 +144,16 @@ Fd Region::create_file(const Plan& plan) {
   return file;
 }
 
-Region::Region(Fd file) : file_(std::move(file)) {
-  const Geometry geometry(read_identity(fd()).capacity);
-  const ForkGate gate;
-  try {
-    mapping_ = std::make_unique<interprocess::mapped_region>(
-        MappableFile{fd()}, interprocess::read_write, 0, geometry.file_size);
-  } catch (const interprocess::interprocess_exception& error) {
-    throw_system_error(cat("cannot map its ", format_bytes(geometry.file_size),
-                           " (raise ulimit -v, or create it with a lower TENSORLEASE_CAPACITY)"),
-                       error.get_native_error());
-  }
-  madvise(mapping_->get_address(), geometry.file_size, MADV_DONTDUMP);
+// No fork may come between making the mapping and keeping it from children.
+Region::Region(Fd file) : Region(std::move(file), ForkGate()) {}
+
+Region::Region(Fd file, const ForkGate& /*gate*/)
+    : file_(std::move(file)), mapping_(fd(), Geometry(read_identity(fd()).capacity).file_size) {
   set_inherited(false);
   file_.let_children_inherit();
 
-  header = static_cast<Header*>(mapping_->get_address());
+  header = reinterpret_cast<Header*>(mapping_.data());
+  const Geometry geometry(capacity());
   auto* committed = header->committed_table_bytes.data();
   const auto table = [&]<typename Record>(Table<Record>& view, std::uint64_t offset,
                                           TableState& state, std::uint32_t limit) {
@@ -166,21 +169,25 @@ Region::Region(Fd file) : file_(std::move(file)) {
   heap = base() + geometry.heap;
 }
 
-Region::~Region() = default;
-
 void Region::set_inherited(bool inherited) const noexcept {
-  madvise(mapping_->get_address(), mapping_->get_size(), inherited ? MADV_DOFORK : MADV_DONTFORK);
+  madvise(mapping_.data(), mapping_.size(), inherited ? MADV_DOFORK : MADV_DONTFORK);
 }
 
 void Region::forbid_heap() const noexcept {
   // Splitting the mapping fails if the process is at its limit of them.
-  if (mprotect(heap, capacity(), PROT_NONE) != 0) mprotect(base(), mapping_->get_size(), PROT_NONE);
+  if (mprotect(heap, capacity(), PROT_NONE) != 0) mprotect(base(), mapping_.size(), PROT_NONE);
 }
 
 std::uint64_t Region::committed_bytes() const {
   struct stat file {};
   if (fstat(fd(), &file) != 0) throw_system_error("cannot measure the domain's file", errno);
-  return static_cast<std::uint64_t>(file.st_blocks) * 512;
+  const std::uint64_t bytes = static_cast<std::uint64_t>(file.st_blocks) * 512;
+  return bytes < mapping_.size() || are_holes_free() ? bytes : recorded_bytes();
+}
+
+std::uint64_t Region::recorded_bytes() const noexcept {
+  const auto has_pages = [](const Chunk& chunk) { return chunk.state.load() != Chunk::empty; };
+  return registry_bytes() + chunk_size * std::ranges::count_if(chunks, has_pages);
 }
 
 std::uint64_t Region::registry_bytes() const noexcept {
@@ -191,7 +198,9 @@ std::uint64_t Region::registry_bytes() const noexcept {
 
 std::optional<std::uint64_t> Region::room_in_backing() const noexcept {
   struct statvfs system {};
-  if (fstatvfs(fd(), &system) != 0 || system.f_blocks == 0) return std::nullopt;
+  if (backing() == Backing::memfd || fstatvfs(fd(), &system) != 0 || system.f_blocks == 0) {
+    return std::nullopt;
+  }
   return system.f_bavail * system.f_frsize;
 }
 
@@ -214,10 +223,21 @@ bool Region::populate(std::byte* start, std::uint64_t size) noexcept {
   return true;
 }
 
-void Region::punch(std::byte* start, std::uint64_t size) const {
-  const int error =
+bool Region::punch(std::byte* start, std::uint64_t size) const {
+  int error =
       allocate_pages(fd(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, offset_of(start), size);
-  if (error != 0) throw_system_error(cat("cannot give back ", format_bytes(size)), error);
+  if (is_unsupported(error)) error = madvise(start, size, MADV_REMOVE) == 0 ? 0 : errno;
+  if (error == 0) return true;
+  if (!is_unsupported(error)) {
+    throw_system_error(cat("cannot give back ", format_bytes(size)), error);
+  }
+  can_punch_.store(false);
+  return false;
+}
+
+std::byte* Region::find_data(const std::byte* start) const noexcept {
+  const off_t data = lseek(fd(), static_cast<off_t>(offset_of(start)), SEEK_DATA);
+  return data < 0 ? nullptr : base() + data;
 }
 
 void Region::grow(void* records, std::atomic<std::uint64_t>& committed, std::uint64_t bytes) const {

@@ -4,21 +4,21 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <memory>
+#include <optional>
 #include <span>
 
 #include "fork_gate.hpp"
 #include "layout.hpp"
 #include "machine.hpp"
+#include "mapping.hpp"
 #include "tensorlease/error.hpp"
-
-namespace boost::interprocess {
-class mapped_region;
-}
 
 namespace tensorlease::detail {
 
 std::uint64_t page_size() noexcept;
+
+/// Tables start on, and grow by, the largest page size in use on Linux.
+inline constexpr std::uint64_t table_step = std::uint64_t{64} << 10;
 
 /// Where each part of the file starts. It follows from the capacity alone.
 struct Geometry {
@@ -58,7 +58,6 @@ class Region {
 
   /// Maps a domain's file. Throws `DomainError` if it is not one of this layout version.
   explicit Region(Fd file);
-  ~Region();
   Region(const Region&) = delete;
   Region& operator=(const Region&) = delete;
 
@@ -77,6 +76,8 @@ class Region {
   /// What the whole file takes from the machine.
   [[nodiscard]] std::uint64_t committed_bytes() const;
   [[nodiscard]] std::uint64_t registry_bytes() const noexcept;
+  /// What the registry and the chunks that are not empty take, by the domain's own records.
+  [[nodiscard]] std::uint64_t recorded_bytes() const noexcept;
   /// What the file system has left, if it has a limit.
   [[nodiscard]] std::optional<std::uint64_t> room_in_backing() const noexcept;
 
@@ -85,7 +86,14 @@ class Region {
   void commit(std::byte* start, std::uint64_t size) const;
   /// Maps a committed range's pages into this process ahead of use. False if some are missing.
   static bool populate(std::byte* start, std::uint64_t size) noexcept;
-  void punch(std::byte* start, std::uint64_t size) const;
+  /// Gives a range's pages back to the machine. False if this system has no way to, as gVisor has
+  /// none.
+  [[nodiscard]] bool punch(std::byte* start, std::uint64_t size) const;
+  /// False once `punch` has been.
+  [[nodiscard]] bool can_punch() const noexcept { return can_punch_.load(); }
+  /// The first byte from `start` on that has been touched and not punched. Null if there is none,
+  /// or if this system cannot tell.
+  [[nodiscard]] std::byte* find_data(const std::byte* start) const noexcept;
 
   /// Says whether a child of this process gets the mapping. Only one made by `fork` may, since
   /// the others are given no holds.
@@ -93,7 +101,8 @@ class Region {
   /// Makes any access to the heap from this process a segmentation fault.
   void forbid_heap() const noexcept;
 
-  /// Commits room for `count` records beyond the used ones, as far as the table's limit.
+  /// Commits room for `count` records beyond the used ones, as far as the table's limit. They
+  /// must fit in one `table_step`.
   template <typename Record>
   void reserve(const Table<Record>& table, std::uint32_t count) const {
     const std::uint64_t bytes = sizeof(Record) * std::min(table.used() + count, table.limit);
@@ -114,10 +123,12 @@ class Region {
   mutable std::atomic<std::int32_t> own_lock{-1};
 
  private:
+  Region(Fd file, const ForkGate& gate);
   void grow(void* records, std::atomic<std::uint64_t>& committed, std::uint64_t bytes) const;
 
   Fd file_;
-  std::unique_ptr<boost::interprocess::mapped_region> mapping_;
+  SparseMapping mapping_;
+  mutable std::atomic<bool> can_punch_{true};
 };
 
 /// On whose behalf shared state is changed, and how long to wait for a member that is stopped.

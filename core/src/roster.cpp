@@ -105,7 +105,10 @@ bool Life::claim_free_id() {
     struct flock lock = byte_lock(id);
     if (fcntl(description_.get(), F_OFD_SETLK, &lock) != 0) {
       if (errno == EAGAIN || errno == EACCES) continue;
-      throw_system_error("cannot lock its file", errno);
+      throw_system_error(
+          "cannot take the open-file-description lock that shows a member is alive (use Linux 3.15 "
+          "or later or a gVisor of July 2024 or later, and let a seccomp filter pass F_OFD_SETLK)",
+          errno);
     }
     critical_window();
     if (const std::uint64_t last = record.epoch.load();
@@ -138,7 +141,13 @@ void Life::settle() {
     throw_system_error("cannot keep its lock from children", errno);
   }
   description_ = Fd();
-  if (probe(region_, word_.id()) != Probe::locked) {
+  const Probe seen = probe(region_, word_.id());
+  if (seen == Probe::failed) {
+    throw_system_error(
+        "cannot look for the locks that show who is alive (let a seccomp filter pass F_OFD_GETLK)",
+        errno);
+  }
+  if (seen == Probe::unlocked) {
     throw DomainError(
         "a mapping does not keep a lock on its file here, so live members would seem dead");
   }

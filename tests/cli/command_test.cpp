@@ -4,15 +4,20 @@
 #include <gmock/gmock.h>
 #include <nlohmann/json.hpp>
 #include <sched.h>
+#include <sys/mman.h>
+#include <sys/mount.h>
 #include <sys/resource.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <csignal>
 #include <fstream>
+#include <map>
 
 #include "address.hpp"
 #include "examples/program.hpp"
 #include "support/in_domain.hpp"
+#include "support/sandbox.hpp"
 #include "survey.hpp"
 
 namespace tensorlease::test {
@@ -232,6 +237,69 @@ TEST(Doctor, FailsWithTheCauseAndItsRemedy) {
   }).join();
 }
 
+// Each check's status and what it found, with its remedy.
+std::map<std::string, std::string> doctor_findings(int status) {
+  std::map<std::string, std::string> findings;
+  const Json report = Command({"doctor", "--json"}).json(status);
+  for (const Json& check : report.at("checks")) findings[check.at("check")] = check.dump();
+  return findings;
+}
+
+TEST(Doctor, TriesWhatTheRuntimeReliesOn) {
+  const auto findings = doctor_findings(0);
+  for (const char* check : {"locks", "hole punching", "trial", "fork"}) {
+    EXPECT_THAT(findings.at(check), HasSubstr("\"ok\""));
+  }
+}
+
+TEST(Doctor, FindsThatHolesCannotBePunchedOrOnlySeemToBe) {
+  Child::fork([](Parent&) {
+    refuse_hole_punching();
+    EXPECT_TRUE(mentions(doctor_findings(0).at("hole punching"),
+                         {"warning", "stays committed", "TENSORLEASE_CAPACITY"}));
+    intercept({SYS_fallocate, 1, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE}, 0);
+    EXPECT_TRUE(mentions(doctor_findings(1).at("hole punching"), {"failure", "outlasted"}));
+  }).join();
+}
+
+TEST(Doctor, FindsLocksThatAreMissingInvisibleOrEverlasting) {
+  const auto expect_failure = [](int command, int error, const std::string& cause) {
+    Child::fork([&](Parent&) {
+      intercept({SYS_fcntl, 1, static_cast<std::uint32_t>(command)}, error);
+      EXPECT_TRUE(mentions(doctor_findings(1).at("locks"), {"failure", cause}));
+    }).join();
+  };
+  expect_failure(F_OFD_SETLK, EINVAL, "gVisor");
+  expect_failure(F_OFD_SETLK, 0, "would seem dead");
+  expect_failure(F_OFD_GETLK, 0, "still seen");
+}
+
+TEST(Doctor, FindsThatAForkedChildIsNoMember) {
+  Child::fork([](Parent&) {
+    // The child is then left without the domain's mapping.
+    intercept({SYS_madvise, 2, MADV_DOFORK}, EINVAL);
+    set_environment("ASAN_OPTIONS", "handle_segv=0");
+    set_environment("TSAN_OPTIONS", "handle_segv=0");
+    set_limit(RLIMIT_CORE, 0);
+    EXPECT_TRUE(mentions(doctor_findings(1).at("fork"), {"failure", "not a member", "spawn"}));
+  }).join();
+}
+
+TEST(Doctor, SaysThatAnUnfitDevShmIsNotUsed) {
+  const Isolation roomy{.dev_shm = 1024 * gib};
+  SKIP_IF_REFUSED(roomy);
+  const auto body = [](Parent&) {
+    EXPECT_THAT(doctor_findings(0).at("backing"), HasSubstr("shm, "));
+    checked(mount("ramfs", "/dev/shm", "ramfs", 0, nullptr), "mount");
+    const auto findings = doctor_findings(0);
+    EXPECT_THAT(findings.at("/dev/shm"), HasSubstr("tmpfs"));
+    EXPECT_THAT(findings.at("backing"), HasSubstr("memfd, "));
+    set_environment("TENSORLEASE_BACKING", "shm");
+    EXPECT_THAT(doctor_findings(1).at("/dev/shm"), HasSubstr("failure"));
+  };
+  Child::exec(body, {}, roomy).join();
+}
+
 // AddressSanitizer's own allocator can stay locked in the fork of a process with busy threads.
 constexpr const char* threads = address_sanitized ? "--threads=1" : "--threads=2";
 
@@ -256,6 +324,15 @@ Queue busy_queue_of(const Domain& domain) {
 }
 
 // Recovery is timed by long storms on a quiet machine, so these allow for a busy one.
+TEST(SlowStress, PassesWhereHolesCannotBePunchedAndSaysSo) {
+  Child::fork([](Parent&) {
+    refuse_hole_punching();
+    const Command storm({"stress", threads, "--json", "--seconds", "1", "--max-recovery", "10"});
+    EXPECT_EQ(storm.json().at("errors"), 0);
+    EXPECT_THAT(storm.errors(), HasSubstr("cannot punch holes"));
+  }).join();
+}
+
 TEST(SlowStress, ASeededStormFindsNothing) {
   const Json report = Command({"stress", threads, "--json", "--seed", "1", "--kills", "1000",
                                "--seconds", "12", "--max-recovery", "10"})

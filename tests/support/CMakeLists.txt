@@ -1,11 +1,17 @@
 # SPDX-License-Identifier: Apache-2.0
 # The harness links neither form of the library, so that it serves tests of both.
 add_library(tensorlease_test_support STATIC
-  checks.cpp child.cpp launch.cpp main.cpp peer.cpp system.cpp)
+  checks.cpp child.cpp launch.cpp main.cpp peer.cpp sandbox.cpp system.cpp)
 target_include_directories(tensorlease_test_support PUBLIC ${PROJECT_SOURCE_DIR}/tests)
 target_link_libraries(tensorlease_test_support PUBLIC GTest::gmock GTest::gtest Threads::Threads)
 # In an object of its own, so that a program can bring another `main`.
 set_source_files_properties(main.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+
+add_library(gvisor_answers MODULE gvisor_answers.cpp)
+target_compile_options(gvisor_answers PRIVATE -fno-sanitize=all)
+target_compile_definitions(tensorlease_test_support PRIVATE
+  "GVISOR_ANSWERS=\"$<TARGET_FILE:gvisor_answers>\"")
+add_dependencies(tensorlease_test_support gvisor_answers)
 
 add_executable(support_test child_test.cpp)
 target_link_libraries(support_test PRIVATE tensorlease_test_support)

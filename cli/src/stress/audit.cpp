@@ -14,6 +14,20 @@ namespace tensorlease::cli {
 
 using detail::cat;
 
+namespace {
+
+// Adds up the lines of a file in /proc that say `<label> 123 kB`.
+std::uint64_t sum_bytes(const std::string& path, std::string_view label) {
+  std::uint64_t bytes = 0;
+  std::ifstream file(path);
+  for (std::string word; file >> word;) {
+    if (std::uint64_t kib = 0; word == label && file >> kib) bytes += kib << 10;
+  }
+  return bytes;
+}
+
+}  // namespace
+
 Inspector::Inspector(const Domain& domain)
     : state_(detail::DomainState::open(detail::Address(domain.name()), {},
                                        detail::DomainState::IfAbsent::return_null)) {}
@@ -36,6 +50,16 @@ std::uint64_t Inspector::live_members() const {
 }
 
 std::uint64_t Inspector::leaked_bytes() const {
+  // A trim gives back the pages of chunks that are recorded as empty, which would hide that fault.
+  for (const std::byte* at = region().heap; (at = region().find_data(at)) != nullptr;) {
+    const std::size_t index = (at - region().heap) / detail::chunk_size;
+    const std::byte* start = region().heap + index * detail::chunk_size;
+    at = start + detail::chunk_size;
+    if (region().chunks[index].state.load() != detail::Chunk::empty) continue;
+    // The sweep may have punched it just now.
+    const std::byte* again = region().find_data(start);
+    if (again != nullptr && again < at) unrecorded_bytes_ += detail::chunk_size;
+  }
   state_->member().trim();
   std::uint64_t largest = 0;
   {
@@ -50,6 +74,7 @@ std::uint64_t Inspector::leaked_bytes() const {
   for (off_t data = 0; (data = lseek(region().fd(), at, SEEK_DATA)) >= 0; backed += at - data) {
     at = lseek(region().fd(), data, SEEK_HOLE);
   }
+  backed = region().can_punch() ? backed + unrecorded_bytes_ : 0;
   return std::max({state_->stats().held.bytes, region().capacity() - largest, backed});
 }
 
@@ -63,10 +88,9 @@ void Resources::add_process(pid_t pid) {
   }
   std::ifstream maps(folder + "maps");
   for (std::string line; std::getline(maps, line);) ++mappings;
-  std::ifstream status(folder + "status");
-  for (std::string word; status >> word;) {
-    if (std::uint64_t kib = 0; word == "RssAnon:" && status >> kib) resident_bytes += kib << 10;
-  }
+  // gVisor has only the slower of these two.
+  const std::uint64_t quick = sum_bytes(folder + "status", "RssAnon:");
+  resident_bytes += quick != 0 ? quick : sum_bytes(folder + "smaps", "Anonymous:");
 }
 
 Figures Resources::figures() const {

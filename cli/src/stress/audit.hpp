@@ -29,11 +29,13 @@ class Inspector {
   /// The members whose locks are held.
   [[nodiscard]] std::uint64_t live_members() const;
   /// Trims, and returns the most of: what is held, what keeps the heap from being one free extent,
-  /// and what of the heap still takes memory. An open queue or scope counts.
+  /// and what of the heap still takes memory, if the system can take any back. An open queue or
+  /// scope counts.
   [[nodiscard]] std::uint64_t leaked_bytes() const;
 
  private:
   std::shared_ptr<detail::DomainState> state_;
+  mutable std::uint64_t unrecorded_bytes_ = 0;  // found before a trim, and so only once
 };
 
 struct Resources {

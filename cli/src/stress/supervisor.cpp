@@ -52,6 +52,9 @@ class Supervisor {
       for (std::string& growth : find_growth(allowed, end)) report.failures.push_back(growth);
     }
     if (on_terminal_) std::cerr << "\r\x1b[K";
+    if (!inspector_.region().can_punch()) {
+      std::cerr << "This system cannot punch holes, so free pages do not count as leaked.\n";
+    }
     return report;
   }
 

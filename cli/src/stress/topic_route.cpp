@@ -70,7 +70,7 @@ class TopicRoute final : public Route {
   }
 
   std::optional<Message> take(Timeout wait) {
-    std::optional<Message> message = subscription_->receive(wait);
+    std::optional<Message> message = subscription_.value().receive(wait);
     if (!message) return std::nullopt;
     ++storm_.board->topic_deliveries;
     const std::optional<std::uint64_t> label = id_of(*message);
@@ -79,7 +79,7 @@ class TopicRoute final : public Route {
     if (!label ||
         !(is_witness_ ? ledger.note_received(id, index_) : ledger.note_read(id, index_))) {
       ++storm_.board->corrupt;
-    } else if (!sequence_->add(*label >> sender_shift, id)) {
+    } else if (!sequence_.value().add(*label >> sender_shift, id)) {
       storm_.blame(storm_.board->disordered, cat("message ", id, " came out of turn on ", name()));
     }
     return message;
