@@ -6,10 +6,13 @@ import types
 from typing import Any
 
 from tensorlease import _native, _pickling
+from tensorlease._native import _call
 from tensorlease.multiprocessing._selectable import Selectable
 
 # A queue takes 256 bytes for each place in it, so a larger `maxsize` is taken to mean no bound.
 _LARGEST_BOUND = 1 << 20
+# The native halves of `put` and `get`. Calling them directly saves a Python call for each message.
+_put, _get = _native.Queue._put, _native.Queue._get
 
 
 def open_channel(capacity: float) -> _native.Queue:
@@ -57,10 +60,10 @@ class SimpleQueue(_Base):
         return self._channel
 
     def put(self, obj: object) -> None:
-        self._open().put(obj)
+        _call[_put, self._open(), obj, True, None]
 
     def get(self) -> Any:
-        return self._open().get()
+        return _call[_get, self._open(), True, None]
 
     def close(self) -> None:
         super().close()
@@ -82,10 +85,10 @@ class Queue(_Base):
         self._channel = open_channel(capacity)
 
     def put(self, obj: object, block: bool = True, timeout: float | None = None) -> None:
-        self._open().put(obj, block, timeout)
+        _call[_put, self._open(), obj, block, timeout]
 
     def get(self, block: bool = True, timeout: float | None = None) -> Any:
-        return self._open().get(block, timeout)
+        return _call[_get, self._open(), block, timeout]
 
     def put_nowait(self, obj: object) -> None:
         self.put(obj, False)
