@@ -80,7 +80,7 @@ def main():
         blows, work, faults = _play(name, (options.signals + number) // len(names), options)
         _check_leaks(domain, faults, options.patience)
         counts = blows, work, faults.count()
-        print(f"{name}: {_describe(*counts)}")
+        print(f"{name}: {_describe(*counts)}", flush=True)
         for text in faults.read()[:_FAULTS_SHOWN]:
             print(f"  {text}")
         for total, count in zip(totals, counts, strict=True):

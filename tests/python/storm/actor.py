@@ -2,6 +2,7 @@
 """One place in a scene, and what the process that fills it does about signals."""
 
 import ctypes
+import faulthandler
 import os
 import random
 import signal
@@ -13,6 +14,7 @@ import warnings
 from storm.ledger import shared_words
 
 EXIT_SIGNAL = signal.SIGUSR2
+STACK_SIGNAL = signal.SIGQUIT
 RAISING_SIGNALS = signal.SIGUSR1, signal.SIGINT
 WORKERS = 2
 _SET_PARENT_DEATH_SIGNAL = 1
@@ -90,6 +92,7 @@ class Actor:
     def live(self, faults, seed):
         """Runs in the actor's process, whose interpreter exits when this returns."""
         end_with_parent()
+        faulthandler.register(STACK_SIGNAL)
         self.faults, self.random = faults, random.Random(seed)
         warnings.filterwarnings("ignore", "DataLoader worker|This DataLoader will create")
         sys.unraisablehook = self._report_unraisable

@@ -7,8 +7,9 @@ import os
 import signal
 import sys
 import time
+from pathlib import Path
 
-from storm.actor import EXIT_SIGNAL, RAISING_SIGNALS
+from storm.actor import EXIT_SIGNAL, RAISING_SIGNALS, STACK_SIGNAL
 
 # How often each blow is struck, where the actor allows it.
 _BLOWS = {"interrupt": 60, "stop": 16, "suspend": 2, "kill": 10, "kill worker": 15, "exit": 30}
@@ -51,10 +52,21 @@ class Supervisor:
                 self._reap(actor, 0)
         except WedgedError as error:
             self._faults.add("wedged", str(error))
+            self._show_stacks()
         finally:
             for actor in self._actors:
                 if actor.pid is not None and os.getpid() == supervisor:
                     self._bury(actor)
+
+    def _show_stacks(self):
+        for status in Path("/proc").glob("[0-9]*/status"):
+            for actor in self._actors:
+                if _signal_in_group(actor, pid := int(status.parent.name), 0):
+                    with contextlib.suppress(OSError):
+                        state = status.read_text().partition("State:")[2].split()[0]
+                        print(f"process {pid} of {actor.name}, in state {state}:", file=sys.stderr)
+                    _signal_in_group(actor, pid, STACK_SIGNAL)
+                    time.sleep(0.2)
 
     def _start(self, actor):
         actor.on_daemon_thread = actor.mortal and self._random.random() < _DAEMON_SHARE
@@ -141,6 +153,10 @@ class Supervisor:
         while not condition():
             if time.monotonic() > deadline:
                 raise WedgedError(f"{complaint} within {self._patience:g} s")
+            # A child can stay stopped if its fork spanned its group's SIGSTOP and SIGCONT.
+            for actor in self._actors:
+                if actor.pid is not None:
+                    os.killpg(actor.pid, signal.SIGCONT)
             time.sleep(0.002)
 
 
