@@ -5,7 +5,7 @@ if(TENSORLEASE_CUDA)
   find_path(TENSORLEASE_CUDA_INCLUDE_DIR cudaTypedefs.h PATH_SUFFIXES include
     HINTS ${CUDAToolkit_ROOT} ENV CUDAToolkit_ROOT ENV CUDA_HOME ENV CUDA_PATH
     PATHS /usr/local/cuda /opt/cuda)
-  if(TENSORLEASE_CUDA_INCLUDE_DIR)
+  if(EXISTS ${TENSORLEASE_CUDA_INCLUDE_DIR}/cuda.h)
     file(STRINGS ${TENSORLEASE_CUDA_INCLUDE_DIR}/cuda.h version REGEX "define CUDA_VERSION ")
     string(REGEX MATCH "[0-9]+" version "${version}")
     if(version GREATER_EQUAL 12050)
@@ -13,7 +13,7 @@ if(TENSORLEASE_CUDA)
     endif()
   endif()
 endif()
-set(TENSORLEASE_HAS_CUDA ${TENSORLEASE_HAS_CUDA} PARENT_SCOPE)
+set(TENSORLEASE_HAS_CUDA ${TENSORLEASE_HAS_CUDA} CACHE INTERNAL "")
 
 add_library(tensorlease_cuda OBJECT src/dlpack.cpp)
 target_include_directories(tensorlease_cuda PUBLIC include)

@@ -94,21 +94,42 @@ install_python() {
   for group in "${wanted[@]}"; do cp "$root/pyproject.toml" "$venv/.has-$group"; done
 }
 
-has_python() { grep -qsxF "TENSORLEASE_BUILD_PYTHON:BOOL=ON" "$1/CMakeCache.txt"; }
+# is_on PRESET VARIABLE: whether that variable is ON in the preset's build.
+is_on() { grep -qsxE "$2:[A-Z]+=ON" "$root/build/$1/CMakeCache.txt"; }
+
+# reconfigure PRESET OPTION...: sets options, which the preset's build then keeps.
+reconfigure() {
+  (cd "$root" && cmake --preset "$@") >&2 || die "could not configure the $1 preset"
+}
+
+# need_cuda PRESET: makes sure that the preset's build has the CUDA code and its tests. Without a
+# recent CUDA Toolkit, the headers come from NVIDIA's Python package.
+need_cuda() {
+  build_preset "$1" tensorlease_proto
+  is_on "$1" TENSORLEASE_HAS_CUDA && return
+  need_python cuda-headers
+  local header
+  header=$(find "$venv/" -path '*/nvidia/*/include/cudaTypedefs.h' -print -quit)
+  reconfigure "$1" -DTENSORLEASE_CUDA=ON "-DTENSORLEASE_CUDA_INCLUDE_DIR=${header%/*}"
+  is_on "$1" TENSORLEASE_HAS_CUDA || die "the $1 preset has no CUDA headers, and so no CUDA tests"
+}
+
+# build_python_in PRESET TARGET...: adds the Python package to the preset's build.
+build_python_in() {
+  need_packages "${release_packages[@]}"
+  need_python build
+  build_preset "$1" tensorlease_proto
+  is_on "$1" TENSORLEASE_BUILD_PYTHON ||
+    reconfigure "$1" -DTENSORLEASE_BUILD_PYTHON=ON "-DPython_EXECUTABLE=$venv/bin/python"
+  build_preset "$@"
+  # Without cached bytecode, each import of torch takes several times as long.
+  unset PYTHONDONTWRITEBYTECODE
+}
 
 # build_python TARGET...: adds the Python package to the release build, and puts it on PYTHONPATH.
 build_python() {
-  need_packages "${release_packages[@]}"
-  need_python build
-  build_preset release tensorlease_proto
-  if ! has_python "$root/build/release"; then
-    (cd "$root" && cmake --preset release -DTENSORLEASE_BUILD_PYTHON=ON \
-      "-DPython_EXECUTABLE=$venv/bin/python") >&2 || die "could not configure the Python package"
-  fi
-  build_preset release "$@"
+  build_python_in release "$@"
   export PYTHONPATH=$root/build/release/python${PYTHONPATH:+:$PYTHONPATH}
-  # Without cached bytecode, each import of torch takes several times as long.
-  unset PYTHONDONTWRITEBYTECODE
 }
 
 # build_preset PRESET [TARGET...]: builds in build/PRESET, everything by default. Scripts that run
@@ -118,8 +139,8 @@ build_preset() {
   shift
   (($# == 0)) || targets=(--target "$@")
   if command -v ccache >/dev/null; then configure=(-DCMAKE_CXX_COMPILER_LAUNCHER=ccache); fi
-  # A build with the Python package in it cannot go on once .venv has been removed.
-  if [[ ! -d $venv ]] && has_python "$folder"; then configure+=(--fresh); fi
+  # A build that uses .venv's Python or headers cannot go on once that has been removed.
+  if [[ ! -d $venv ]] && grep -qsF "=$venv/" "$folder/CMakeCache.txt"; then configure+=(--fresh); fi
 
   mkdir -p "$folder" || die "cannot create $folder"
   (

@@ -6,9 +6,8 @@ if(NOT TARGET GTest::gmock)
 endif()
 include(GoogleTest)
 
-# The library does the work. Optimising the assertions, or checking their arithmetic, would only
-# slow the build.
-add_compile_options(-O0 -fno-sanitize=undefined)
+# The library does the work. Optimising the assertions would only slow the build.
+add_compile_options(-O0)
 set(CMAKE_UNITY_BUILD ON)
 set(CMAKE_UNITY_BUILD_BATCH_SIZE 12)
 
@@ -55,8 +54,5 @@ foreach(folder IN ITEMS core ipc internal cuda proof cli examples install)
 endforeach()
 if(TENSORLEASE_HAS_CUDA)
   add_subdirectory(cuda_sim)
-  # The probe has none of the library in it.
-  if(NOT CMAKE_CXX_FLAGS MATCHES "-fsanitize")
-    add_subdirectory(gpu_probe)
-  endif()
+  add_subdirectory(gpu_probe)
 endif()

@@ -113,7 +113,6 @@ TEST_F(FlatCost, ASteadyStreamTakesNoPageFaultsAndNoMoreMemory) {
 }
 
 TEST_F(SlowLimits, ADomainHas1024Members) {
-  if (sanitized) GTEST_SKIP() << "so many sanitized processes take too long";
   constexpr std::size_t others = 1023;
   const Queue queue = domain.queue("q", {.capacity = Queue::unbounded});
   const Tensor common = filled(domain, 64, 7);
@@ -149,8 +148,7 @@ TEST_F(SlowLimits, AMemberBeyond4096GetsAnError) {
 }
 
 TEST_F(SlowLimits, ADomainHasTwoMillionLiveStorages) {
-  // A sanitizer takes minutes over so many, and finds no more than in a few.
-  constexpr std::size_t count = sanitized ? 50'000 : 2'000'000;
+  constexpr std::size_t count = 2'000'000;
   const std::size_t descriptors = descriptor_count();
   std::vector<Storage> live(count);
   for (std::size_t n = 0; n < count; ++n) {
@@ -167,7 +165,6 @@ TEST_F(SlowLimits, ADomainHasTwoMillionLiveStorages) {
 }
 
 TEST_F(SlowLimits, ATensorOver4GiBCrossesProcesses) {
-  if (sanitized && !address_sanitized) GTEST_SKIP() << "it is slow, and has no threads to check";
   static constexpr std::int64_t size = 4 * gib + mib;
   const Domain large =
       Domain::open(unique_name(), {.backing = Backing::memfd, .capacity = 5 * gib});

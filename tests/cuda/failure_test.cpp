@@ -251,7 +251,6 @@ void fail_one_call(Parent& parent) {
 }
 
 TEST_F(SlowSimulatedErrors, AFailureOfAnyDriverCallIsSurvivedAndLeaksNothing) {
-  if (sanitized && !address_sanitized) GTEST_SKIP() << "it takes a minute under ThreadSanitizer";
   const Message message{{"pool", pooled(1)},
                         {"block", shared(allocate<Memory>(2 * mib), 2)},
                         {"chunk", shared(allocate<Segment>(1), 3)}};

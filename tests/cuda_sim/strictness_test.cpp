@@ -467,8 +467,9 @@ TEST(SimulatedRegistration, NoticesReplacedPages) {
   expect_death("replaced while registered", [&] { upload_after(punch); });
   expect_death("replaced while registered", [&] {
     upload_after([](const SharedPages& pages) {
-      ::mmap(pages.data, mib, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, pages.file.get(),
-             mib);
+      ASSERT_EQ(::mmap(pages.data, mib, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED,
+                       pages.file.get(), mib),
+                pages.data);
     });
   });
   Child::fork([&](Parent&) {

@@ -92,7 +92,7 @@ bool Actor::send(std::size_t payload) {
   Ledger::Delivery& delivery = ledger_->deliveries.at(id);
   try {
     delivery.promised =
-        queue_->send(message_of_held(std::string(payload, static_cast<char>(id))), no_wait);
+        queue_.value().send(message_of_held(std::string(payload, static_cast<char>(id))), no_wait);
   } catch (const ClosedError&) {
     delivery.promised = false;
   }
@@ -107,7 +107,7 @@ void Actor::arrived(std::size_t delivery) {
 bool Actor::receive() {
   const bool had_ended = ledger_->stream_ended;
   ++ledger_->takers;
-  const std::optional<Message> message = queue_->receive(no_wait);
+  const std::optional<Message> message = queue_.value().receive(no_wait);
   const std::size_t id = message ? hold(*message) : 0;
   --ledger_->takers;
   if (!message) return false;
@@ -133,7 +133,7 @@ void Actor::receive_all() {
 }
 
 void Actor::look_for_end() {
-  if (queue_->ended()) ledger_->stream_ended = true;
+  if (queue_.value().ended()) ledger_->stream_ended = true;
 }
 
 void Actor::issue_in(const Storage& scope, bool promised) {
@@ -251,7 +251,7 @@ void Actor::check_deliveries() {
   }
   require(lost <= ledger_->takers, lost, " deliveries are lost; ", ledger_->takers, " takers died");
 
-  if (queue_->ended()) return;
+  if (queue_.value().ended()) return;
   const std::vector<Marked> kept = std::exchange(held_, {});
   for (int round = 0; round < 8; ++round) require(send() && receive(), "the queue is wedged");
   held_ = kept;

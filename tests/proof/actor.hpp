@@ -49,8 +49,8 @@ class Actor {
         const std::optional<TopicOptions>& topic = {});
 
   [[nodiscard]] detail::Member& member() const noexcept { return domain_->member(); }
-  [[nodiscard]] detail::QueueState& queue() noexcept { return *queue_; }
-  [[nodiscard]] const Topic& topic() const noexcept { return *topic_; }
+  [[nodiscard]] detail::QueueState& queue() { return queue_.value(); }
+  [[nodiscard]] const Topic& topic() const { return topic_.value(); }
   [[nodiscard]] bool has_log() const noexcept { return topic_ || !ledger_->history.is_empty(); }
 
   /// Holds `count` more tensors.

@@ -18,7 +18,7 @@ bool Actor::post(std::size_t payload) {
   bool sent = false;
   bool closed = false;
   try {
-    sent = topic_->try_send(message_of_held(std::string(payload, static_cast<char>(id))));
+    sent = topic_.value().try_send(message_of_held(std::string(payload, static_cast<char>(id))));
   } catch (const ClosedError&) {
     closed = true;
   } catch (const TimeoutError&) {
@@ -33,14 +33,14 @@ bool Actor::post(std::size_t payload) {
 
 void Actor::subscribe() {
   reader_ = {.began = ledger_->history.now()};
-  subscription_ = topic_->subscribe();
+  subscription_ = topic_.value().subscribe();
   reader_.returned = ledger_->history.now();
 }
 
 bool Actor::read() {
   History& history = ledger_->history;
   const History::Moment began = history.now();
-  const std::optional<Message> message = subscription_->try_receive();
+  const std::optional<Message> message = subscription_.value().try_receive();
   require(!message || !subscription_ended_, "a message arrived after the end of the stream");
   const History::Found found = message ? hold(*message) : History::Found();
   keeps_latest_ ? history.check_latest(reader_, found, began)
@@ -51,7 +51,7 @@ bool Actor::read() {
 void Actor::read_to_the_end() {
   while (read()) {
   }
-  subscription_ended_ = subscription_->ended();
+  subscription_ended_ = subscription_.value().ended();
 }
 
 void Actor::publish(std::size_t payload) {
@@ -60,7 +60,7 @@ void Actor::publish(std::size_t payload) {
   const std::size_t id = history.begin_write();
   try {
     const Message message = message_of_held(std::string(payload, static_cast<char>(id)));
-    history.note_version(id, catalog_->publish(entry_name, message), began);
+    history.note_version(id, catalog_.value().publish(entry_name, message), began);
   } catch (const TimeoutError&) {
     history.end_write(id, false);
     throw;
@@ -71,7 +71,7 @@ void Actor::publish(std::size_t payload) {
 void Actor::get() {
   History& history = ledger_->history;
   const History::Moment began = history.now();
-  const std::optional<Catalog::Entry> entry = catalog_->get(entry_name);
+  const std::optional<Catalog::Entry> entry = catalog_.value().get(entry_name);
   const History::Found found = entry ? hold(entry->message) : History::Found();
   history.check_entry(found, began);
   if (entry) history.note_version(*found, entry->version, began);
@@ -81,7 +81,7 @@ void Actor::remove_entry() {
   History& history = ledger_->history;
   const std::size_t id = history.begin_write(true);
   try {
-    catalog_->remove(entry_name);
+    catalog_.value().remove(entry_name);
   } catch (const TimeoutError&) {
     history.end_write(id, false);
     throw;
@@ -116,9 +116,9 @@ void Actor::check_logs() {
 
 void Actor::end_logs() {
   leave();
-  if (topic_) remove_keeper(member(), KeeperKind::topic, topic_->name());
+  if (topic_) remove_keeper(member(), KeeperKind::topic, topic_.value().name());
   topic_.reset();
-  catalog_->remove(entry_name);
+  catalog_.value().remove(entry_name);
   catalog_.reset();
 }
 

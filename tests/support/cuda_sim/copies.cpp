@@ -63,7 +63,7 @@ View end_of_copy(CUdeviceptr address, std::size_t size, Access access, Side side
   if (range->kind >= Kind::registered) require_same_pages(*range);
   const auto view = view_of(address, size, access, copy_engine);
   expect(view.has_value());
-  return *view;
+  return view.value();
 }
 
 // As on a real driver, a pageable source is read before the call returns, a pageable target makes
@@ -116,7 +116,7 @@ void on_word(CUstream handle, CUdeviceptr address, Access access, Step step) {
   const auto stream = find_stream(handle);
   const auto view = view_of(address, sizeof(Word), access, stream->device);
   expect(address % sizeof(Word) == 0 && view && view->pieces.front().range->kind != Kind::managed);
-  enqueue(*stream, {&*view}, [step, piece = view->pieces.front()]() mutable {
+  enqueue(*stream, {&view.value()}, [step, piece = view.value().pieces.front()]() mutable {
     return step(std::atomic_ref(*reinterpret_cast<Word*>(piece.data)),
                 static_cast<Word>(piece.mask * each_byte));
   });
