@@ -26,6 +26,12 @@ struct ThreadWaits {
 
 constinit thread_local ThreadWaits this_thread;
 
+Timeout read_clock(clockid_t clock) noexcept {
+  timespec time{};
+  clock_gettime(clock, &time);
+  return Timeout(time.tv_sec * nanoseconds_per_second + time.tv_nsec);
+}
+
 // Every sleep of a caller's thread goes through here. `sleep(timespec)` is a system call.
 template <typename Sleep>
 void observed_sleep(Timeout longest, Sleep sleep) {
@@ -66,8 +72,10 @@ Timeout PeerDeadline::left() noexcept {
   // A suspension counts for a little, so that even a starved process gets to the end.
   constexpr Timeout token = std::chrono::milliseconds(5);
   const Clock::time_point now = Clock::now();
+  const Timeout cpu_time = read_clock(CLOCK_THREAD_CPUTIME_ID);
+  const Timeout worked = cpu_time - std::exchange(cpu_time_when_asked_, cpu_time);
   if (const Clock::time_point last = std::exchange(last_asked_, now); last != Clock::time_point{}) {
-    waited_ += now - last < suspension ? now - last : token;
+    waited_ += now - last - worked < suspension ? now - last : worked + token;
   }
   const Timeout for_call = std::max(CallDeadline::left(), shortest_lock_wait - waited_);
   return std::clamp(timeout_ - waited_, Timeout{0}, for_call);
@@ -93,9 +101,7 @@ void sleep_on_descriptor(int fd, short events, Timeout longest) {
 void (*critical_window_hook)() = nullptr;
 
 bool Pace::due() noexcept {
-  timespec time{};
-  clock_gettime(CLOCK_MONOTONIC_COARSE, &time);
-  const std::int64_t now = time.tv_sec * nanoseconds_per_second + time.tv_nsec;
+  const std::int64_t now = read_clock(CLOCK_MONOTONIC_COARSE).count();
   // Relaxed: the word guards no data.
   std::int64_t next = next_.load(std::memory_order_relaxed);
   return now >= next &&

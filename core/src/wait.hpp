@@ -17,7 +17,7 @@ inline constexpr Timeout shortest_lock_wait = std::chrono::milliseconds(250);
 
 /// How long to wait for another member before blaming it. It keeps to the thread's `CallDeadline`,
 /// and counts no time for which this process did not run: the other may have been suspended too.
-/// Ask it at least once per `WaitObserver::longest_sleep`, since it takes a long silence for that.
+/// Sleep no longer than `WaitObserver::longest_sleep` between two questions to it.
 class PeerDeadline {
  public:
   explicit PeerDeadline(Timeout timeout) noexcept : timeout_(std::max(timeout, Timeout{0})) {}
@@ -30,6 +30,7 @@ class PeerDeadline {
   Timeout timeout_;
   Timeout waited_{0};
   Clock::time_point last_asked_{};
+  Timeout cpu_time_when_asked_{0};
 };
 
 /// While one exists, this thread's `WaitObserver` gets no `after_sleep`. It is for code that waits

@@ -2,8 +2,6 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 
-#include <atomic>
-
 #include "bindings.hpp"
 #include "streams.hpp"
 
@@ -18,9 +16,7 @@ void put(const PyQueue& self, nb::handle object, Timeout patience) {
 }
 
 nb::object take(const PyQueue& self, Timeout patience) {
-  return receive_object(self.queue, patience, Access::as_sent, [&self](std::int64_t change) {
-    if (self.receipts) std::atomic_ref(*self.receipts.data<std::int64_t>()).fetch_add(change);
-  });
+  return receive_object(self.queue, patience, Access::as_sent);
 }
 
 std::optional<std::size_t> capacity(const PyQueue& self) {
@@ -47,13 +43,9 @@ void bind_queue(nb::module_& module) {
       .def_prop_ro("capacity", capacity)
       .def_prop_ro("domain", [](Self self) { return self.domain; })
       .def("__reduce__", [](nb::handle self) { return reduce(self); })
-      .def(
-          "_in_place",
-          [](Self self, const PyTensor* receipts) {
-            return PyQueue{self.domain, self.queue, Sharing::in_place,
-                           receipts == nullptr ? Tensor() : receipts->tensor()};
-          },
-          "receipts"_a.none());
+      .def("_in_place", [](Self self) {
+        return PyQueue{self.domain, self.queue, Sharing::in_place};
+      });
 }
 
 }  // namespace tensorlease::python

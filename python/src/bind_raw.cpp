@@ -18,7 +18,7 @@ struct PyRaw {
 template <typename Source>
 std::optional<PyRaw> get(const Source& source, double timeout) {
   const CallDeadline deadline(to_timeout(timeout));
-  std::optional<Message> message = receive_or_raise(source, [] {});
+  std::optional<Message> message = receive_or_raise(source);
   return message ? std::optional(PyRaw{*std::move(message)}) : std::nullopt;
 }
 

@@ -13,7 +13,7 @@ void put(const PyTopic& self, nb::handle object, Timeout patience) {
 }
 
 nb::object take(const PySubscription& self, Timeout patience) {
-  return receive_object(self.subscription, patience, Access::read_only, [](int /*change*/) {});
+  return receive_object(self.subscription, patience, Access::read_only);
 }
 
 bool wait_for_subscribers(const PyTopic& self, nb::handle number, std::optional<double> timeout) {

@@ -13,8 +13,7 @@ struct PyQueue {
   Domain domain;
   Queue queue;
   Sharing sharing = Sharing::copy;
-  /// If not null, its first element counts the messages taken through this handle.
-  Tensor receipts = {};
+};
 };
 
 /// `tensorlease.Topic`.

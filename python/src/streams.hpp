@@ -46,15 +46,13 @@ void send_or_raise(const Sink& sink, Timeout timeout, MakeMessage make_message) 
   raise_full();
 }
 
-/// Nothing at the end of the stream. Raises `queue.Empty` at the `CallDeadline`. Calls `on_receipt`
-/// as soon as there is a message, perhaps without the GIL.
-template <typename Source, typename OnReceipt>
-std::optional<Message> receive_or_raise(const Source& source, OnReceipt on_receipt) {
+/// Nothing at the end of the stream. Raises `queue.Empty` at the `CallDeadline`.
+template <typename Source>
+std::optional<Message> receive_or_raise(const Source& source) {
   {
     const WithoutGil unlocked(false);
     do {
       std::optional<Message> message = source.receive(CallDeadline::left());
-      if (message) on_receipt();
       if (message || source.ended()) return message;
     } while (!CallDeadline::passed());
   }
@@ -62,18 +60,16 @@ std::optional<Message> receive_or_raise(const Source& source, OnReceipt on_recei
 }
 
 /// The next object, or null at the end of the stream. If decoding it is interrupted, the message is
-/// given back. `count` is told 1 for each message that is taken, and -1 for each that is given
-/// back.
-template <typename Source, typename Count>
-nb::object receive_object(const Source& source, Timeout timeout, Access access, Count count) {
+/// given back.
+template <typename Source>
+nb::object receive_object(const Source& source, Timeout timeout, Access access) {
   const CallDeadline deadline(timeout);
-  std::optional<Message> message = receive_or_raise(source, [&] { count(1); });
+  std::optional<Message> message = receive_or_raise(source);
   if (!message) return {};
   try {
     return decode(*message, access);
   } catch (const std::exception&) {
     if (!is_interruption()) throw;
-    count(-1);
     detail::Redelivery::give_back(source, *std::move(message));
     if (!CallDeadline::passed() || !is_timeout()) throw;
   }

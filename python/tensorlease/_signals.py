@@ -1,24 +1,35 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Signal handlers that raise in the middle of a message's unpickling."""
+"""Telling a signal handler's exception from others, and keeping the message that it interrupted."""
 
 import functools
 import inspect
 import os
 import signal
+import sys
 import traceback
 from types import CodeType, FrameType
 
 from tensorlease import _native
 
 
+def is_interrupted() -> bool:
+    """Whether a signal handler raised the exception that is being handled."""
+    error = sys.exception()
+    return error is not None and is_from_handler(error)
+
+
 def is_from_handler(error: BaseException) -> bool:
     """Whether a signal handler raised this exception, or the one that caused it."""
     handlers = {_code_of(signal.getsignal(number)) for number in range(1, signal.NSIG)}
+    # A handler that raised has ended. Reading a running frame's variables would also keep them.
+    running = {id(frame) for frame, _ in traceback.walk_stack(sys._getframe())}
     causes: list[BaseException | None] = [error]
     while (cause := causes[-1]) is not None and all(cause is not seen for seen in causes[:-1]):
         if isinstance(cause, KeyboardInterrupt):
             return True
         for frame, _ in traceback.walk_tb(cause.__traceback__):
+            if id(frame) in running:
+                continue
             # A handler may delete its arguments, or put another in its place, but hardly both.
             if frame.f_code in handlers or _has_arguments_of_handler(frame):
                 return True

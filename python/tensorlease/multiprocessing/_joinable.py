@@ -8,8 +8,8 @@ from queue import Empty, Full
 from typing import Any
 
 from tensorlease import _native, _pickling
-from tensorlease._interruptions import is_interrupted
 from tensorlease._native import Subscription, Tensor, Topic, _call
+from tensorlease._signals import is_interrupted
 from tensorlease.multiprocessing._queues import Queue
 
 # The counts: calls of `put`, those of them that raised, tasks taken, and calls of `task_done`.

@@ -19,7 +19,7 @@ def open_channel(capacity: float) -> _native.Queue:
     """A native queue that shares in place, and ends with the last handle to it."""
     name = _pickling.unique_name("queue")
     queue = _native._default_domain().queue(name, capacity=capacity, temporary=True)
-    return queue._in_place(None)
+    return queue._in_place()
 
 
 class _Base:
@@ -43,7 +43,7 @@ class _Base:
         return (self._open(),)
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self._channel = state[0]._in_place(None)
+        self._channel = state[0]._in_place()
 
 
 class SimpleQueue(_Base):

@@ -17,8 +17,7 @@ from torch.utils.data import DataLoader, _utils
 from torch.utils.data.dataloader import _BaseDataLoaderIter, _MultiProcessingDataLoaderIter
 
 from tensorlease import _timeouts
-from tensorlease._interruptions import is_interrupted
-from tensorlease._signals import is_from_handler
+from tensorlease._signals import is_from_handler, is_interrupted
 from tensorlease.torch import _idle, _pinning
 from tensorlease.torch._context import LoaderWithPool
 from tensorlease.torch._journal import Journal, Journaled

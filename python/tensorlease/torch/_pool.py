@@ -16,8 +16,8 @@ from typing import Any
 
 from tensorlease import _native, _pickling, _serving, _threads, _timeouts
 from tensorlease._errors import ClosedError
-from tensorlease._interruptions import is_interrupted
 from tensorlease._native import Domain, Queue, Tensor, _call
+from tensorlease._signals import is_interrupted
 from tensorlease.torch import _lifeline, _worker
 
 # Seconds for a worker to finish its batch and leave, as in torch, and to save its random state.

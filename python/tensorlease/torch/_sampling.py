@@ -12,8 +12,7 @@ from typing import Any, Self
 from torch.utils.data import BatchSampler
 from torch.utils.data.dataloader import _InfiniteConstantSampler
 
-from tensorlease._interruptions import is_interrupted
-from tensorlease._signals import is_from_handler
+from tensorlease._signals import is_from_handler, is_interrupted
 from tensorlease.torch._journal import Journal
 
 _BATCHING = BatchSampler.__iter__.__code__
