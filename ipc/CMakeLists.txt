@@ -11,6 +11,7 @@ add_library(tensorlease_ipc OBJECT
   src/message.cpp
   src/metadata.cpp
   src/parcel.cpp
+  src/peer_user.cpp
   src/queue.cpp
   src/queue_state.cpp
   src/returned_messages.cpp

@@ -9,6 +9,7 @@
 #include <cerrno>
 #include <filesystem>
 
+#include "peer_user.hpp"
 #include "tensorlease/error.hpp"
 #include "text.hpp"
 
@@ -63,7 +64,10 @@ void Address::assign(std::string_view bytes) noexcept {
 std::string Address::abstract_prefix() { return cat("tensorlease/", geteuid(), "/"); }
 
 Address::Connection Address::connect() const {
+  // A path may lead into a user namespace, whose members need a proof that this process does not.
+  const bool proves = user_ids_can_mislead() || is_path();
   Fd socket = new_socket();
+  if (proves) name_for_proof(socket);
   if (::connect(socket.get(), raw(), size_) != 0) {
     if (errno == ECONNREFUSED || errno == ENOENT) return {Fd(), true};
     if (errno == EAGAIN || errno == EINTR) return {};
@@ -71,8 +75,8 @@ Address::Connection Address::connect() const {
                                        : "cannot connect to its socket",
                        errno);
   }
-  if (const std::string refusal = check_peer(socket); !refusal.empty()) throw DomainError(refusal);
-  return {std::move(socket), false};
+  check_peer_id(socket);
+  return {std::move(socket), false, proves};
 }
 
 Fd Address::listen() const {
@@ -114,23 +118,12 @@ Fd Address::vacate_path() const {
   struct stat file {};
   if (lstat(name_.c_str(), &file) != 0) return lock;
   if (!S_ISSOCK(file.st_mode)) throw DomainError("that path exists and is not a socket");
-  if (file.st_uid != geteuid()) {
+  if (!is_own_file(name_, file)) {
     throw DomainError(cat("its socket belongs to another user (uid ", file.st_uid, ")"));
   }
   if (!connect().vacant) return {};
   if (unlink(name_.c_str()) != 0) throw_system_error("cannot remove its stale socket", errno);
   return lock;
-}
-
-std::string check_peer(const Fd& socket) {
-  ucred peer{};
-  socklen_t size = sizeof peer;
-  if (getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) != 0) {
-    return "the user at the other end of the socket is unknown";
-  }
-  if (peer.uid == geteuid()) return {};
-  return cat("a domain is never shared with another user, and the two ends have uids ", geteuid(),
-             " and ", peer.uid);
 }
 
 }  // namespace tensorlease::detail

@@ -32,8 +32,9 @@ class Address {
   struct Connection {
     Fd socket;            ///< non-blocking; empty if it failed
     bool vacant = false;  ///< it failed because nobody listens
+    bool proves = false;  ///< each end sends its own socket, as peer_user.hpp describes
   };
-  /// Throws `DomainError` if the listener is another user's.
+  /// Throws `DomainError` if the listener has another user id.
   [[nodiscard]] Connection connect() const;
 
   /// A non-blocking listening socket, or none if someone else has the address or is taking it.
@@ -53,8 +54,5 @@ class Address {
   sockaddr_un address_{};
   socklen_t size_ = 0;
 };
-
-/// Why the other end of a connection must be refused, or nothing if it is the same user.
-std::string check_peer(const Fd& socket);
 
 }  // namespace tensorlease::detail

@@ -4,6 +4,7 @@
 #include <poll.h>
 
 #include "layout.hpp"
+#include "peer_user.hpp"
 #include "tensorlease/error.hpp"
 #include "text.hpp"
 
@@ -14,7 +15,9 @@ namespace {
 // A member may be stopped after accepting. Another will take the next connection.
 constexpr Timeout longest_attempt = std::chrono::seconds(1);
 
-std::optional<Answer> exchange(const Fd& socket, std::string_view frame, PeerDeadline& deadline) {
+std::optional<Answer> exchange(const Address::Connection& connection, std::string_view frame,
+                               PeerDeadline& deadline) {
+  const Fd& socket = connection.socket;
   const auto await = [&, start = deadline.waited()](short event) {
     const Timeout left = deadline.left();
     if (left == Timeout{0} || deadline.waited() - start >= longest_attempt) return false;
@@ -22,8 +25,9 @@ std::optional<Answer> exchange(const Fd& socket, std::string_view frame, PeerDea
     return true;
   };
   // A member that refuses may hang up before it has read the request, so go on to its reply.
-  while (!frame.empty()) {
-    const Transfer result = send_some(socket, frame);
+  for (std::vector<int> proof(connection.proves ? 1 : 0, socket.get()); !frame.empty();) {
+    const Transfer result = send_some(socket, frame, proof);
+    if (result == Transfer::moved) proof.clear();
     if (result == Transfer::hung_up) break;
     if (result == Transfer::would_block && !await(POLLOUT)) return std::nullopt;
   }
@@ -54,8 +58,10 @@ std::optional<Answer> ask(const Address& address, proto::Request request, PeerDe
     const Address::Connection connection = address.connect();
     if (connection.vacant) return std::nullopt;
     if (connection.socket) {
-      if (std::optional<Answer> answer = exchange(connection.socket, frame, deadline)) {
+      if (std::optional<Answer> answer = exchange(connection, frame, deadline)) {
         check(answer->reply);
+        check_peer_proof(connection.socket, answer->fds);
+        if (connection.proves && !answer->fds.empty()) answer->fds.pop_back();
         return answer;
       }
     }

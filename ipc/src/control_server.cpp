@@ -3,6 +3,7 @@
 
 #include <poll.h>
 #include <pthread.h>
+#include <sys/socket.h>
 
 #include <array>
 #include <atomic>
@@ -10,8 +11,8 @@
 #include <csignal>
 #include <list>
 
-#include "address.hpp"
 #include "allocator.hpp"
+#include "peer_user.hpp"
 #include "text.hpp"
 
 namespace tensorlease::detail {
@@ -51,6 +52,7 @@ class ControlServer::Loop final : private ForkObserver {
   struct Connection {
     Fd socket;
     int age = 0;
+    bool proves = false;
     std::string request;
     std::string reply;
     std::string_view unsent;
@@ -187,12 +189,17 @@ void ControlServer::Loop::forget_closed_from_loop() noexcept {
 // Goes as far as it can without waiting. False when the connection is finished.
 bool ControlServer::Loop::serve_from_loop(Connection& connection) {
   if (connection.reply.empty()) {
-    const Transfer result = receive_some(connection.socket, connection.request, nullptr);
+    const bool is_first = connection.request.empty();
+    std::vector<Fd> proof;
+    const Transfer result =
+        receive_some(connection.socket, connection.request, is_first ? &proof : nullptr);
     if (result != Transfer::moved) return result == Transfer::would_block;
     proto::Reply reply;
     try {
-      if (const std::string refusal = check_peer(connection.socket); !refusal.empty()) {
-        throw DomainError(refusal);
+      if (is_first) {
+        check_peer_id(connection.socket);
+        check_peer_proof(connection.socket, proof);
+        connection.proves = !proof.empty();
       }
       proto::Request request;
       if (!decode_frame(connection.request, max_request_size, request)) return true;
@@ -206,6 +213,7 @@ bool ControlServer::Loop::serve_from_loop(Connection& connection) {
       } else {
         service_.answer(request, listener_.get(), reply, connection.fds);
       }
+      if (connection.proves) connection.fds.push_back(connection.socket.get());
     } catch (const std::exception& error) {
       connection.fds.clear();
       reply.Clear();

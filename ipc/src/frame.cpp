@@ -17,8 +17,11 @@ namespace {
 
 constexpr std::size_t length_size = 4;
 
+// One more may follow, to prove the sender's user.
+constexpr std::size_t max_sent_fds = max_frame_fds + 1;
+
 struct alignas(cmsghdr) ControlBuffer {
-  std::array<char, CMSG_SPACE(sizeof(int) * max_frame_fds)> bytes{};
+  std::array<char, CMSG_SPACE(sizeof(int) * max_sent_fds)> bytes{};
 };
 
 Transfer failure() noexcept {
@@ -62,8 +65,8 @@ std::array<Fd, 2> make_socket_pair() {
 }
 
 Transfer send_some(const Fd& socket, std::string_view& bytes, std::span<const int> fds) {
-  if (fds.size() > max_frame_fds) {
-    throw LimitError(cat("a frame carries at most ", max_frame_fds, " descriptors"));
+  if (fds.size() > max_sent_fds) {
+    throw LimitError(cat("a frame carries at most ", max_sent_fds, " descriptors"));
   }
   iovec data{const_cast<char*>(bytes.data()), bytes.size()};
   msghdr header{};
@@ -93,7 +96,7 @@ Transfer receive_some(const Fd& socket, std::string& bytes, std::vector<Fd>* fds
   header.msg_iovlen = 1;
   ControlBuffer control;
   if (fds != nullptr) {
-    fds->reserve(fds->size() + max_frame_fds);
+    fds->reserve(fds->size() + max_sent_fds);
     header.msg_control = control.bytes.data();
     header.msg_controllen = control.bytes.size();
   }
