@@ -70,13 +70,13 @@ void DeviceHold::map() {
 
 void DeviceHold::order(Use& use, FencePoint point) {
   if (point == use.ordered && descriptor_->fence.failed.load() == 0) return;
-  use.outlast |= runtime_.fences.order(*fence_, use.stream, point);
+  use.outlast |= runtime_.fences.order(fence_.value(), use.stream, point);
   use.ordered = point;
 }
 
 std::byte* DeviceHold::use_locked(CUstream stream) {
   map();
-  order(name_stream(fence_->gpu, stream, true), descriptor_->fence.latest.load());
+  order(name_stream(fence_.value().gpu, stream, true), descriptor_->fence.latest.load());
   return to_pointer(address_);
 }
 
@@ -117,8 +117,8 @@ void DeviceHold::record() {
       do {
         latest = descriptor_->fence.latest.load();
         order(use, latest);
-      } while (!runtime_.fences.add(*fence_, use.stream, latest));
-      use.ordered = fence_->sent;
+      } while (!runtime_.fences.add(fence_.value(), use.stream, latest));
+      use.ordered = fence_.value().sent;
     }
   } catch (const ProducerGone&) {
     return;  // the receiver learns that from the storage

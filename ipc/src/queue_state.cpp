@@ -126,7 +126,8 @@ std::optional<Message> QueueState::receive(Timeout timeout) {
   Ring::Outcome outcome{};
   bool slept = false;
   waiter_.wait(ring_.body().readable, timeout, slept, [&] {
-    if (returned_.is_pending() && (returned = returned_.pop())) return true;
+    if (returned_.is_pending()) returned = returned_.pop();
+    if (returned) return true;
     outcome = ring_.claim_to_read(self, claim);
     if (outcome != Ring::Outcome::none) return outcome == Ring::Outcome::claimed;
     if (!end_.is_closed(false)) return false;

@@ -25,14 +25,14 @@ std::vector<const StreamEnd*>& sending_ends() {
 }  // namespace
 
 void check_sender_count(std::optional<std::size_t> senders) {
-  if (senders > max_members) {
+  if (senders && *senders > max_members) {
     throw InvalidArgument(cat(*senders, " senders are declared, but the limit is ", max_members));
   }
 }
 
 void check_same_ending(std::optional<std::size_t> senders, std::size_t has_senders,
                        std::optional<bool> temporary, bool is_temporary) {
-  if (senders.value_or(has_senders) != has_senders) {
+  if (senders && *senders != has_senders) {
     throw InvalidArgument(cat("it exists with ", has_senders, " senders declared, not ", *senders));
   }
   if (temporary.value_or(is_temporary) != is_temporary) {

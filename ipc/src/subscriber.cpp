@@ -72,7 +72,8 @@ std::optional<Message> Subscriber::receive(Timeout timeout) {
   Deadline deadline(timeout);
   std::optional<Message> message;
   waiter_.wait(log_.body().readable, deadline.left(), [&] {
-    if (returned_.is_pending() && (message = returned_.pop())) return true;
+    if (returned_.is_pending()) message = returned_.pop();
+    if (message) return true;
     if (log_.next(seat_->cursor.load())) {
       message = within(topic_->member(), deadline.left(),
                        [this](const Context& context) { return take(context); });

@@ -36,11 +36,11 @@ LogShape shape_of(const TopicOptions& options) {
 
 void check_same(const TopicOptions& options, const Log& log) {
   const LogBody& body = log.body();
-  if (options.policy.value_or(body.policy) != body.policy) {
+  if (options.policy && *options.policy != body.policy) {
     throw InvalidArgument(cat("it exists with the policy ", describe(body.policy), ", not ",
                               describe(*options.policy)));
   }
-  if (options.capacity.value_or(log.capacity()) != log.capacity()) {
+  if (options.capacity && *options.capacity != log.capacity()) {
     throw InvalidArgument(
         cat("it exists with capacity ", log.capacity(), ", not ", *options.capacity));
   }
