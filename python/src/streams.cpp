@@ -74,7 +74,7 @@ void bind_streams(nb::module_& module) {
       {Py_mp_subscript, reinterpret_cast<void*>(call_by_subscript)},
       {0, nullptr},
   }};
-  nb::class_<CallBySubscript>(module, "_CallBySubscript", nb::type_slots(slots.data()));
+  const nb::class_<CallBySubscript> type(module, "_CallBySubscript", nb::type_slots(slots.data()));
   module.attr("_call") = CallBySubscript();
   module.def("_send_again", [] { may_wait(detail::Redelivery::send_again); });
 }
