@@ -23,9 +23,13 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   src/cargo.cpp
   src/codec.cpp
   src/devices.cpp
+  src/manifest.cpp
   src/module.cpp
-  src/pieces.cpp)
-target_link_libraries(_native PRIVATE tensorlease::tensorlease Boost::headers)
+  src/ndarrays.cpp
+  src/pickled.cpp
+  src/pieces.cpp
+  src/walk.cpp)
+target_link_libraries(_native PRIVATE tensorlease::tensorlease Boost::headers ${CMAKE_DL_LIBS})
 target_compile_definitions(_native PRIVATE "TENSORLEASE_VERSION=\"${PROJECT_VERSION}\"")
 # GCC 12 sees overreads in Boost's small_vector that cannot happen.
 target_compile_options(_native PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-stringop-overread>)

@@ -1,14 +1,18 @@
 // SPDX-License-Identifier: Apache-2.0
 #include "arrays.hpp"
 
+#include <dlfcn.h>
+
 #include <algorithm>
 #include <array>
 #include <bit>
 #include <cstring>
+#include <span>
 #include <string>
 
 #include "dlpack_abi.hpp"
 #include "gil.hpp"
+#include "ndarrays.hpp"
 
 namespace tensorlease::python {
 
@@ -66,7 +70,36 @@ std::optional<DType> dtype_of_format(std::string_view format) noexcept {
   return std::nullopt;
 }
 
-std::string kind_of(nb::handle object) { return nb::inst_name(object).c_str(); }
+std::string printable(const nb::object& text) {
+  const nb::object bytes =
+      checked(PyUnicode_AsEncodedString(text.ptr(), "utf-8", "backslashreplace"));
+  return PyBytes_AS_STRING(bytes.ptr());
+}
+
+// Null if there is no such attribute. Unlike `nb::hasattr`, this lets every other error through.
+nb::object find_attribute(nb::handle object, const char* name) {
+  if (PyObject* found = PyObject_GetAttrString(object.ptr(), name)) return nb::steal(found);
+  if (PyErr_ExceptionMatches(PyExc_AttributeError) == 0) throw nb::python_error();
+  PyErr_Clear();
+  return {};
+}
+
+// A function of torch's stable C interface. Its tensor is the address of a pointer to `TensorImpl`.
+using TorchGetter = std::int32_t (*)(void* const* tensor, std::int64_t* result);
+
+TorchGetter find_torch_getter(const char* name) noexcept {
+  void* library = dlopen("libtorch_cpu.so", RTLD_LAZY | RTLD_NOLOAD);
+  return library == nullptr ? nullptr : reinterpret_cast<TorchGetter>(dlsym(library, name));
+}
+
+// Which word of a torch tensor's Python object points to its `TensorImpl`. Zero if none does.
+std::size_t find_implementation_word(nb::handle tensor) {
+  const auto implementation = nb::cast<std::uintptr_t>(tensor.attr("_cdata"));
+  const std::span words(reinterpret_cast<const std::uintptr_t*>(tensor.ptr()),
+                        Py_TYPE(tensor.ptr())->tp_basicsize / sizeof(std::uintptr_t));
+  const auto found = std::ranges::find(words, implementation);
+  return found == words.end() ? 0 : found - words.begin();
+}
 
 // What this module uses of torch. It is made once and kept for good.
 struct Torch {
@@ -78,6 +111,9 @@ struct Torch {
     from_dlpack = torch.attr("from_dlpack");
     uint8 = torch.attr("uint8");
     int8 = torch.attr("int8");
+    implementation_word = find_implementation_word(bridge.attr("sample_tensor")());
+    storage_size = find_torch_getter("aoti_torch_get_storage_size");
+    storage_offset = find_torch_getter("aoti_torch_get_storage_offset");
     for (const char* name : {"is_conj", "is_neg", "has_names"}) {
       if (nb::hasattr(tensor_type, name)) oddities.push_back(tensor_type.attr(name));
     }
@@ -96,6 +132,9 @@ struct Torch {
   nb::object int8;
   nb::object dtype = checked(PyUnicode_InternFromString("dtype"));
   nb::object requires_grad = checked(PyUnicode_InternFromString("requires_grad"));
+  std::size_t implementation_word = 0;
+  TorchGetter storage_size = nullptr;
+  TorchGetter storage_offset = nullptr;
   std::vector<nb::object> oddities;  // methods that are true of a tensor which is not plain
   const dl::Exchange* exchange = nullptr;
 };
@@ -131,14 +170,16 @@ std::optional<Elements> elements_of(const dl::Tensor& view) {
   std::int64_t row_major = 1;
   for (int dim = view.ndim; dim-- > 0;) {
     elements.strides[dim] = view.strides == nullptr ? row_major : view.strides[dim];
-    row_major *= std::max<std::int64_t>(view.shape[dim], 1);
+    if (__builtin_mul_overflow(row_major, std::max<std::int64_t>(view.shape[dim], 1), &row_major)) {
+      row_major = 0;  // so large a shape is refused when a tensor is made of it
+    }
   }
   return elements;
 }
 
 std::optional<Elements> elements_of(const Py_buffer& view) {
   const std::optional<DType> dtype = dtype_of_format(view.format == nullptr ? "B" : view.format);
-  if (!dtype || dtype->bits != view.itemsize * 8) return std::nullopt;
+  if (!dtype || dtype->bits != view.itemsize * 8 || view.suboffsets != nullptr) return std::nullopt;
   Elements elements{static_cast<std::byte*>(view.buf),
                     *dtype,
                     {view.shape, view.shape + view.ndim},
@@ -159,11 +200,15 @@ const Managed* peek(nb::handle capsule) noexcept {
 
 // The capsule stays unconsumed, so it goes on owning the memory.
 std::optional<Elements> elements_in_capsule(nb::handle capsule) {
-  if (const auto* legacy = peek<dl::Legacy>(capsule)) return elements_of(legacy->dl_tensor);
+  if (const auto* legacy = peek<dl::Legacy>(capsule)) {
+    detail::check_dlpack(*legacy);
+    return elements_of(legacy->dl_tensor);
+  }
   const auto* versioned = peek<dl::Versioned>(capsule);
   if (versioned == nullptr || versioned->version.major != 1) {
-    throw nb::buffer_error("__dlpack__ did not return a capsule of DLPack 0 or 1");
+    throw nb::buffer_error("__dlpack__ did not return an unused capsule of DLPack 0 or 1");
   }
+  detail::check_dlpack(*versioned);
   std::optional<Elements> elements = elements_of(versioned->dl_tensor);
   if (elements) elements->read_only = (versioned->flags & dl::Versioned::read_only) != 0;
   return elements;
@@ -178,8 +223,32 @@ std::optional<Elements> describe_torch(nb::handle tensor) {
   } else if (PyObject* capsule = PyObject_CallOneArg(api.to_dlpack.ptr(), tensor.ptr())) {
     return elements_in_capsule(nb::steal(capsule));
   }
+  // Neither call runs Python code, so this error is torch's own and no signal handler's.
   PyErr_Clear();
   return std::nullopt;
+}
+
+// Torch lets a storage shrink under its tensors. Asking for the Python object of the storage would
+// double the cost of sending a small tensor.
+bool fits_its_storage(nb::handle tensor, const Elements& elements) {
+  const Torch& api = torch();
+  std::int64_t size = 0;
+  std::int64_t last = 0;
+  void* const* handle = reinterpret_cast<void* const*>(tensor.ptr()) + api.implementation_word;
+  if (api.implementation_word == 0 || api.storage_size == nullptr ||
+      api.storage_offset == nullptr || api.storage_size(handle, &size) != 0 ||
+      api.storage_offset(handle, &last) != 0) {
+    static constinit Import fits("tensorlease._torch_sharing", "fits_its_storage");
+    return fits(tensor).is(Py_True);
+  }
+  for (std::size_t dim = 0; dim < elements.shape.size(); ++dim) {
+    std::int64_t step = 0;
+    if (__builtin_mul_overflow(elements.shape[dim] - 1, elements.strides[dim], &step) ||
+        __builtin_add_overflow(last, step, &last)) {
+      return false;
+    }
+  }
+  return last < size / (elements.dtype.bits / 8);
 }
 
 std::optional<Elements> plain_torch_elements(nb::handle tensor) {
@@ -193,7 +262,7 @@ std::optional<Elements> plain_torch_elements(nb::handle tensor) {
   std::optional<Elements> elements = describe_torch(tensor);
   if (!elements || elements->dtype.bits < 8 || find_type(elements->dtype) == nullptr ||
       elements->shape.size() > Tensor::max_ndim ||
-      (elements->data == nullptr && !elements->empty())) {
+      (!elements->empty() && (elements->data == nullptr || !fits_its_storage(tensor, *elements)))) {
     return std::nullopt;
   }
   if (elements->device) {
@@ -209,13 +278,9 @@ std::optional<Elements> plain_torch_elements(nb::handle tensor) {
 }
 
 std::optional<Elements> plain_numpy_elements(nb::handle array) {
-  Py_buffer view;
-  if (PyObject_GetBuffer(array.ptr(), &view, PyBUF_RECORDS_RO) != 0) {
-    PyErr_Clear();
-    return std::nullopt;
-  }
-  const std::unique_ptr<Py_buffer, void (*)(Py_buffer*)> release(&view, PyBuffer_Release);
-  return elements_of(view);
+  std::optional<NdarrayElements> found = ndarray_elements(array);
+  if (!found || found->is_bytes) return std::nullopt;
+  return std::move(found->elements);
 }
 
 template <typename Managed>
@@ -254,6 +319,32 @@ nb::object make_torch_tensor(Tensor tensor) {
 
 }  // namespace
 
+std::string kind_of(nb::handle object) { return printable(nb::inst_name(object)); }
+
+std::string repr_of(nb::handle object) { return printable(nb::repr(object)); }
+
+std::optional<std::string_view> utf8(nb::handle text) {
+  Py_ssize_t size = 0;
+  if (const char* bytes = PyUnicode_AsUTF8AndSize(text.ptr(), &size)) {
+    return std::string_view(bytes, size);
+  }
+  if (PyErr_ExceptionMatches(PyExc_UnicodeEncodeError) == 0) throw nb::python_error();
+  PyErr_Clear();
+  return std::nullopt;
+}
+
+const PyTensor& own_tensor(nb::handle tensor) {
+  if (!nb::inst_ready(tensor)) {
+    throw nb::type_error("this tensorlease.Tensor was never initialised; a Domain makes tensors");
+  }
+  return *nb::inst_ptr<PyTensor>(tensor);
+}
+
+nb::object owner_of_elements(nb::handle array) {
+  if (library_of(array) != Library::torch) return nb::borrow(array);
+  return array.attr("untyped_storage")();
+}
+
 bool Elements::empty() const noexcept { return std::ranges::find(shape, 0) != shape.end(); }
 
 bool takes_long(const DimList& shape, DType dtype) noexcept {
@@ -276,7 +367,9 @@ std::optional<Library> library_of(nb::handle object) {
   if (type.is(own_type)) return Library::tensorlease;
 
   const std::string_view name = Py_TYPE(object.ptr())->tp_name;
-  if (numpy_type == nullptr && name == "numpy.ndarray") {
+  // A class that Python code defines can take any name, but is always a heap type.
+  if (numpy_type == nullptr && name == "numpy.ndarray" &&
+      PyType_HasFeature(Py_TYPE(object.ptr()), Py_TPFLAGS_HEAPTYPE) == 0) {
     numpy_type = type.inc_ref().ptr();
     return Library::numpy;
   }
@@ -290,7 +383,7 @@ std::optional<Library> library_of(nb::handle object) {
 std::optional<Elements> plain_elements(nb::handle array, Library library) {
   if (library == Library::torch) return plain_torch_elements(array);
   if (library == Library::numpy) return plain_numpy_elements(array);
-  const PyTensor& own = *nb::inst_ptr<PyTensor>(array);
+  const PyTensor& own = own_tensor(array);
   return elements_of(own.tensor(), own.read_only);
 }
 
@@ -302,17 +395,20 @@ std::pair<Elements, nb::object> foreign_elements(nb::handle array) {
   }
   std::optional<Elements> elements;
   nb::object owner;
-  if (nb::hasattr(array, "__dlpack__")) {
-    if (const nb::object negated = nb::getattr(array, "is_neg", nb::none());
-        !negated.is_none() && negated().is(Py_True)) {
-      throw nb::buffer_error("DLPack cannot describe a negated view; call resolve_neg() first");
+  if (const nb::object export_dlpack = find_attribute(array, "__dlpack__");
+      export_dlpack.is_valid()) {
+    if (is_imported("torch") &&
+        PyObject_TypeCheck(array.ptr(),
+                           reinterpret_cast<PyTypeObject*>(torch().tensor_type.ptr())) != 0) {
+      static constinit Import check("tensorlease._torch_sharing", "check_exportable");
+      check(array);
     }
     // Given no stream, a CUDA producer makes the default stream wait for its work.
     try {
-      owner = array.attr("__dlpack__")(nb::arg("max_version") = nb::make_tuple(1, 1));
+      owner = export_dlpack(nb::arg("max_version") = nb::make_tuple(1, 1));
     } catch (const nb::python_error& error) {
       if (!error.matches(PyExc_TypeError)) throw;
-      owner = array.attr("__dlpack__")();
+      owner = export_dlpack();
     }
     elements = elements_in_capsule(owner);
     if (!elements) {
@@ -373,19 +469,26 @@ std::pair<DType, Library> parse_dtype(nb::handle dtype) {
   static const nb::handle parsed = nb::dict().release();
   static constinit Import name_dtype("tensorlease._arrays", "name_dtype");
   const nb::tuple key = nb::make_tuple(dtype.type(), dtype);
-  PyObject* entry = PyDict_GetItem(parsed.ptr(), key.ptr());
-  if (entry == nullptr) {
+  // An argument of any other type may have no hash, and is not remembered.
+  const bool may_be_dtype =
+      PyUnicode_CheckExact(dtype.ptr()) || PyType_CheckExact(dtype.ptr()) ||
+      std::string_view(Py_TYPE(dtype.ptr())->tp_name).starts_with("torch.") ||
+      std::string_view(Py_TYPE(dtype.ptr())->tp_name).starts_with("numpy.dtype");
+  nb::object entry;
+  if (may_be_dtype) entry = nb::borrow(PyDict_GetItemWithError(parsed.ptr(), key.ptr()));
+  if (PyErr_Occurred() != nullptr) throw nb::python_error();
+  if (!entry.is_valid()) {
     const nb::object named = name_dtype(dtype);
-    const std::string name = nb::str(named[0]).c_str();
+    const std::string name(utf8(nb::object(named[0])).value_or(""));
     const auto* known = std::ranges::find(
         known_types, name, [](const KnownType& type) { return to_string(type.dtype); });
     if (known == known_types.end()) {
-      throw nb::value_error((std::string("unsupported dtype ") + nb::repr(dtype).c_str()).c_str());
+      throw nb::value_error(("unsupported dtype " + repr_of(dtype)).c_str());
     }
-    parsed[key] = (known - known_types.begin()) * 4 + nb::cast<int>(named[1]);
-    entry = PyDict_GetItem(parsed.ptr(), key.ptr());
+    entry = nb::int_((known - known_types.begin()) * 4 + nb::cast<int>(named[1]));
+    if (may_be_dtype) parsed[key] = entry;
   }
-  const long code = PyLong_AsLong(entry);
+  const long code = PyLong_AsLong(entry.ptr());
   return {known_types[code / 4].dtype, static_cast<Library>(code % 4)};
 }
 
@@ -395,6 +498,7 @@ int get_buffer(PyObject* self, Py_buffer* view, int flags) noexcept {
     PyErr_SetString(PyExc_BufferError, why.c_str());
     return -1;
   };
+  if (!nb::inst_ready(self)) return refuse("this tensorlease.Tensor was never initialised");
   const PyTensor& own = *nb::inst_ptr<PyTensor>(self);
   const Tensor& tensor = own.tensor();
   if (tensor.storage().on_device()) return refuse("the tensor is on a GPU; copy it to the host");

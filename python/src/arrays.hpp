@@ -8,6 +8,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <optional>
+#include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
@@ -27,6 +28,9 @@ struct PyTensor {
   detail::LentTensor loan;
   bool read_only;
 };
+
+/// The contents of a `tensorlease.Tensor`. Raises `TypeError` for one that `__new__` alone made.
+const PyTensor& own_tensor(nb::handle tensor);
 
 enum class Library : std::uint8_t { tensorlease, torch, numpy };
 
@@ -63,6 +67,9 @@ std::optional<Elements> plain_elements(nb::handle array, Library library);
 /// valid.
 std::pair<Elements, nb::object> foreign_elements(nb::handle array);
 
+/// What keeps an array's elements valid even if another thread points the array at other memory.
+nb::object owner_of_elements(nb::handle array);
+
 /// An array of `library` over `tensor`, which it imports if need be. Torch has no read-only arrays.
 nb::object make_array(Tensor tensor, Library library, bool read_only = false);
 
@@ -91,6 +98,17 @@ inline nb::object checked(PyObject* result) {
   if (result == nullptr) throw nb::python_error();
   return nb::steal(result);
 }
+
+inline nb::object make_bytes(std::string_view bytes) {
+  return checked(PyBytes_FromStringAndSize(bytes.data(), static_cast<Py_ssize_t>(bytes.size())));
+}
+
+/// The bytes of a `str`, which it owns. Nothing if it has a lone surrogate.
+std::optional<std::string_view> utf8(nb::handle text);
+
+/// The name of an object's type, and its `repr`, for the text of an error.
+std::string kind_of(nb::handle object);
+std::string repr_of(nb::handle object);
 
 /// A module's attribute, imported on first use and kept for good.
 class Import {

@@ -10,6 +10,7 @@
 #include "bindings.hpp"
 #include "dlpack_abi.hpp"
 #include "gil.hpp"
+#include "pickled.hpp"
 
 namespace tensorlease::python {
 
@@ -36,7 +37,7 @@ std::string name_device(const PyTensor& self) {
 
 // None and 1 are the default stream. So is -1, with which a consumer asks for no ordering.
 cuda::Stream parse_stream(const Tensor& tensor, std::optional<std::intptr_t> stream) {
-  if (stream.value_or(-1) == -1) return nullptr;
+  if (!stream || *stream == -1) return nullptr;
   if (!tensor.storage().on_device()) throw nb::buffer_error("a host tensor takes no stream");
   if (*stream <= 0) throw nb::buffer_error("a DLPack stream is -1, 1, 2 or a stream's handle");
   return *stream == 1 ? nullptr : reinterpret_cast<cuda::Stream>(*stream);
@@ -54,6 +55,7 @@ nb::object export_dlpack(const PyTensor& self, std::optional<std::intptr_t> stre
   const bool read_only = self.read_only && !copied;
   if (copied) {
     const Domain domain = Domain::of(tensor.storage());
+    const WithoutGil unlocked(takes_long(tensor.nbytes()));
     tensor = tensor.storage().on_device()
                  ? cuda::copy(domain, tensor, cuda::device_of(tensor), stream)
                  : domain.copy(tensor);
@@ -92,6 +94,15 @@ nb::object find_bytes(std::uintptr_t address, std::size_t size) {
                     Library::tensorlease);
 }
 
+Tensor lent_view(nb::handle array, const Elements& elements) {
+  Tensor tensor = elements.view().find_lent();
+  if (!tensor) {
+    throw InvalidArgument("this " + kind_of(array) +
+                          " is not in shared memory; Domain.copy makes one that is");
+  }
+  return tensor;
+}
+
 }  // namespace
 
 DimList parse_shape(nb::handle shape) {
@@ -102,18 +113,20 @@ DimList parse_shape(nb::handle shape) {
   };
   if (PySequence_Check(shape.ptr()) == 0) return {to_size(shape)};
   DimList sizes;
-  for (const nb::handle size : shape) sizes.push_back(to_size(size));
+  for (const nb::handle size : shape) {
+    // A sequence may have no end.
+    if (sizes.size() > 16 * Tensor::max_ndim) {
+      throw InvalidArgument("the shape has over " + std::to_string(sizes.size() - 1) +
+                            " dimensions, but the limit is " + std::to_string(Tensor::max_ndim));
+    }
+    sizes.push_back(to_size(size));
+  }
   return sizes;
 }
 
 Tensor shared_view(nb::handle array) {
-  if (nb::isinstance<PyTensor>(array)) return nb::inst_ptr<PyTensor>(array)->tensor();
-  Tensor tensor = foreign_elements(array).first.view().find_lent();
-  if (!tensor) {
-    throw InvalidArgument(std::string("this ") + nb::inst_name(array).c_str() +
-                          " is not in shared memory; Domain.copy makes one that is");
-  }
-  return tensor;
+  if (nb::isinstance<PyTensor>(array)) return own_tensor(array).tensor();
+  return lent_view(array, foreign_elements(array).first);
 }
 
 void bind_tensor(nb::module_& module) {
@@ -152,9 +165,12 @@ void bind_tensor(nb::module_& module) {
   module.def(
       "from_dlpack",
       [](nb::handle array) {
-        if (nb::isinstance<PyTensor>(array)) return nb::borrow(array);
-        return make_array(shared_view(array), Library::tensorlease,
-                          foreign_elements(array).first.read_only);
+        if (nb::isinstance<PyTensor>(array)) {
+          own_tensor(array);
+          return nb::borrow(array);
+        }
+        const auto [elements, owner] = foreign_elements(array);
+        return make_array(lent_view(array, elements), Library::tensorlease, elements.read_only);
       },
       "array"_a);
   module.def(
@@ -170,6 +186,11 @@ void bind_tensor(nb::module_& module) {
         return static_cast<bool>(detail::LentTensor::find(reinterpret_cast<const void*>(address)));
       },
       "address"_a);
+  module.def(
+      "_read_only",
+      [](Self tensor) { return make_array(tensor.tensor(), Library::tensorlease, true); },
+      "tensor"_a);
+  bind_pickling(module);
 }
 
 }  // namespace tensorlease::python

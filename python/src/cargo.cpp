@@ -4,7 +4,6 @@
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
-#include <numeric>
 
 #include "devices.hpp"
 #include "gil.hpp"
@@ -16,13 +15,13 @@ namespace {
 // Keeping one packed array keeps its whole pack, so packs stay small.
 constexpr std::size_t largest_packed = 16 << 10;
 constexpr std::size_t largest_pack = 256 << 10;
-constexpr std::size_t alignment = 64;
+constexpr std::size_t tensor_alignment = 64;
+// After this many arrays, small numpy arrays with no name get no tensor each. A tensor takes
+// several times the memory of such an array, on both sides.
+constexpr std::size_t many_arrays = 64;
+constexpr std::size_t numpy_alignment = 16;
 
-// A manifest has a byte for each array: its library, and these.
-constexpr std::uint8_t library_mask = 3;
-constexpr std::uint8_t is_read_only = 4;
-constexpr std::uint8_t has_torch_storage = 8;
-constexpr std::uint8_t is_unused = 16;
+}  // namespace
 
 // How to copy an array with no gaps, keeping the order of its dimensions in memory, and storing a
 // broadcast dimension once.
@@ -46,7 +45,11 @@ struct Compaction {
       strides[dim] = count;
       count *= elements.shape[dim];
     }
-    bytes = (count * elements.dtype.element_bits() + 7) / 8;
+    if (__builtin_mul_overflow(count, elements.dtype.element_bits(), &bytes)) {
+      throw InvalidArgument("the size of an array of " + std::to_string(count) +
+                            " elements overflows");
+    }
+    bytes = bytes / 8 + (bytes % 8 != 0 ? 1 : 0);
   }
 
   DimList strides;  // of the copy
@@ -56,158 +59,229 @@ struct Compaction {
   bool is_dense = true;  // so that one memcpy copies it
 };
 
+namespace {
+
+// Appends the elements at `from`, which are `size` bytes each, in row-major order.
+void append_elements(std::string& to, const char* from, Dims shape, Dims strides,
+                     std::int64_t size) {
+  if (shape.empty() || (shape.size() == 1 && strides[0] == 1)) {
+    to.append(from, shape.empty() ? size : shape[0] * size);
+    return;
+  }
+  for (std::int64_t index = 0; index < shape[0]; ++index) {
+    append_elements(to, from + index * strides[0] * size, shape.subspan(1), strides.subspan(1),
+                    size);
+  }
+}
+
+std::optional<NdarrayElements> any_elements(nb::handle array, Library library) {
+  if (library == Library::numpy) return ndarray_elements(array);
+  std::optional<Elements> elements = plain_elements(array, library);
+  if (!elements) return std::nullopt;
+  return NdarrayElements{*std::move(elements)};
+}
+
 }  // namespace
 
-std::optional<std::uint32_t> Cargo::add(nb::handle object, std::optional<std::string_view> name) {
+std::optional<Cargo::Added> Cargo::add(nb::handle object, std::optional<std::string_view> name) {
   const std::optional<Library> library = library_of(object);
   if (!library) return std::nullopt;
+  if (const std::optional<std::uint32_t> same = by_object_.find(object.ptr())) {
+    const Item& item = items_[*same];
+    if (name && !item.is_bytes) name_slot(item.place.slot, *name);
+    return Added{*same, item.is_bytes};
+  }
+
+  nb::object array = nb::borrow(object);
+  std::optional<Place> place;
+  bool is_bytes = false;
+  if (*library == Library::tensorlease) place = add_own(array);
+  if (sharing_ == Sharing::in_place && *library == Library::torch) place = add_in_place(array);
+  if (!place && (sharing_ == Sharing::copy || *library == Library::numpy)) {
+    if (const std::optional<NdarrayElements> source = any_elements(array, *library)) {
+      is_bytes = source->is_bytes;
+      place = add_elements(array, *library, *source, name && !is_bytes);
+    }
+  }
+  if (!place) return std::nullopt;
+
+  if (name && !is_bytes) name_slot(place->slot, *name);
   const auto index = static_cast<std::uint32_t>(items_.size());
-  // Most messages have one array, and then need no index.
-  if (index == 1) remember(0);
-  Item item{nb::borrow(object), *library, {}, std::optional<std::string>(name), {}};
-  if (const auto same = by_object_.find(object.ptr()); same != by_object_.end()) {
-    item.twin = same->second;
-    item.is_repeat = true;
-    if (name) items_.push_back(std::move(item));
-    return same->second;
-  }
-
-  if (!place(item)) return std::nullopt;
-  if (const auto tied = by_address_.find(item.elements.data);
-      !item.tensor && tied != by_address_.end() && items_[tied->second].elements == item.elements) {
-    item.twin = tied->second;
-  }
-  items_.push_back(std::move(item));
-  if (index != 0) remember(index);
-  return index;
+  by_object_.insert(array.ptr(), index);
+  items_.push_back({std::move(array), *place, is_bytes});
+  return Added{index, is_bytes};
 }
 
-void Cargo::remember(std::uint32_t index) {
-  const Item& item = items_[index];
-  by_object_.try_emplace(item.array.ptr(), index);
-  if (!item.tensor && sharing_ == Sharing::copy) by_address_.try_emplace(item.elements.data, index);
+std::uint32_t Cargo::add_bytes(std::string_view bytes) {
+  Tensor row;
+  {
+    const WithoutGil unlocked(takes_long(bytes.size()));
+    row = domain_.copy(bytes.data(), {static_cast<std::int64_t>(bytes.size())}, uint8);
+  }
+  return add_slot(std::move(row));
 }
 
-// Finds the item's tensor if it needs no copy. False if it has to be pickled instead.
-bool Cargo::place(Item& item) const {
-  if (item.library == Library::tensorlease) {
-    // Without its address, so that a GPU tensor can be passed on by a process that has no GPU.
-    const PyTensor& own = *nb::inst_ptr<PyTensor>(item.array);
-    item.elements.read_only = own.read_only;
-    if (is_here(own.tensor().storage())) item.tensor = own.tensor();
-    if (item.tensor || sharing_ == Sharing::in_place) return static_cast<bool>(item.tensor);
-  }
-  std::optional<Elements> elements = plain_elements(item.array, item.library);
-  if (!elements) return false;
-  item.elements = *std::move(elements);
-
-  if (sharing_ == Sharing::in_place && item.library == Library::numpy) return true;
-  if (sharing_ == Sharing::in_place && item.library == Library::torch) {
-    if (item.elements.device) return false;
-    static constinit Import share("tensorlease._torch_sharing", "share_tensor");
-    const nb::object storage = share(item.array, domain_);
-    if (storage.is_none()) return false;
-    const auto* start = static_cast<std::byte*>(PyLong_AsVoidPtr(nb::object(storage[0]).ptr()));
-    item.elements = plain_elements(item.array, item.library).value();
-    Storage shared = detail::LentTensor::find(start);
-    if (!is_here(shared)) return false;
-    item.torch_storage = {start - shared.data(), nb::cast<std::uint64_t>(storage[1])};
-    const auto offset = static_cast<std::size_t>(item.elements.data - shared.data());
-    item.tensor = {std::move(shared), item.elements.dtype, dims(item.elements.shape),
-                   dims(item.elements.strides), offset};
-    return true;
-  }
-  if (Tensor lent = item.elements.view().find_lent(); is_here(lent.storage())) {
-    item.tensor = std::move(lent);
-  }
-  return true;
+std::uint32_t Cargo::add_slot(Tensor tensor) {
+  slots_.push_back({std::nullopt, std::move(tensor)});
+  return static_cast<std::uint32_t>(slots_.size() - 1);
 }
 
-void Cargo::copy_private() {
-  // NOLINTNEXTLINE(bugprone-exception-escape): moving a DimList never allocates
-  struct Packed {
-    Item* item;
-    DimList strides;
-    std::size_t offset;
-    std::size_t bytes;
+void Cargo::name_slot(std::uint32_t slot, std::string_view name) {
+  if (slots_[slot].name) {
+    slots_.push_back({std::string(name), {}, slot});
+  } else {
+    slots_[slot].name = name;
+  }
+}
+
+void Cargo::write_record(Library library, std::uint8_t flags, std::uint32_t slot) {
+  manifest_.put(static_cast<std::uint8_t>(static_cast<std::uint8_t>(library) | flags));
+  manifest_.put_size(slot);
+}
+
+// This asks for no address, so that a GPU tensor can be passed on by a process that has no GPU.
+std::optional<Cargo::Place> Cargo::add_own(nb::handle array) {
+  const PyTensor& own = own_tensor(array);
+  if (!is_here(own.tensor().storage())) return std::nullopt;
+  const Place place{add_slot(own.tensor())};
+  write_record(Library::tensorlease, own.read_only ? manifest::is_read_only : 0, place.slot);
+  return place;
+}
+
+// Moves a torch tensor's storage into the domain. Nothing if the tensor has to be pickled instead.
+std::optional<Cargo::Place> Cargo::add_in_place(nb::handle array) {
+  if (const std::optional<Elements> before = plain_elements(array, Library::torch);
+      !before || before->device) {
+    return std::nullopt;
+  }
+  static constinit Import share("tensorlease._torch_sharing", "share_tensor");
+  const nb::object storage = share(array, domain_);
+  if (storage.is_none()) return std::nullopt;
+  if (nb::object vacated = storage[2]; !vacated.is_none()) vacated_.push_back(std::move(vacated));
+  const auto* start = static_cast<std::byte*>(PyLong_AsVoidPtr(nb::object(storage[0]).ptr()));
+  const std::optional<Elements> elements = plain_elements(array, Library::torch);
+  Storage shared = detail::LentTensor::find(start);
+  if (!elements || !is_here(shared)) return std::nullopt;
+
+  const std::byte* base = shared.data();
+  const auto size = nb::cast<std::uint64_t>(storage[1]);
+  const Place place{
+      add_slot({std::move(shared), elements->dtype, dims(elements->shape), dims(elements->strides),
+                static_cast<std::size_t>(elements->data - base)})};
+  write_record(Library::torch, manifest::has_torch_storage, place.slot);
+  manifest_.put_size(start - base);
+  manifest_.put_size(size);
+  return place;
+}
+
+Cargo::Place Cargo::add_elements(nb::handle array, Library library, const NdarrayElements& source,
+                                 bool named) {
+  const Elements& elements = source.elements;
+  const auto finish = [&](Place place, std::uint8_t flags, std::uint32_t slot) {
+    write_record(library, flags, slot);
+    if (library == Library::numpy) manifest_.put(source.type_number);
+    return place;
   };
-  std::vector<Packed> pack;
-  std::size_t pack_bytes = 0;
-  const auto settle = [](Item& item, Storage storage, const DimList& strides, std::size_t offset) {
-    item.tensor = {std::move(storage), item.elements.dtype, dims(item.elements.shape),
-                   dims(strides), offset};
-  };
-  const auto close_pack = [&] {
-    const Storage storage = domain_.allocate(pack.back().offset + pack.back().bytes);
-    for (const auto& [item, strides, offset, bytes] : pack) {
-      if (bytes != 0) std::memcpy(storage.data() + offset, item->elements.data, bytes);
-      settle(*item, storage, strides, offset);
+  std::optional<Place> earlier;
+  if (sharing_ == Sharing::copy) {
+    if (Tensor lent = elements.view().find_lent(); is_here(lent.storage())) {
+      const std::uint32_t slot = add_slot(std::move(lent));
+      return finish({slot}, elements.read_only ? manifest::is_read_only : 0, slot);
     }
-    pack.clear();
-    pack_bytes = 0;
-  };
+    earlier = find_copy(elements);
+  }
+  const bool needs_tensor = named || library != Library::numpy || items_.size() < many_arrays;
+  Compaction plan(elements);
+  const std::size_t alignment = needs_tensor ? tensor_alignment : numpy_alignment;
+  Place place = earlier ? *earlier : copy(array, elements, plan, alignment);
+  if (sharing_ == Sharing::copy) {
+    by_address_.insert(elements.data, static_cast<std::uint32_t>(items_.size()));
+  }
+  if (place.slot != none) return finish(place, 0, place.slot);
 
-  for (Item& item : items_) {
-    if (item.tensor || item.twin != none) continue;
-    Compaction plan(item.elements);
-    if (item.elements.device) {
-      item.tensor = copy_array(domain_, item.array, nb::none());
-    } else if (plan.is_dense && plan.bytes <= largest_packed) {
-      if (pack_bytes + plan.bytes > largest_pack) close_pack();
-      pack.push_back({&item, std::move(plan.strides), pack_bytes, plan.bytes});
-      pack_bytes += (plan.bytes + alignment - 1) / alignment * alignment;
-    } else {
+  DimList& strides = plan.strides;
+  if (needs_tensor) {
+    place.slot = add_slot({});
+    packed_views_.push_back({place, elements.dtype, elements.shape, std::move(strides)});
+    return finish(place, 0, place.slot);
+  }
+  if (packs_[place.pack].slot == none) packs_[place.pack].slot = add_slot({});
+  finish(place, manifest::is_within_tensor, packs_[place.pack].slot);
+  manifest_.put_size(place.offset);
+  manifest_.put_size(strides.size());
+  for (std::size_t dim = 0; dim < strides.size(); ++dim) {
+    manifest_.put_signed(elements.shape[dim]);
+    manifest_.put_signed(strides[dim]);
+  }
+  return place;
+}
+
+// The copy of an earlier array that has exactly these elements.
+std::optional<Cargo::Place> Cargo::find_copy(const Elements& elements) const {
+  const std::optional<std::uint32_t> index = by_address_.find(elements.data);
+  if (!index || *index >= items_.size()) return std::nullopt;
+  const Item& item = items_[*index];
+  const std::optional<NdarrayElements> earlier =
+      any_elements(item.array, library_of(item.array).value_or(Library::tensorlease));
+  if (!earlier || earlier->elements != elements) return std::nullopt;
+  return item.place;
+}
+
+Cargo::Place Cargo::copy(nb::handle array, const Elements& elements, const Compaction& plan,
+                         std::size_t alignment) {
+  if (elements.device) return {add_slot(copy_array(domain_, array, nb::none()))};
+  const std::int64_t bits = elements.dtype.element_bits();
+  if (plan.bytes > largest_packed || (!plan.is_dense && bits % 8 != 0)) {
+    const nb::object owner = takes_long(plan.bytes) ? owner_of_elements(array) : nb::object();
+    Tensor dense;
+    {
       const WithoutGil unlocked(takes_long(plan.bytes));
-      const Tensor copy = domain_.copy(item.elements.data, dims(plan.source_shape),
-                                       item.elements.dtype, dims(plan.source_strides));
-      settle(item, copy.storage(), plan.strides, 0);
+      dense = domain_.copy(elements.data, dims(plan.source_shape), elements.dtype,
+                           dims(plan.source_strides));
     }
-    item.elements.read_only = false;
+    return {add_slot({dense.storage(), elements.dtype, dims(elements.shape), dims(plan.strides)})};
   }
-  if (!pack.empty()) close_pack();
+
+  if (packs_.empty() || packs_.back().storage) packs_.emplace_back();
+  const auto pack = static_cast<std::uint32_t>(packs_.size() - 1);
+  if (plan.bytes == 0) return {none, pack, 0};
+  const std::size_t offset = (open_pack_.size() + alignment - 1) / alignment * alignment;
+  open_pack_.resize(offset);
+  const auto* from = reinterpret_cast<const char*>(elements.data);
+  if (plan.is_dense) {
+    open_pack_.append(from, plan.bytes);
+  } else {
+    append_elements(open_pack_, from, dims(plan.source_shape), dims(plan.source_strides), bits / 8);
+  }
+  if (open_pack_.size() > largest_pack - largest_packed) close_pack();
+  return {none, pack, static_cast<std::uint32_t>(offset)};
+}
+
+void Cargo::close_pack() {
+  // A pack of empty arrays gets a byte too, so that they have an address in shared memory.
+  if (open_pack_.empty()) open_pack_.push_back('\0');
+  const WithoutGil unlocked(takes_long(open_pack_.size()));
+  packs_.back().storage = domain_.allocate(open_pack_.size());
+  std::memcpy(packs_.back().storage.data(), open_pack_.data(), open_pack_.size());
+  open_pack_.clear();
 }
 
 void Cargo::load(Message& message) {
-  copy_private();
-  for (Item& item : items_) {
-    if (item.twin == none) continue;
-    item.tensor = items_[item.twin].tensor;
-    item.elements.read_only = items_[item.twin].elements.read_only;
+  if (!packs_.empty() && !packs_.back().storage) close_pack();
+  for (const auto& [storage, slot] : packs_) {
+    if (slot == none) continue;
+    slots_[slot].tensor = {storage, uint8, {static_cast<std::int64_t>(storage.size())}};
   }
-  for (Item& item : items_) {
+  for (const auto& [place, dtype, shape, strides] : packed_views_) {
+    slots_[place.slot].tensor = {packs_[place.pack].storage, dtype, dims(shape), dims(strides),
+                                 place.offset};
+  }
+  for (auto& [name, tensor, same_as] : slots_) {
+    if (same_as != none) tensor = message.begin()[same_as].tensor;
     // No UTF-8 has the byte 0xff, so these names differ from every key.
-    message.add(item.name ? *std::move(item.name) : '\xff' + std::to_string(message.size()),
-                std::move(item.tensor));
+    message.add(name ? *std::move(name) : '\xff' + std::to_string(message.size()),
+                std::move(tensor));
   }
-}
-
-void Cargo::write_manifest(Writer& out) const {
-  for (const Item& item : items_) {
-    out.put(static_cast<std::uint8_t>(
-        static_cast<std::uint8_t>(item.library) | (item.elements.read_only ? is_read_only : 0) |
-        (item.torch_storage ? has_torch_storage : 0) | (item.is_repeat ? is_unused : 0)));
-    if (!item.torch_storage) continue;
-    out.put_size(item.torch_storage->first);
-    out.put_size(item.torch_storage->second);
-  }
-}
-
-nb::list Cargo::unload(const Message& message, Reader& in, Access access) {
-  static constinit Import rebuild("tensorlease._torch_sharing", "rebuild_shared_tensor");
-  nb::list arrays;
-  for (const auto& [name, tensor] : message) {
-    const auto flags = in.get<std::uint8_t>();
-    const auto library = static_cast<Library>(flags & library_mask);
-    if (library > Library::numpy) Reader::fail();
-    nb::object array =
-        make_array(tensor, library, access == Access::read_only || (flags & is_read_only) != 0);
-    if ((flags & has_torch_storage) != 0) {
-      const std::byte* start = tensor.storage().data() + in.get_size();
-      array = rebuild(array, reinterpret_cast<std::uintptr_t>(start), in.get_size());
-    }
-    arrays.append((flags & is_unused) != 0 ? nb::none() : array);
-  }
-  return arrays;
 }
 
 }  // namespace tensorlease::python

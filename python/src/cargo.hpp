@@ -1,15 +1,20 @@
 // SPDX-License-Identifier: Apache-2.0
-// The arrays of one message: how they get into shared memory, and what they become on arrival.
+// The arrays of one message, and how they get into shared memory.
+//
+// An array is copied as soon as it is added. Python code runs between additions, and could free or
+// move the elements of an earlier array.
 #pragma once
 
 #include <cstdint>
 #include <optional>
 #include <string>
 #include <string_view>
-#include <unordered_map>
 #include <vector>
 
 #include "arrays.hpp"
+#include "manifest.hpp"
+#include "ndarrays.hpp"
+#include "pointer_map.hpp"
 #include "wire.hpp"
 
 namespace tensorlease::python {
@@ -23,52 +28,98 @@ enum class Sharing : std::uint8_t {
   in_place,
 };
 
-/// Whether received arrays may be written, where their library can forbid it.
-enum class Access : std::uint8_t { as_sent, read_only };
+struct Compaction;
 
 class Cargo {
  public:
+  /// From this size, a text or a part of a pickle is a tensor and not a part of the payload. The
+  /// payload is built in private memory and then copied, which would double the sender's peak.
+  static constexpr std::size_t long_bytes = 32 << 10;
+
+  struct Added {
+    /// The array's position in the manifest.
+    std::uint32_t index;
+    /// Whether a numpy array arrives as its bytes, and needs its dtype sent beside it.
+    bool is_bytes;
+  };
+
   Cargo(const Domain& domain, Sharing sharing) noexcept : domain_(domain), sharing_(sharing) {}
 
-  /// The index under which `object` will arrive, or nothing if it is no plain array. A C++ receiver
-  /// finds it under `name`, which must not be given twice.
-  std::optional<std::uint32_t> add(nb::handle object, std::optional<std::string_view> name = {});
+  /// Nothing if `object` is no plain array. A C++ receiver finds it under `name`, unless it goes as
+  /// bytes. Arrays with names must be added before all others, and no name twice.
+  std::optional<Added> add(nb::handle object, std::optional<std::string_view> name = {});
+  /// Copies `bytes` into a tensor of their own, and returns its index in the message.
+  std::uint32_t add_bytes(std::string_view bytes);
 
-  /// Copies what is private, and adds a tensor to `message` for each array.
+  /// Adds the tensors to an empty `message`. Nothing may be added to the cargo after this.
   void load(Message& message);
-  /// Tells `unload` what each array was.
-  void write_manifest(Writer& out) const;
-  /// The arrays of a message, by index.
-  static nb::list unload(const Message& message, Reader& in, Access access);
+  [[nodiscard]] std::string_view manifest() const noexcept { return manifest_.bytes; }
+
+  [[nodiscard]] const Domain& domain() const noexcept { return domain_; }
+  [[nodiscard]] Sharing sharing() const noexcept { return sharing_; }
 
  private:
   static constexpr std::uint32_t none = ~0U;
+  template <typename T>
+  using Few = boost::container::small_vector<T, 2>;
 
-  // NOLINTNEXTLINE(bugprone-exception-escape): moving a DimList never allocates
+  // Where an array's elements are: in a tensor of the message, or else at an offset in a pack.
+  struct Place {
+    std::uint32_t slot = none;
+    std::uint32_t pack = none;
+    std::uint32_t offset = 0;
+  };
   struct Item {
     nb::object array;
-    Library library;
-    Elements elements;
+    Place place;
+    bool is_bytes;
+  };
+  // A tensor of the message. It is null if it waits for its pack, or is the same as an earlier one.
+  struct Slot {
     std::optional<std::string> name;
-    Tensor tensor;              // null until it is in shared memory
-    std::uint32_t twin = none;  // an earlier item with the same elements
-    bool is_repeat = false;     // the twin is the same object, here for its name alone
-    // In place, where its torch storage lies in the tensor's storage.
-    std::optional<std::pair<std::uint64_t, std::uint64_t>> torch_storage = std::nullopt;
+    Tensor tensor;
+    std::uint32_t same_as = none;
+  };
+  // A storage with small arrays in it. It is null while they are being gathered.
+  struct Pack {
+    Storage storage;
+    std::uint32_t slot = none;  // of a row of all its bytes, if an array needs one
+  };
+  // NOLINTNEXTLINE(bugprone-exception-escape): moving a DimList never allocates
+  struct PackedView {
+    Place place;
+    DType dtype;
+    DimList shape;
+    DimList strides;
   };
 
   [[nodiscard]] bool is_here(const Storage& storage) const {
     return storage && Domain::of(storage) == domain_;
   }
-  [[nodiscard]] bool place(Item& item) const;
-  void remember(std::uint32_t index);
-  void copy_private();
+  std::uint32_t add_slot(Tensor tensor);
+  void name_slot(std::uint32_t slot, std::string_view name);
+  void write_record(Library library, std::uint8_t flags, std::uint32_t slot);
+
+  std::optional<Place> add_own(nb::handle array);
+  std::optional<Place> add_in_place(nb::handle array);
+  Place add_elements(nb::handle array, Library library, const NdarrayElements& source, bool named);
+  [[nodiscard]] std::optional<Place> find_copy(const Elements& elements) const;
+  Place copy(nb::handle array, const Elements& elements, const Compaction& plan,
+             std::size_t alignment);
+  void close_pack();
 
   const Domain& domain_;
   Sharing sharing_;
-  std::vector<Item> items_;
-  std::unordered_map<PyObject*, std::uint32_t> by_object_;
-  std::unordered_map<const std::byte*, std::uint32_t> by_address_;  // so tied weights stay tied
+  Few<Item> items_;
+  Few<Slot> slots_;
+  Few<Pack> packs_;
+  Few<PackedView> packed_views_;
+  std::string open_pack_;
+  Writer manifest_;
+  PointerMap by_object_;
+  PointerMap by_address_;  // of private elements, so that tied weights stay tied
+  // The bytes that torch storages have left. Another array of the message may still view them.
+  std::vector<nb::object> vacated_;
 };
 
 }  // namespace tensorlease::python

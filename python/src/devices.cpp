@@ -17,7 +17,9 @@ Tensor copy_beside(const Domain& domain, nb::handle array, const Elements& eleme
     static constinit Import copy("tensorlease._torch_cuda", "copy_to_pool");
     return foreign_elements(copy(array, domain)).first.view().find_lent();
   }
-  const WithoutGil unlocked(elements.device || takes_long(elements.shape, elements.dtype));
+  const bool is_long = elements.device || takes_long(elements.shape, elements.dtype);
+  const nb::object owner = is_long ? owner_of_elements(array) : nb::object();
+  const WithoutGil unlocked(is_long);
   return elements.view().copy(domain);
 }
 

@@ -181,6 +181,37 @@ Sizes get_sizes(Reader& in, std::uint64_t count) {
   return sizes;
 }
 
+Message read_description(Reader in, const std::vector<Tensor>& runs, const Domain& domain) {
+  Message message;
+  message.set_payload(std::string(in.get_text()));
+  Storage nothing;
+  while (!in.rest.empty()) {
+    const std::string_view name = in.get_text();
+    const auto dtype = in.get<DType>();
+    const std::uint64_t ndim = in.get_index(Tensor::max_ndim + 1);
+    const Sizes shape = get_sizes(in, ndim);
+    const Sizes strides = get_sizes(in, ndim);
+    const std::size_t piece = in.get_index(runs.size() + 1);
+    if (piece == 0) {
+      if (!nothing) nothing = domain.allocate(0);
+      message.add(std::string(name), {nothing, dtype, shape, strides, in.get_size()});
+      continue;
+    }
+    const Tensor& run = runs[piece - 1];
+    Tensor tensor(run.storage(), dtype, shape, strides,
+                  run.byte_offset() + in.get_index(run.nbytes() + 1));
+    if (tensor.numel() != 0) {
+      const Run reach = reach_of(tensor);
+      if (std::cmp_less(reach.begin, run.byte_offset()) ||
+          std::cmp_greater(reach.end, run.byte_offset() + run.nbytes())) {
+        throw InvalidArgument("a tensor reaches outside its piece");
+      }
+    }
+    message.add(std::string(name), std::move(tensor));
+  }
+  return message;
+}
+
 }  // namespace
 
 Pieces split(const Message& message, const Domain& domain) {
@@ -207,23 +238,13 @@ Pieces split(const Message& message, const Domain& domain) {
 
 Message assemble(std::string_view description, const std::vector<Tensor>& runs,
                  const Domain& domain) {
-  Reader in{description};
-  Message message;
-  message.set_payload(std::string(in.get_text()));
-  while (!in.rest.empty()) {
-    const std::string_view name = in.get_text();
-    const auto dtype = in.get<DType>();
-    const std::uint64_t ndim = in.get_size();
-    const Sizes shape = get_sizes(in, ndim);
-    const Sizes strides = get_sizes(in, ndim);
-    const std::uint64_t piece = in.get_size();
-    const std::uint64_t offset = in.get_size();
-    if (piece > runs.size()) Reader::fail();
-    Storage storage = piece == 0 ? domain.allocate(0) : runs[piece - 1].storage();
-    const std::size_t start = piece == 0 ? 0 : runs[piece - 1].byte_offset();
-    message.add(std::string(name), {std::move(storage), dtype, shape, strides, start + offset});
+  try {
+    return read_description(Reader{description, "it is cut short, or has a number out of range"},
+                            runs, domain);
+  } catch (const InvalidArgument& error) {
+    throw InvalidArgument(std::string("the description of a relayed message is malformed: ") +
+                          error.what());
   }
-  return message;
 }
 
 }  // namespace tensorlease::python

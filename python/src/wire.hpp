@@ -14,12 +14,20 @@ namespace tensorlease::python {
 struct Writer {
   template <typename T>
   void put(T value) {
-    bytes.append(reinterpret_cast<const char*>(&value), sizeof value);
+    if constexpr (sizeof value == 1) {
+      bytes.push_back(static_cast<char>(value));
+    } else {
+      bytes.append(reinterpret_cast<const char*>(&value), sizeof value);
+    }
   }
-  /// One byte if it is small.
+  /// Each byte has seven bits of the size, and a top bit that says whether more bytes follow.
   void put_size(std::uint64_t size) {
-    bytes.push_back(static_cast<char>(std::min<std::uint64_t>(size, UINT8_MAX)));
-    if (size >= UINT8_MAX) put(size);
+    for (; size > 0x7f; size >>= 7) bytes.push_back(static_cast<char>(size | 0x80));
+    bytes.push_back(static_cast<char>(size));
+  }
+  /// The sign goes in the lowest bit, so that a small negative number is short too.
+  void put_signed(std::int64_t value) {
+    put_size((static_cast<std::uint64_t>(value) << 1) ^ static_cast<std::uint64_t>(value >> 63));
   }
   void put_text(std::string_view text) {
     put_size(text.size());
@@ -30,12 +38,10 @@ struct Writer {
 };
 
 struct Reader {
-  [[noreturn]] static void fail() {
-    throw InvalidArgument("the message's payload starts like a Python object, but is malformed");
-  }
+  [[noreturn]] void fail() const { throw InvalidArgument(complaint); }
   std::string_view take(std::uint64_t size) {
     if (size > rest.size()) fail();
-    const std::string_view taken = rest.substr(0, size);
+    const std::string_view taken(rest.data(), size);
     rest.remove_prefix(size);
     return taken;
   }
@@ -46,12 +52,28 @@ struct Reader {
     return value;
   }
   std::uint64_t get_size() {
-    const auto small = get<std::uint8_t>();
-    return small < UINT8_MAX ? small : get<std::uint64_t>();
+    std::uint64_t size = 0;
+    for (int shift = 0; shift < 64; shift += 7) {
+      const auto byte = get<std::uint8_t>();
+      size |= std::uint64_t{byte & 0x7fU} << shift;
+      if (byte <= 0x7f) return size;
+    }
+    fail();
+  }
+  /// A size that must be below `limit`.
+  std::size_t get_index(std::size_t limit) {
+    const std::uint64_t index = get_size();
+    if (index >= limit) fail();
+    return index;
+  }
+  std::int64_t get_signed() {
+    const std::uint64_t size = get_size();
+    return static_cast<std::int64_t>(size >> 1) ^ -static_cast<std::int64_t>(size & 1);
   }
   std::string_view get_text() { return take(get_size()); }
 
   std::string_view rest;
+  const char* complaint = "the message's payload starts like a Python object, but is malformed";
 };
 
 }  // namespace tensorlease::python

@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """Arrays of any library, without importing one that the program has not."""
 
+import importlib
 import re
 import sys
 from collections.abc import Iterable, Mapping
@@ -43,6 +44,10 @@ def is_shared(array: object) -> bool:
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(array, torch.Tensor):
         return array.layout == torch.strided and _native._is_lent(array.data_ptr())
+    numpy = sys.modules.get("numpy")
+    if numpy is not None and isinstance(array, numpy.ndarray):
+        # DLPack and the buffer protocol each lack some of its dtypes.
+        return _native._is_lent(array.__array_interface__["data"][0])
     try:
         _native.from_dlpack(array)
     except (ValueError, BufferError):
@@ -78,13 +83,9 @@ def number_device(device: object, for_torch: bool) -> int | None:
     return int(name.removeprefix("cuda:"))
 
 
-def reduce_ndarray(array: Any) -> Any:
-    """Sends an array of dates, strings or records as its bytes."""
-    if array.dtype.hasobject or array.nbytes == 0:
-        return NotImplemented
-    contiguous = array if array.flags.c_contiguous else array.copy()
-    return _rebuild_ndarray, (contiguous.reshape(-1).view("uint8"), array.dtype, array.shape)
+def numpy_api() -> object:
+    """For the native module: the capsule of numpy's C functions."""
+    import numpy
 
-
-def _rebuild_ndarray(data: Any, dtype: Any, shape: tuple[int, ...]) -> Any:
-    return data.view(dtype).reshape(shape)
+    core = "core" if numpy.__version__.startswith("1.") else "_core"
+    return importlib.import_module(f"numpy.{core}._multiarray_umath")._ARRAY_API

@@ -1,98 +1,122 @@
 # SPDX-License-Identifier: Apache-2.0
 """Pickling: the general route of a message, and handles that travel to other processes."""
 
-import contextlib
-import io
+import functools
 import os
 import pickle
 import sys
-import threading
-from collections.abc import Callable
 from multiprocessing import context
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
-from tensorlease import _arrays, _native
-from tensorlease._errors import DomainError, TicketError
-from tensorlease._native import Catalog, Domain, Queue, Scope, Tensor, Topic
-
-Reduction = tuple[Callable[..., Any], tuple[Any, ...]]
-
-
-class _Sending(threading.local):
-    """Where this thread is pickling to, if a queue or a pipe has said."""
-
-    domain: Domain | None = None
-    scope: Scope | None = None
-    tickets: list[bytes] | None = None
-
-
-sending = _Sending()
-
-
-class SendingTo:
-    """Says where a `with` block pickles to, and takes back its tickets if it fails."""
-
-    def __init__(self, domain: Domain, scope: Scope | None = None) -> None:
-        self._inner: tuple[Domain, Scope | None, list[bytes]] = domain, scope, []
-
-    def __enter__(self) -> None:
-        self._outer = sending.domain, sending.scope, sending.tickets
-        sending.domain, sending.scope, sending.tickets = self._inner
-
-    def __exit__(self, failure: object, *_: object) -> None:
-        sending.domain, sending.scope, sending.tickets = self._outer
-        for ticket in self._inner[2] if failure else ():
-            with contextlib.suppress(TicketError):
-                _native.redeem(ticket)
+from tensorlease import _loans, _native, _transport
+from tensorlease._errors import DomainError
+from tensorlease._native import Catalog, Domain, Queue, Scope, Tensor, Topic, _PickleSink
+from tensorlease._parts import PartsReader
+from tensorlease._transport import Reduction as Reduction
 
 
 def destination() -> Domain:
     """The domain into which to move what is being pickled."""
-    return sending.domain or _native._default_domain()
+    sending = _transport.local.sending
+    return _native._default_domain() if sending is None else sending.domain
 
 
 def unique_name(kind: str) -> str:
     return f"{kind}-{os.getpid()}-{os.urandom(6).hex()}"
 
 
+class SentByReference:
+    """The base of classes that pickle by value, except on their way to another process."""
+
+    __slots__ = ()
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        ForkingPickler.register(cls, cls._reduce_by_reference)
+
+    def _reduce_by_reference(self) -> Any:
+        raise NotImplementedError
+
+
+class _Arrival:
+    """What a message's pickle calls to get each of its arrays.
+
+    It is the first entry in the memos of the pickler and the unpickler, and is never pickled.
+    Persistent ids would cost a call for every number and string in the message.
+    """
+
+    __slots__ = ("_arrays",)
+
+    def __init__(self, arrays: list[object]) -> None:
+        self._arrays = arrays
+
+    def __call__(self, index: int, dtype: object = None) -> object:
+        array = self._arrays[index]
+        return array if dtype is None else _native._ndarray_from_bytes(array, dtype)
+
+
+_ARRIVAL = _Arrival([])
+# An unpickler's memo cannot be set. These opcodes put its out-of-band buffer, any object, there.
+_REMEMBER_ARRIVAL = pickle.NEXT_BUFFER + pickle.MEMOIZE + pickle.POP
+
+
 class _Pickler(pickle.Pickler):
-    """Takes arrays apart until they are plain, which makes them persistent ids."""
+    """Takes tensors apart until they are plain, as a native queue needs them."""
 
     def reducer_override(self, obj: Any) -> Any:
-        if type(obj) is getattr(sys.modules.get("numpy"), "ndarray", None):
-            return _arrays.reduce_ndarray(obj)
-        if sys.modules.get("torch") is None:
-            return NotImplemented
+        if isinstance(obj, SentByReference):
+            return obj._reduce_by_reference()
         from tensorlease import _torch_reducers
 
         return _torch_reducers.reduce_by_copy(obj)
 
 
+def _special_types(in_place: bool) -> tuple[type, ...]:
+    """The types that the pickler's own `reducer_override` is asked about."""
+    if in_place:
+        override = getattr(ForkingPickler, "reducer_override", None)
+        return () if override is None else getattr(override, "types", (object,))
+    torch = sys.modules.get("torch")
+    return (SentByReference,) if torch is None else _special_types_with(torch)
+
+
+@functools.cache
+def _special_types_with(torch: Any) -> tuple[type, ...]:
+    events = torch.Event, torch.cuda.Event
+    return SentByReference, torch.Tensor, torch.UntypedStorage, torch.TypedStorage, *events
+
+
 def dump(
-    obj: object, add_array: Callable[[object], int | None], domain: Domain, in_place: bool
-) -> bytes:
-    """For the native module: pickles an object whose plain arrays `add_array` takes."""
-    file = io.BytesIO()
-    pickler = (ForkingPickler if in_place else _Pickler)(file, pickle.HIGHEST_PROTOCOL)
-    pickler.persistent_id = add_array  # type: ignore[method-assign]
+    obj: object, sink: _PickleSink, domain: Domain, in_place: bool, channel: str | None
+) -> _transport.Sending:
+    """For the native module: pickles an object into `sink`, which takes its plain arrays."""
+    pickler: Any = (ForkingPickler if in_place else _Pickler)(sink, 5)
+    pickler.memo = {id(_ARRIVAL): (0, _ARRIVAL)}
+    sink.configure(_ARRIVAL, _special_types(in_place), getattr(pickler, "reducer_override", id))
+    pickler.reducer_override = sink.reduce
+    sending = _transport.Sending(domain, channel)
+    sending.run(pickler.dump, obj)
+    return sending
+
+
+def load(data: bytes | list[bytes | Tensor], arrays: list[object]) -> object:
+    """For the native module: unpickles what `dump` wrote, as one short part or a list."""
+    buffers: list[Any] = [_Arrival(arrays)]
+    outer, claims = _loans.receiving.claims, []  # type: ignore[var-annotated]
     try:
-        with SendingTo(domain):
-            pickler.dump(obj)
+        _loans.receiving.claims = claims
+        if isinstance(data, bytes):
+            obj = pickle.loads(_REMEMBER_ARRIVAL + data, buffers=buffers)
+        else:
+            file: Any = PartsReader([_REMEMBER_ARRIVAL, *data])
+            obj = pickle.load(file, buffers=buffers)
     finally:
-        # `add_array` must not outlive this call, as it would in a traceback.
-        pickler.persistent_id = add_array = id  # type: ignore[method-assign]
-    return file.getvalue()
-
-
-class _Unpickler(pickle.Unpickler):
-    """In some versions of Python, only a subclass may be given a `persistent_load`."""
-
-
-def load(data: bytes, arrays: list[object]) -> object:
-    unpickler = _Unpickler(io.BytesIO(data))
-    unpickler.persistent_load = arrays.__getitem__  # type: ignore[method-assign]
-    return unpickler.load()
+        _loans.receiving.claims = outer
+    # No call may follow: a signal handler could raise in it, and the tickets would be gone.
+    if claims and claims[0] in _loans.claimed:
+        del _loans.claimed[claims[0]]
+    return obj
 
 
 def _keep_for_child(handle: object) -> None:
@@ -105,6 +129,8 @@ def reduce_domain(domain: Domain) -> Reduction:
     # Opening it makes a forked child admit whoever unpickles this, should all others be gone.
     Domain(domain.name)
     _keep_for_child(domain)
+    if (sending := _transport.local.sending) is not None:
+        sending.note = pickle.dumps(_join_domain, 5)
     return _join_domain, (domain.name, domain._is_default())
 
 
@@ -155,8 +181,6 @@ os.register_at_fork(after_in_child=_own_scopes.clear)
 
 
 def _ticket_scope(domain: Domain) -> Scope:
-    if sending.scope is not None and sending.scope.domain == domain:
-        return sending.scope
     child = context.get_spawning_popen()
     scopes = _own_scopes if child is None else vars(child).setdefault("_tensorlease_scopes", {})
     if domain not in scopes:
@@ -165,15 +189,19 @@ def _ticket_scope(domain: Domain) -> Scope:
 
 
 def _reduce_tensor(tensor: Tensor) -> Reduction:
-    domain = tensor.domain
-    ticket = domain.ticket(tensor, _ticket_scope(domain))
-    if sending.tickets is not None:
-        sending.tickets.append(ticket)
-    return _redeem, (domain, ticket)
+    domain, sending = tensor.domain, _transport.local.sending
+    if sending is None or context.get_spawning_popen() is not None:
+        ticket = domain.ticket(tensor, _ticket_scope(domain))
+    elif domain != sending.domain:
+        return _loans.lend(tensor, sending)
+    else:
+        ticket = sending.issue(tensor, sending.scope or _ticket_scope(domain))
+    return _redeem, (domain, ticket, tensor.read_only)
 
 
-def _redeem(_domain: Domain, ticket: bytes) -> Tensor:
-    return _native.redeem(ticket)
+def _redeem(_domain: Domain, ticket: bytes, read_only: bool) -> Tensor:
+    tensor = _native.redeem(ticket)
+    return _native._read_only(tensor) if read_only else tensor
 
 
 ForkingPickler.register(Tensor, _reduce_tensor)

@@ -2,6 +2,7 @@
 """A list that processes read without each coming to own a copy."""
 
 import array
+import copyreg
 import operator
 import pickle
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,13 +12,17 @@ from tensorlease import _native, _pickling
 from tensorlease._native import Domain, Tensor
 
 _T_co = TypeVar("_T_co", covariant=True)
+# The storage or its bytes, the offset of the boundaries, and a subclass's attributes.
+_State = tuple[Any, int, dict[str, Any] | None]
 
 
-class SharedList(Sequence[_T_co]):
+class SharedList(Sequence[_T_co], _pickling.SentByReference):
     """A read-only sequence of picklable objects, stored once in shared memory.
 
     Reading an item of a plain list writes its reference count, so a forked process ends up with a
     copy of every page that it reads. Here each read unpickles a new object and writes nothing.
+
+    It goes to another process as a reference. Any other pickle, such as a file, has its items.
     """
 
     # One storage has the pickles, end to end, and then the offsets of their boundaries.
@@ -25,6 +30,8 @@ class SharedList(Sequence[_T_co]):
 
     def __init__(self, items: Iterable[_T_co] = (), *, domain: Domain | None = None) -> None:
         """Stores `items` in `domain`, or else in the default domain."""
+        if domain is not None and not isinstance(domain, Domain):
+            raise TypeError(f"the domain is a tensorlease.Domain or None, not {domain!r}")
         data = bytearray()
         bounds = array.array("q", [0])
         for item in items:
@@ -33,7 +40,7 @@ class SharedList(Sequence[_T_co]):
         data += bytes(-len(data) % bounds.itemsize)
         start = len(data)
         data += bounds
-        self.__setstate__(((domain or _native._default_domain()).copy(data), start))
+        self._view((domain or _native._default_domain()).copy(data), start)
 
     def __len__(self) -> int:
         return len(self._bounds) - 1
@@ -69,23 +76,27 @@ class SharedList(Sequence[_T_co]):
     def __deepcopy__(self, memo: object) -> Self:
         return self
 
-    def __getstate__(self) -> tuple[object, int]:
-        # A queue carries the storage in its message. Any other pickle needs a ticket.
-        in_message = _pickling.sending.domain is not None
-        storage = self._storage if in_message else _Ticketed(self._storage)
-        return storage, self.nbytes - self._bounds.nbytes
-
-    def __setstate__(self, state: tuple[Tensor, int]) -> None:
-        self._storage, start = state
-        self._bytes = memoryview(self._storage).toreadonly()  # type: ignore[arg-type]
+    def _view(self, storage: Tensor, start: int) -> None:
+        self._storage = storage
+        self._bytes = memoryview(storage).toreadonly()  # type: ignore[arg-type]
         self._bounds = self._bytes[start:].cast("q")
 
+    def _state(self, contents: object) -> _State:
+        return contents, self.nbytes - self._bounds.nbytes, getattr(self, "__dict__", None)
 
-class _Ticketed:
-    """Unpickles as its tensor, whichever pickler it meets."""
+    def _reduce_by_reference(self) -> Any:
+        hooks = "__getstate__", "__reduce__", "__reduce_ex__"
+        if any(getattr(type(self), hook) is not getattr(SharedList, hook) for hook in hooks):
+            # The subclass says for itself how it is pickled.
+            return self.__reduce_ex__(4)
+        return copyreg.__newobj__, (type(self),), self._state(self._storage)  # type: ignore[attr-defined]
 
-    def __init__(self, tensor: Tensor) -> None:
-        self._tensor = tensor
+    def __getstate__(self) -> _State:
+        return self._state(self._bytes.tobytes())
 
-    def __reduce__(self) -> _pickling.Reduction:
-        return _pickling._reduce_tensor(self._tensor)
+    def __setstate__(self, state: _State) -> None:
+        contents, start, attributes = state
+        is_shared = isinstance(contents, Tensor)
+        self._view(contents if is_shared else _native._default_domain().copy(contents), start)
+        if attributes:
+            vars(self).update(attributes)

@@ -66,6 +66,8 @@ def _take_apart(tensor: torch.Tensor) -> Any:
         return _torch_cuda.reduce_empty(tensor)
     if tensor._is_zerotensor():
         return _same, (tensor.clone(),)
+    if torch._C._has_storage(tensor):
+        sharing.check_fits_its_storage(tensor)
     return None
 
 
@@ -200,6 +202,8 @@ def _reduce_in_place(pickler: ForkingPickler, obj: object) -> Any:
 
 def share_in_place_everywhere() -> None:
     """Takes over from the reducers that torch registers, for all of `multiprocessing`."""
-    # Unlike a registered reducer, this one is asked about subclasses too.
+    # Unlike a registered reducer, this one is asked about subclasses too. A queue asks it only
+    # about its `types`.
+    _reduce_in_place.types = (torch.Tensor,)  # type: ignore[attr-defined]
     ForkingPickler.reducer_override = _reduce_in_place  # type: ignore[method-assign,assignment]
     sharing.move_into_default_domain()

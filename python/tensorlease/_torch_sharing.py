@@ -17,7 +17,8 @@ from typing import Any
 import torch
 from torch.multiprocessing.reductions import reduce_storage as _reduce_by_torch
 
-from tensorlease import _native, _pickling
+from tensorlease import _native, _pickling, _transport
+from tensorlease._errors import InvalidArgumentError
 from tensorlease._native import Domain, Tensor
 
 Storage = torch.UntypedStorage
@@ -28,6 +29,8 @@ can_swap = hasattr(Storage, "_swap_data_ptr_")
 shared_by_torch: Callable[[Storage], bool] = Storage.is_shared
 _share_by_torch: Callable[..., Storage] = Storage.share_memory_
 _moves_into_default_domain = False
+_FEW_BYTES = 64 << 10
+_EXPORTED = "_tensorlease_exported"
 
 # The one torch storage of each range of shared bytes, by its address and size.
 _storages: weakref.WeakValueDictionary[tuple[int, int], Storage] = weakref.WeakValueDictionary()
@@ -40,6 +43,12 @@ os.register_at_fork(after_in_child=_moving._at_fork_reinit)  # type: ignore[attr
 def exchange_api() -> object:
     """For the native module: the capsule of DLPack's C functions, if torch has one."""
     return getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
+
+
+def sample_tensor() -> torch.Tensor:
+    """For the native module, which looks at how a tensor's Python object is laid out."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        return torch.empty(0)
 
 
 def _has_other_views(storage: Storage) -> bool:
@@ -60,13 +69,40 @@ def has_plain_storage(tensor: torch.Tensor) -> bool:
     )
 
 
+def fits_its_storage(tensor: torch.Tensor) -> bool:
+    """Whether a strided tensor has all its elements. Torch lets a storage shrink under it."""
+    offset, shape, strides = geometry(tensor)
+    last = offset + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    return 0 in shape or (last + 1) * tensor.element_size() <= tensor.untyped_storage().nbytes()
+
+
+def check_fits_its_storage(tensor: torch.Tensor) -> None:
+    if not fits_its_storage(tensor):
+        raise InvalidArgumentError(
+            f"a tensor of shape {tuple(tensor.shape)} reaches outside its storage of "
+            f"{tensor.untyped_storage().nbytes()} bytes, which has been shrunk or freed"
+        )
+
+
+def check_exportable(tensor: torch.Tensor) -> None:
+    """For the native module: raises where `__dlpack__` would describe the wrong elements."""
+    if tensor.is_neg():
+        raise BufferError("DLPack cannot describe a negated view; call resolve_neg() first")
+    if tensor.layout == torch.strided and not tensor.is_nested and torch._C._has_storage(tensor):
+        check_fits_its_storage(tensor)
+
+
 def share_storage(
-    storage: Storage, domain: Domain | None = None, tensor: torch.Tensor | None = None
+    storage: Storage,
+    domain: Domain | None = None,
+    tensor: torch.Tensor | None = None,
+    vacated: list[object] | None = None,
 ) -> bool:
     """Moves a host storage into shared memory, unless it is there. `tensor` is a view of it.
 
     False if it has to be left to torch: it is empty, other processes may have it by torch's means,
-    or it has views that this version of torch cannot move.
+    or it has views that this version of torch cannot move. The old bytes are added to `vacated`
+    if another array of the same message could be viewing them.
     """
     address, size = storage.data_ptr(), storage.nbytes()
     if size == 0:
@@ -78,17 +114,33 @@ def share_storage(
         return False
 
     domain = domain or _pickling.destination()
+    if vacated is None and (sending := _transport.local.sending) is not None:
+        vacated = sending.vacated
+    # Keeping a few bytes for a moment costs less than asking whether anything else has them.
+    is_alone = (
+        size > _FEW_BYTES
+        and tensor is not None
+        and tensor._use_count() == 1
+        and not _has_other_views(storage)
+    )
     if can_swap:
         with _moving:
             if storage.data_ptr() != address:
                 return True
             other = domain._copy_bytes(address, size).untyped_storage()
             # An array from `numpy()` makes a storage fixed in size, and points at the old bytes.
-            if not storage.resizable() and _has_other_views(storage):
+            is_exported = not storage.resizable() and _has_other_views(storage)
+            if is_exported or hasattr(storage, _EXPORTED):
                 vars(storage)["_tensorlease_old_bytes"] = other
+            elif vacated is not None and not is_alone:
+                vacated.append(other)
             storage._swap_data_ptr_(other)  # type: ignore[attr-defined]
     elif tensor is not None and not _has_other_views(storage):
-        storage = domain._copy_bytes(address, size).untyped_storage()
+        old, storage = storage, domain._copy_bytes(address, size).untyped_storage()
+        if hasattr(old, _EXPORTED):
+            vars(storage)["_tensorlease_old_bytes"] = old
+        elif vacated is not None and not is_alone:
+            vacated.append(old)
         with torch.inference_mode(tensor.is_inference()):
             tensor.data = view_of(storage, tensor.dtype, *geometry(tensor))
     else:
@@ -97,12 +149,16 @@ def share_storage(
     return True
 
 
-def share_tensor(tensor: torch.Tensor, domain: Domain) -> tuple[int, int] | None:
-    """For the native module: shares a plain tensor in place, and says where its storage is."""
-    if tensor.numel() == 0 or not share_storage(tensor.untyped_storage(), domain, tensor):
+def share_tensor(tensor: torch.Tensor, domain: Domain) -> tuple[int, int, object] | None:
+    """For the native module: shares a plain tensor in place, and says where its storage is.
+
+    The third item must be kept until the message is encoded.
+    """
+    vacated: list[object] = []
+    if tensor.numel() == 0 or not share_storage(tensor.untyped_storage(), domain, tensor, vacated):
         return None
     storage = tensor.untyped_storage()
-    return storage.data_ptr(), storage.nbytes()
+    return storage.data_ptr(), storage.nbytes(), vacated or None
 
 
 def geometry(tensor: torch.Tensor) -> tuple[int, tuple[int, ...], tuple[int, ...]]:
@@ -155,9 +211,25 @@ def rebuild_shared_tensor(view: torch.Tensor, address: int, size: int) -> torch.
     return view_of(rebuild_storage(data), view.dtype, offset, view.shape, view.stride())
 
 
+def _mark_exported_storages() -> None:
+    """An array made by DLPack keeps a tensor alive, but not the bytes that its storage leaves."""
+    export = torch.Tensor.__dlpack__
+
+    @functools.wraps(export)
+    def mark_and_export(self: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        capsule = export(self, *args, **kwargs)
+        if self.is_cpu and torch._C._has_storage(self):
+            vars(self.untyped_storage())[_EXPORTED] = True
+        return capsule
+
+    torch.Tensor.__dlpack__ = mark_and_export  # type: ignore[method-assign]
+
+
 def move_into_default_domain() -> None:
     """From now on, `share_memory_` moves private memory into the default domain."""
     global _moves_into_default_domain
+    if not _moves_into_default_domain:
+        _mark_exported_storages()
     _moves_into_default_domain = True
     if can_swap:
         return

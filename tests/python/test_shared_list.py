@@ -1,7 +1,9 @@
 # SPDX-License-Identifier: Apache-2.0
 import copy
+import os
 import pickle
 from collections.abc import Sequence
+from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ import support
 import torch
 
 import tensorlease
+import tensorlease.multiprocessing as mp
 from tensorlease import SharedList
 
 ITEMS = ["a", "\udcff ü", b"", None, 1.5, ("path", 3), {"boxes": [[1, 2]]}]
@@ -43,18 +46,86 @@ def test_it_cannot_be_changed(domain):
     assert copy.copy(shared) is copy.deepcopy(shared) is shared
 
 
-def test_a_pickle_is_a_small_reference_that_loads_once(domain):
-    shared = SharedList(map(str, range(10_000)), domain=domain)
-    reference = pickle.dumps(shared)
-    assert len(reference) < 1000
+class Index(SharedList):
+    pass
 
-    def load():
-        assert pickle.loads(reference)[-1] == "9999"
-        assert domain.stats().held.bytes == shared.nbytes
 
-    support.run(load)
-    with pytest.raises(tensorlease.TicketError):
-        pickle.loads(reference)
+class SavesItsList:
+    """Makes a pickle of its own while it is being sent."""
+
+    def __init__(self, shared):
+        self.shared = shared
+
+    def __reduce__(self):
+        return bytes, (pickle.dumps(self.shared),)
+
+
+@pytest.mark.parametrize("items", [ITEMS, []])
+@pytest.mark.parametrize("protocol", range(pickle.HIGHEST_PROTOCOL + 1))
+def test_a_plain_pickle_has_the_items_and_holds_nothing(domain, items, protocol):
+    data = pickle.dumps(SharedList(items, domain=domain), protocol)
+    domain.check_no_leaks()
+    for _ in range(2):
+        loaded = pickle.loads(data)
+        assert (type(loaded), list(loaded)) == (SharedList, items)
+
+
+def test_a_checkpoint_loads_after_its_writer_and_its_domain_have_ended(tmp_path):
+    def save():
+        shared = SharedList(ITEMS, domain=tensorlease.Domain(f"writer-{os.getpid()}"))
+        torch.save({"index": shared, "nested": SharedList([shared])}, tmp_path / "saved.pt")
+
+    support.run(save)
+    loaded = torch.load(tmp_path / "saved.pt", weights_only=False)
+    assert list(loaded["index"]) == list(loaded["nested"][0]) == ITEMS
+
+
+def test_a_pickle_that_is_made_during_a_put_has_the_items(domain, queue):
+    data = support.through(queue, SavesItsList(SharedList(ITEMS, domain=domain)))
+    domain.check_no_leaks()
+    assert list(pickle.loads(data)) == ITEMS
+
+
+@pytest.mark.parametrize("kind", [SharedList, Index])
+@pytest.mark.parametrize("transport", ["native", "queue", "pipe", "forking pickler"])
+def test_between_processes_it_is_a_reference(domain, queue, kind, transport):
+    shared = kind(map(str, range(10_000)), domain=domain if transport == "native" else None)
+    if kind is Index:
+        shared.split = "train"
+    if transport == "pipe":
+        reader, writer = mp.Pipe(duplex=False)
+        writer.send(shared)
+        assert reader.poll(support.PATIENCE)
+        got = reader.recv()
+    elif transport == "forking pickler":
+        got = pickle.loads(ForkingPickler.dumps(shared))
+    else:
+        got = support.through(queue if transport == "native" else mp.Queue(), shared)
+    assert (type(got), got[-1]) == (kind, "9999")
+    assert got._storage.data_ptr() == shared._storage.data_ptr()
+    assert kind is SharedList or got.split == pickle.loads(pickle.dumps(got)).split == "train"
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_a_starting_process_gets_a_reference(method):
+    support.run_script(
+        """
+        import multiprocessing, sys, tensorlease
+        shared = tensorlease.SharedList(range(1000))
+        check = "assert shared[-1] == 999 and shared._storage.domain.stats().held.storages == 1"
+        context = multiprocessing.get_context(sys.argv[1])
+        child = context.Process(target=exec, args=(check, {"shared": shared}), daemon=True)
+        child.start()
+        child.join(60)
+        assert child.exitcode == 0
+        """,
+        method,
+    )
+
+
+def test_the_domain_must_be_one():
+    with pytest.raises(TypeError, match=r"tensorlease\.Domain or None, not 'train'"):
+        SharedList([1], domain="train")
 
 
 def test_in_a_queue_it_outlives_its_sender(domain, queue):

@@ -2,15 +2,17 @@
 """The standard pipe, whose tensors travel as tickets that last as long as one of its ends."""
 
 import os
+import sys
+from collections.abc import Callable
 from multiprocessing import connection, reduction
 from typing import Any
 
-from tensorlease import _native, _pickling
+from tensorlease import _loans, _native, _pickling, _transport
 from tensorlease._native import Scope
 
 
 class Connection(connection.Connection):
-    _scope: Scope | None
+    _scope: Scope | None = None
 
     def __init__(self, handle: int, readable: bool, writable: bool, scope: Scope) -> None:
         super().__init__(handle, readable, writable)
@@ -19,12 +21,18 @@ class Connection(connection.Connection):
     def send(self, obj: object) -> None:
         if (scope := self._scope) is None:
             raise OSError("handle is closed")
-        with _pickling.SendingTo(scope.domain, scope):
-            super().send(obj)
+        _transport.Sending(scope.domain, scope.name, scope).run(super().send, obj)
 
     def close(self) -> None:
-        self._scope = None
         super().close()
+        if self._scope is not None:
+            domain, name = self._scope.domain, self._scope.name
+            self._scope = None
+            _loans.channel_dropped(domain, name)
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing():
+            self.close()
 
 
 def Pipe(duplex: bool = True) -> tuple[Connection, Connection]:  # noqa: N802
