@@ -1,0 +1,74 @@
+# SPDX-License-Identifier: Apache-2.0
+"""What codec_fuzzer.cpp runs: it decodes each input as the payload of a message with tensors.
+
+An input is a route, the size of the body, the body, and the manifest.
+"""
+
+import contextlib
+import itertools
+import os
+import sys
+
+import numpy as np
+
+import tensorlease
+from tensorlease import _pickling
+
+# Importing torch under the sanitizers takes longer than the whole run.
+sys.modules["torch"] = None
+# A pickle can call anything, so its parts are only read.
+_pickling.load = lambda parts, arrays: [parts, arrays]
+
+_domain = tensorlease.Domain(f"fuzz-{os.getpid()}")
+_queue = _domain.queue("messages")
+_runs = itertools.count()
+
+
+_tensors = {
+    "row": _domain.zeros(48, np.uint8),
+    "matrix": _domain.zeros((3, 4), np.float32).T,
+    "empty": _domain.empty((0, 2), np.int64),
+    "brain": _domain.zeros(2, "bfloat16"),
+}
+_held = _domain.stats().held
+
+
+def _check(obj, seen):
+    if id(obj) in seen:
+        return
+    seen.add(id(obj))
+    if isinstance(obj, np.ndarray) and obj.size:
+        first, end = np.lib.array_utils.byte_bounds(obj)
+        start = obj.base.data_ptr()
+        assert start <= first and end <= start + obj.base.nbytes, "an array is within its storage"
+    elif isinstance(obj, dict | list | tuple):
+        for item in itertools.chain(*obj.items()) if isinstance(obj, dict) else obj:
+            _check(item, seen)
+
+
+def _put(data):
+    _queue.put(tensorlease.Message(_tensors, b"\x89TLP" + data))
+
+
+def test_one(data):
+    _put(data)
+    with contextlib.suppress(tensorlease.InvalidArgumentError, ModuleNotFoundError):
+        _check(_queue.get_nowait(), set())
+    if next(_runs) % 1000 == 0:
+        assert _domain.stats().held == _held, "nothing stays held"
+
+
+def seeds():
+    # The tags are those of walk.cpp, the parts those of pickled.cpp, and the flags of manifest.hpp.
+    values = (
+        b"\x07\x06" + b"\x00\x01" + b"\x03\x81\x01" + b"\x04" + bytes(8) + b"\x05\x01a\x06\x01b"
+    )
+    shared = b"\x09\x02" + b"\x0b\x05\x01k\x0a\x00" + b"\x03\x02\x08\x03\x0c\x00\x0d\x00\x0e\x00"
+    arrays = b"\x02\x01\x0b" + b"\x04\x03" + b"\x12\x00\x03\x08\x02\x04\x04\x04\x01"
+    parts = b"\x00\x02ab" + b"\x01\x00" + b"\x02\x01n"
+    inputs = [(1, values, b""), (1, shared, arrays), (1, b"\x0a\x02", arrays), (2, parts, arrays)]
+    encoded = [bytes([route, len(body)]) + body + manifest for route, body, manifest in inputs]
+    for data in encoded:
+        _put(data)
+        _queue.get_nowait()  # raises if the format has changed, and the seed is no longer valid
+    return encoded
