@@ -12,7 +12,14 @@ namespace {
 using namespace nb::literals;
 
 void put(const PyQueue& self, nb::handle object, Timeout patience) {
-  send_or_raise(self.queue, patience, [&] { return encode(object, self.domain, self.sharing); });
+  Loans loans{self.queue};
+  try {
+    send_or_raise(self.queue, patience,
+                  [&] { return encode(object, self.domain, self.sharing, &loans); });
+  } catch (const std::exception&) {
+    loans.take_back();
+    throw;
+  }
 }
 
 nb::object take(const PyQueue& self, Timeout patience) {

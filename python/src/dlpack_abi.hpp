@@ -6,8 +6,6 @@
 
 #include <cstdint>
 
-#include "tensorlease/dlpack.hpp"
-
 namespace tensorlease::python::dl {
 
 struct Version {
@@ -69,31 +67,3 @@ struct Exchange {
 };
 
 }  // namespace tensorlease::python::dl
-
-namespace tensorlease::detail {
-
-/// Throws `InvalidArgument` for a DLPack tensor whose elements `view_of` would describe wrongly.
-template <typename Managed>
-void check_dlpack(const Managed& managed) {
-  const auto& tensor = managed.dl_tensor;
-  if (tensor.ndim < 0 || std::cmp_greater(tensor.ndim, Tensor::max_ndim)) {
-    throw InvalidArgument("the DLPack tensor has " + std::to_string(tensor.ndim) +
-                          " dimensions, but the limit is " + std::to_string(Tensor::max_ndim));
-  }
-  if (tensor.ndim != 0 && tensor.shape == nullptr) {
-    throw InvalidArgument("the DLPack tensor has dimensions, but no shape");
-  }
-  if (tensor.data == nullptr && tensor.byte_offset != 0) {
-    throw InvalidArgument("the DLPack tensor has an offset, but no data");
-  }
-  if constexpr (VersionedDLPack<Managed>) {
-    constexpr std::uint64_t is_padded = 4;
-    if ((managed.flags & is_padded) != 0 && tensor.dtype.bits % 8 != 0) {
-      throw InvalidArgument("the DLPack tensor pads its elements of " +
-                            std::to_string(tensor.dtype.bits) +
-                            " bits to bytes, but only packed ones are supported; view it as uint8");
-    }
-  }
-}
-
-}  // namespace tensorlease::detail

@@ -4,6 +4,7 @@
 import dataclasses
 import os
 import signal
+from queue import Full
 
 import numpy as np
 import pytest
@@ -120,7 +121,7 @@ def test_a_loader_whose_workers_have_ended():
         assert got["view"].tolist() == [1, 3] and list(got["list"]) == ["x", "y", "z"]
 
 
-@pytest.mark.parametrize("make", [PipeAsQueue])
+@every_channel
 def test_an_unread_tensor_is_freed_with_its_channel(domain, make):
     channel = make()
     run(lambda put: [put(domain.zeros(3, torch.int8)) for _ in range(3)], channel.put)
@@ -137,6 +138,32 @@ def test_other_channels_leave_the_loans_of_an_open_one_alone(domain, make):
     channel.put(tensor)
     through(mp.Queue(), tensor)
     assert take(channel).data_ptr() == tensor.data_ptr()
+
+
+def test_a_put_that_finds_no_room_holds_nothing(domain):
+    channel = mp.Queue(1)
+    channel.put(None)
+    with pytest.raises(Full):
+        channel.put_nowait(domain.zeros(3, torch.int8))
+    domain.check_no_leaks()
+    assert not any(
+        queue.depth for queue in tensorlease.Domain().stats().queues if "loans" in queue.name
+    )
+
+
+@every_channel
+def test_the_loans_of_a_killed_owner_are_freed_by_the_next_channel(domain, make):
+    tensorlease.Domain()
+
+    def put_and_die():
+        channel = make()
+        channel.put(domain.zeros(3, torch.int8))
+        die()
+
+    finish(start(put_and_die), -signal.SIGKILL)
+    assert domain.stats().held.storages == 1
+    through(mp.Queue(), domain.zeros(3, torch.int8))
+    assert domain.stats().held.storages == 0
 
 
 def test_a_read_only_tensor_stays_read_only(domain):

@@ -193,7 +193,7 @@ def test_a_payload_that_only_starts_like_pythons_is_an_error(queue):
     rng = random.Random(3)
     for _ in range(2000):
         body = bytes(rng.randrange(14) for _ in range(rng.randrange(12)))
-        payload = b"\x89TLP\1" + len(body).to_bytes(8, "little") + body
+        payload = b"\x89TLP\1" + bytes([len(body)]) + body
         try:
             through(queue, tensorlease.Message(payload=payload))
         except (ValueError, TypeError):

@@ -148,15 +148,11 @@ def test_a_receiver_that_leaves_after_an_interruption_passes_the_message_on(doma
 
 
 def test_a_signal_during_a_long_copy_sends_nothing(queue):
-    class SignalsLast:
-        def __reduce__(self):
-            # Only native code runs between this and the send.
-            signal.setitimer(signal.ITIMER_PROF, 1e-6)
-            return int, ()
-
     large = np.zeros(1 << 25)
     with handling(interrupt, signal.SIGPROF), pytest.raises(InterruptionError):
-        queue.put([large, SignalsLast()])
+        # The copy takes far longer than this, and only native code runs between it and the send.
+        signal.setitimer(signal.ITIMER_PROF, 0.002)
+        queue.put(large)
     assert queue.empty()
 
 

@@ -81,6 +81,30 @@ concept VersionedDLPack = requires(Managed managed) {
   managed.version;
 };
 
+/// Throws `InvalidArgument` for a DLPack tensor whose elements `view_of` would describe wrongly.
+template <typename Managed>
+void check_dlpack(const Managed& managed) {
+  const auto& tensor = managed.dl_tensor;
+  if (tensor.ndim < 0 || std::cmp_greater(tensor.ndim, Tensor::max_ndim)) {
+    throw InvalidArgument("the DLPack tensor has " + std::to_string(tensor.ndim) +
+                          " dimensions, but the limit is " + std::to_string(Tensor::max_ndim));
+  }
+  if (tensor.ndim != 0 && tensor.shape == nullptr) {
+    throw InvalidArgument("the DLPack tensor has dimensions, but no shape");
+  }
+  if (tensor.data == nullptr && tensor.byte_offset != 0) {
+    throw InvalidArgument("the DLPack tensor has an offset, but no data");
+  }
+  if constexpr (VersionedDLPack<Managed>) {
+    constexpr std::uint64_t is_padded = 4;
+    if ((managed.flags & is_padded) != 0 && tensor.dtype.bits % 8 != 0) {
+      throw InvalidArgument("the DLPack tensor pads its elements of " +
+                            std::to_string(tensor.dtype.bits) +
+                            " bits to bytes, but only packed ones are supported; view it as uint8");
+    }
+  }
+}
+
 /// Calls the deleter of a DLPack tensor.
 struct DLPackDeleter {
   template <typename Managed>
@@ -128,7 +152,8 @@ template <typename Managed>
 /// A tensor in `domain` with the elements of `managed`, whose deleter this calls even if it throws.
 /// Memory that `to_dlpack` lent from `domain`, or any view of it, is not copied. Other memory is
 /// copied once, on its own device: on a GPU after the work on `stream`, which this then waits for.
-/// Throws `InvalidArgument` unless it is host or CUDA memory, and otherwise as the copy does.
+/// Throws `InvalidArgument` unless it is host or CUDA memory, or if it pads elements narrower than
+/// a byte, and otherwise as the copy does.
 template <typename Managed>
 [[nodiscard]] Tensor from_dlpack(const Domain& domain, Managed* managed,
                                  cuda::Stream stream = nullptr) {
@@ -140,6 +165,7 @@ template <typename Managed>
                             std::to_string(managed->version.major) + ": only 1 is known");
     }
   }
+  detail::check_dlpack(*managed);
   const std::optional<detail::ForeignView> view = detail::view_of(managed->dl_tensor, stream);
   if (!view) {
     throw InvalidArgument("cannot import a DLPack tensor of device type " +

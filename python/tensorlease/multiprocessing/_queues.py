@@ -2,10 +2,12 @@
 """The standard queues, on native ones. They have no lock and no feeder thread."""
 
 import math
+import sys
 import types
+from collections.abc import Callable
 from typing import Any
 
-from tensorlease import _native, _pickling
+from tensorlease import _loans, _native, _pickling
 from tensorlease._native import _call
 from tensorlease.multiprocessing._selectable import Selectable
 
@@ -23,7 +25,7 @@ def open_channel(capacity: float) -> _native.Queue:
 
 
 class _Base:
-    _channel: _native.Queue | None
+    _channel: _native.Queue | None = None
 
     __class_getitem__ = classmethod(types.GenericAlias)  # type: ignore[var-annotated]
 
@@ -37,7 +39,14 @@ class _Base:
 
     def close(self) -> None:
         """Ends this process's use of the queue. Other processes go on."""
-        self._channel = None
+        if self._channel is not None:
+            domain, name = self._channel.domain, self._channel.name
+            self._channel = None
+            _loans.channel_dropped(domain, name)
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing():
+            _Base.close(self)
 
     def __getstate__(self) -> tuple[Any, ...]:
         return (self._open(),)
