@@ -14,7 +14,6 @@ struct PyQueue {
   Queue queue;
   Sharing sharing = Sharing::copy;
 };
-};
 
 /// `tensorlease.Topic`.
 struct PyTopic {
