@@ -78,9 +78,9 @@ std::string describe(const PyTensor& self) {
 }
 
 bool wait(const PyTensor& self, std::optional<double> timeout) {
-  return !self.tensor().storage().on_device() || wait_for(to_timeout(timeout), [&](Timeout slice) {
-    return cuda::wait(self.tensor(), slice);
-  });
+  const Timeout patience = to_timeout(timeout);
+  return !self.tensor().storage().on_device() ||
+         may_wait([&] { return cuda::wait(self.tensor(), patience); });
 }
 
 // The bytes from `address`, if they are all in one shared storage.

@@ -62,9 +62,4 @@ inline Timeout to_timeout(std::optional<double> seconds) {
   return std::chrono::duration_cast<Timeout>(std::chrono::duration<double>(std::max(*seconds, 0.)));
 }
 
-template <typename Attempt>
-bool wait_for(Timeout timeout, Attempt attempt) {
-  return may_wait([&] { return attempt(timeout); });
-}
-
 }  // namespace tensorlease::python
