@@ -33,7 +33,8 @@ def test_the_readme_lists_every_page():
 
 
 def test_quoted_errors_are_in_the_source():
-    files = [*ROOT.glob("*/src/*.[ch]pp"), *ROOT.glob("python/tensorlease/**/*.py")]
+    patterns = "*/src/*.[ch]pp", "*/include/*/*.hpp", "python/tensorlease/**/*.py"
+    files = [file for pattern in patterns for file in ROOT.glob(pattern)]
     # A long message is several literals in a row.
     source = re.sub(r'"\s+f?"', "", "".join(file.read_text() for file in files))
     cells = re.findall(r"(?m)^\| (`.*?) \|", prose(ROOT / "docs/errors.md"))
