@@ -114,6 +114,13 @@ bool remove_keeper(Member& member, KeeperKind kind, std::string_view name) {
   return true;
 }
 
+bool may_have_keeper(const Region& region, KeeperKind kind, std::string_view name) noexcept {
+  for (std::uint32_t id = 1; id < region.keepers.used(); ++id) {
+    if (name.size() <= max_keeper_name && has_name(region.keepers[id], kind, name)) return true;
+  }
+  return false;
+}
+
 std::uint32_t keeper_of(const Storage& anchor) noexcept {
   const LocalHold& local = *Access::local(anchor);
   return local.member->region().storages[local.hold.slot].tag;

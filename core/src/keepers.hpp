@@ -42,6 +42,9 @@ OpenKeeper open_keeper(Member& member, const Context& context, KeeperKind kind,
 /// Frees the name now, and lets the keeper end with its last member.
 bool remove_keeper(Member& member, KeeperKind kind, std::string_view name);
 
+/// Whether a keeper seems to have that name, without the cold lock.
+bool may_have_keeper(const Region& region, KeeperKind kind, std::string_view name) noexcept;
+
 /// The keeper whose anchor this is.
 std::uint32_t keeper_of(const Storage& anchor) noexcept;
 

@@ -10,6 +10,7 @@
 #include "domain_state.hpp"
 #include "queue_state.hpp"
 #include "shape.hpp"
+#include "tensorlease/queue_hint.hpp"
 #include "text.hpp"
 #include "tickets.hpp"
 #include "topic_state.hpp"
@@ -128,6 +129,10 @@ std::optional<Queue> Domain::find_queue(std::string_view name) const {
     if (!keeper) return std::nullopt;
     return Queue(state_->share_queue(*std::move(keeper)));
   });
+}
+
+bool detail::may_have_queue(const Domain& domain, std::string_view name) noexcept {
+  return may_have_keeper(DomainState::of(domain).member().region(), KeeperKind::queue, name);
 }
 
 bool Domain::remove_queue(std::string_view name) const {

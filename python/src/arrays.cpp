@@ -104,7 +104,8 @@ std::size_t find_implementation_word(nb::handle tensor) {
 // What this module uses of torch. It is made once and kept for good.
 struct Torch {
   Torch() {
-    const nb::module_ bridge = nb::module_::import_("tensorlease._torch_sharing");
+    static constinit Import import_whole("tensorlease._threads", "import_whole");
+    const nb::object bridge = import_whole("tensorlease._torch_sharing");
     const nb::module_ torch = nb::module_::import_("torch");
     tensor_type = torch.attr("Tensor");
     to_dlpack = torch.attr("to_dlpack");

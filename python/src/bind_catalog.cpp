@@ -42,7 +42,10 @@ nb::object wait(const PyCatalog& self, nb::handle name, nb::handle newer_than,
   if (entry) return convert(*entry);
   const nb::str text(known == 0 ? "nothing was published as {!r} within {} s"
                                 : "catalog entry {0!r} got no version above {2} within {1} s");
-  throw TimeoutError(text.format(decode_name(key), timeout, known).c_str());
+  // A `TimeoutError` of C++ would say that a member was in the way.
+  static constinit Import deadline_error("tensorlease._errors", "DeadlineError");
+  PyErr_SetObject(deadline_error.get().ptr(), text.format(decode_name(key), timeout, known).ptr());
+  throw nb::python_error();
 }
 
 nb::list names(const PyCatalog& self) {

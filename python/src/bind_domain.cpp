@@ -9,6 +9,7 @@
 #include "bindings.hpp"
 #include "devices.hpp"
 #include "gil.hpp"
+#include "tensorlease/queue_hint.hpp"
 
 namespace tensorlease::python {
 
@@ -286,6 +287,7 @@ void bind_domain(nb::module_& module) {
       .def("__reduce__", [](nb::handle self) { return reduce(self); })
       .def("_is_default",
            [](Self self) { return chosen_default != nullptr && *chosen_default == self; })
+      .def("_may_have_queue", detail::may_have_queue, "name"_a)
       .def("_adopt_as_default", adopt_default)
       .def("_copy_bytes", copy_bytes, "address"_a, "size"_a);
 

@@ -61,17 +61,28 @@ struct Compaction {
 
 namespace {
 
-// Appends the elements at `from`, which are `size` bytes each, in row-major order.
-void append_elements(std::string& to, const char* from, Dims shape, Dims strides,
-                     std::int64_t size) {
+// Calls `visit(bytes)` for the runs of elements at `from`, which are `size` bytes each, in
+// row-major order.
+template <typename Visit>
+void for_each_run(const char* from, Dims shape, Dims strides, std::int64_t size,
+                  const Visit& visit) {
   if (shape.empty() || (shape.size() == 1 && strides[0] == 1)) {
-    to.append(from, shape.empty() ? size : shape[0] * size);
+    visit(std::string_view(from, shape.empty() ? size : shape[0] * size));
     return;
   }
   for (std::int64_t index = 0; index < shape[0]; ++index) {
-    append_elements(to, from + index * strides[0] * size, shape.subspan(1), strides.subspan(1),
-                    size);
+    for_each_run(from + index * strides[0] * size, shape.subspan(1), strides.subspan(1), size,
+                 visit);
   }
+}
+
+// The same for the bytes that a copy of `elements` has. Unless dense, they must be whole bytes.
+template <typename Visit>
+void for_each_run(const Elements& elements, const Compaction& plan, const Visit& visit) {
+  const auto* from = reinterpret_cast<const char*>(elements.data);
+  if (plan.is_dense) return visit(std::string_view(from, plan.bytes));
+  for_each_run(from, dims(plan.source_shape), dims(plan.source_strides),
+               elements.dtype.element_bits() / 8, visit);
 }
 
 std::optional<NdarrayElements> any_elements(nb::handle array, Library library) {
@@ -182,16 +193,16 @@ Cargo::Place Cargo::add_elements(nb::handle array, Library library, const Ndarra
     if (library == Library::numpy) manifest_.put(source.type_number);
     return place;
   };
-  std::optional<Place> earlier;
   if (sharing_ == Sharing::copy) {
     if (Tensor lent = elements.view().find_lent(); is_here(lent.storage())) {
       const std::uint32_t slot = add_slot(std::move(lent));
       return finish({slot}, elements.read_only ? manifest::is_read_only : 0, slot);
     }
-    earlier = find_copy(elements);
   }
-  const bool needs_tensor = named || library != Library::numpy || items_.size() < many_arrays;
+  const bool needs_tensor =
+      named || expects_names_ || library != Library::numpy || items_.size() < many_arrays;
   Compaction plan(elements);
+  const std::optional<Place> earlier = find_copy(elements, plan);
   const std::size_t alignment = needs_tensor ? tensor_alignment : numpy_alignment;
   Place place = earlier ? *earlier : copy(array, elements, plan, alignment);
   if (sharing_ == Sharing::copy) {
@@ -217,14 +228,31 @@ Cargo::Place Cargo::add_elements(nb::handle array, Library library, const Ndarra
 }
 
 // The copy of an earlier array that has exactly these elements.
-std::optional<Cargo::Place> Cargo::find_copy(const Elements& elements) const {
+std::optional<Cargo::Place> Cargo::find_copy(const Elements& elements,
+                                             const Compaction& plan) const {
   const std::optional<std::uint32_t> index = by_address_.find(elements.data);
   if (!index || *index >= items_.size()) return std::nullopt;
   const Item& item = items_[*index];
   const std::optional<NdarrayElements> earlier =
       any_elements(item.array, library_of(item.array).value_or(Library::tensorlease));
   if (!earlier || earlier->elements != elements) return std::nullopt;
-  return item.place;
+  if (elements.device || plan.bytes == 0) return item.place;
+  if (!plan.is_dense && elements.dtype.element_bits() % 8 != 0) return std::nullopt;
+
+  // A reducer may have written there since, as one that reuses a buffer does.
+  bool is_unchanged = true;
+  const char* copied = bytes_at(item.place);
+  for_each_run(elements, plan, [&](std::string_view run) {
+    is_unchanged = is_unchanged && run == std::string_view(copied, run.size());
+    copied += run.size();
+  });
+  return is_unchanged ? std::optional(item.place) : std::nullopt;
+}
+
+const char* Cargo::bytes_at(Place place) const {
+  if (place.pack == none) return static_cast<const char*>(slots_[place.slot].tensor.data());
+  const Storage& closed = packs_[place.pack].storage;
+  return (closed ? reinterpret_cast<const char*>(closed.data()) : open_pack_.data()) + place.offset;
 }
 
 Cargo::Place Cargo::copy(nb::handle array, const Elements& elements, const Compaction& plan,
@@ -247,12 +275,7 @@ Cargo::Place Cargo::copy(nb::handle array, const Elements& elements, const Compa
   if (plan.bytes == 0) return {none, pack, 0};
   const std::size_t offset = (open_pack_.size() + alignment - 1) / alignment * alignment;
   open_pack_.resize(offset);
-  const auto* from = reinterpret_cast<const char*>(elements.data);
-  if (plan.is_dense) {
-    open_pack_.append(from, plan.bytes);
-  } else {
-    append_elements(open_pack_, from, dims(plan.source_shape), dims(plan.source_strides), bits / 8);
-  }
+  for_each_run(elements, plan, [this](std::string_view run) { open_pack_.append(run); });
   if (open_pack_.size() > largest_pack - largest_packed) close_pack();
   return {none, pack, static_cast<std::uint32_t>(offset)};
 }

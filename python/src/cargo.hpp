@@ -46,8 +46,11 @@ class Cargo {
   Cargo(const Domain& domain, Sharing sharing) noexcept : domain_(domain), sharing_(sharing) {}
 
   /// Nothing if `object` is no plain array. A C++ receiver finds it under `name`, unless it goes as
-  /// bytes. Arrays with names must be added before all others, and no name twice.
+  /// bytes. Unless `expect_names` was called, arrays with names come before all others. No name may
+  /// come twice.
   std::optional<Added> add(nb::handle object, std::optional<std::string_view> name = {});
+  /// Lets any array that is added from now on be given a name later.
+  void expect_names() noexcept { expects_names_ = true; }
   /// Copies `bytes` into a tensor of their own, and returns its index in the message.
   std::uint32_t add_bytes(std::string_view bytes);
 
@@ -103,13 +106,16 @@ class Cargo {
   std::optional<Place> add_own(nb::handle array);
   std::optional<Place> add_in_place(nb::handle array);
   Place add_elements(nb::handle array, Library library, const NdarrayElements& source, bool named);
-  [[nodiscard]] std::optional<Place> find_copy(const Elements& elements) const;
+  [[nodiscard]] std::optional<Place> find_copy(const Elements& elements,
+                                               const Compaction& plan) const;
+  [[nodiscard]] const char* bytes_at(Place place) const;
   Place copy(nb::handle array, const Elements& elements, const Compaction& plan,
              std::size_t alignment);
   void close_pack();
 
   const Domain& domain_;
   Sharing sharing_;
+  bool expects_names_ = false;
   Few<Item> items_;
   Few<Slot> slots_;
   Few<Pack> packs_;

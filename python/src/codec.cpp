@@ -100,7 +100,14 @@ nb::object decode_bare(const Message& message, Access access) {
 Message encode(nb::handle object, const Domain& domain, Sharing sharing, Loans* loans) {
   if (object.type().is(message_type.get())) return encode_bare(object, domain);
   Cargo cargo(domain, sharing);
-  name_arrays(object, cargo);
+  // The reducer of a class that is written in Python may yet change the arrays.
+  const bool names_last = PyDict_Check(object.ptr()) != 0 &&
+                          PyType_HasFeature(Py_TYPE(object.ptr()), Py_TPFLAGS_HEAPTYPE) != 0;
+  if (names_last) {
+    cargo.expect_names();
+  } else {
+    name_arrays(object, cargo);
+  }
   Writer out = start_payload(Route::walked);
   if (!write_walk(object, cargo, out)) {
     out = start_payload(Route::pickled);
@@ -109,6 +116,7 @@ Message encode(nb::handle object, const Domain& domain, Sharing sharing, Loans* 
         write_pickle(object, cargo, may_lend ? decode_name(loans->queue.name()) : nb::none(), out);
     if (may_lend) loans->sending = std::move(sending);
   }
+  if (names_last) name_arrays(object, cargo);
   return finish(cargo, std::move(out));
 }
 

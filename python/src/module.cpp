@@ -9,7 +9,9 @@ template <typename Kind>
 bool raise_if(const Error* error, const char* name) {
   if (dynamic_cast<const Kind*>(error) == nullptr) return false;
   const nb::object type = nb::module_::import_("tensorlease._errors").attr(name);
-  PyErr_SetObject(type.ptr(), decode_name(error->what()).ptr());
+  const nb::object raised = type(decode_name(error->what()));
+  if constexpr (std::is_same_v<Kind, TimeoutError>) raised.attr("_is_from_member") = true;
+  PyErr_SetObject(type.ptr(), raised.ptr());
   return true;
 }
 

@@ -42,7 +42,7 @@ bool is_timeout() {
   try {
     throw;
   } catch (const nb::python_error& error) {
-    return error.matches(deadline_error.get());
+    return error.matches(deadline_error.get()) && error.value().attr("_is_from_member").is(Py_True);
   } catch (const std::exception& error) {
     return dynamic_cast<const TimeoutError*>(&error) != nullptr;
   }

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from tensorlease import _native
+from tensorlease import _native, _threads
 from tensorlease._errors import InvalidArgumentError
 
 # The values of the native module's `Library`.
@@ -85,7 +85,6 @@ def number_device(device: object, for_torch: bool) -> int | None:
 
 def numpy_api() -> object:
     """For the native module: the capsule of numpy's C functions."""
-    import numpy
-
+    numpy = _threads.import_whole("numpy")
     core = "core" if numpy.__version__.startswith("1.") else "_core"
     return importlib.import_module(f"numpy.{core}._multiarray_umath")._ARRAY_API

@@ -21,6 +21,9 @@ class LimitError(Error):
 class DeadlineError(Error, TimeoutError):
     """The members of a domain did not answer in time, or what was awaited did not come."""
 
+    _is_from_member = False
+    """Whether a member was in the way, so that the same call can succeed later."""
+
 
 class ClosedError(Error, EOFError):
     """A put on a closed queue or topic, or a get after the end of its stream."""

@@ -16,6 +16,7 @@ import os
 import threading
 from functools import partial
 from queue import Empty
+from typing import Any
 
 from tensorlease import _native
 from tensorlease._errors import Error, TicketError
@@ -31,10 +32,11 @@ _lent_from: set[Domain] = set()
 
 _ClaimKey = tuple[str | None, bytes]
 
-claimed: dict[_ClaimKey, dict[bytes, Tensor]] = {}
-"""The tensors redeemed so far for each message that is being decoded, by channel and first ticket.
+claimed: dict[_ClaimKey, dict[bytes, Any]] = {}
+"""What each message that is being decoded has taken so far, by channel and first ticket.
 
-A ticket works once, and a message whose decoding was interrupted is decoded again.
+A ticket works once, as does a pipe's descriptor, and a message whose decoding was interrupted is
+decoded again.
 """
 os.register_at_fork(after_in_child=claimed.clear)
 
@@ -92,6 +94,14 @@ def _open_ledger(carrier: Domain, channel: str) -> Queue:
     return carrier.queue(_LEDGER + channel, capacity=math.inf)
 
 
+def taken_so_far(channel: str | None, key: bytes) -> dict[bytes, Any]:
+    """The entry in `claimed` of the message that this thread is decoding."""
+    if receiving.claims is None:
+        return {}
+    receiving.claims.append((channel, key))
+    return claimed.setdefault(receiving.claims[0], {})
+
+
 def _claim(
     first_ticket: bytes,
     carrier: str,
@@ -100,10 +110,7 @@ def _claim(
     spare: Tensor | None,
     read_only: bool,
 ) -> Tensor:
-    redeemed: dict[bytes, Tensor] = {}
-    if receiving.claims is not None:
-        receiving.claims.append((channel, first_ticket))
-        redeemed = claimed.setdefault(receiving.claims[0], redeemed)
+    redeemed: dict[bytes, Tensor] = taken_so_far(channel, first_ticket)
     if ticket not in redeemed:
         try:
             # No signal handler can run between redeeming the ticket and recording its tensor.
@@ -133,9 +140,10 @@ def channel_dropped(carrier: Domain, channel: str) -> None:
     for key in list(claimed):
         if key[0] == channel:
             claimed.pop(key, None)
-    # If the domain cannot be used now, the next ledger's creator revokes them.
-    with contextlib.suppress(Error):
-        if carrier.find_queue(_LEDGER + channel) is not None:
+    # A channel that has lent nothing closes without waiting for anyone.
+    if carrier._may_have_queue(_LEDGER + channel):
+        # If the domain cannot be used now, the next ledger's creator revokes them.
+        with contextlib.suppress(Error):
             _revoke_unread(carrier)
 
 

@@ -12,7 +12,8 @@ from tensorlease import _native, _pickling
 from tensorlease._native import Domain, Tensor
 
 _T_co = TypeVar("_T_co", covariant=True)
-# The storage or its bytes, the offset of the boundaries, and a subclass's attributes.
+# The storage or its bytes, the offset of the boundaries, and a subclass's attributes. Users' files
+# have this, so every later version must read it.
 _State = tuple[Any, int, dict[str, Any] | None]
 
 
@@ -82,7 +83,11 @@ class SharedList(Sequence[_T_co], _pickling.SentByReference):
         self._bounds = self._bytes[start:].cast("q")
 
     def _state(self, contents: object) -> _State:
-        return contents, self.nbytes - self._bounds.nbytes, getattr(self, "__dict__", None)
+        in_dict, in_slots = object.__getstate__(self)  # type: ignore[misc]
+        attributes = {**(in_dict or {}), **in_slots}  # type: ignore[has-type]
+        for name in SharedList.__slots__:
+            del attributes[name]
+        return contents, self.nbytes - self._bounds.nbytes, attributes or None
 
     def _reduce_by_reference(self) -> Any:
         hooks = "__getstate__", "__reduce__", "__reduce_ex__"
@@ -98,5 +103,5 @@ class SharedList(Sequence[_T_co], _pickling.SentByReference):
         contents, start, attributes = state
         is_shared = isinstance(contents, Tensor)
         self._view(contents if is_shared else _native._default_domain().copy(contents), start)
-        if attributes:
-            vars(self).update(attributes)
+        for name, value in (attributes or {}).items():
+            object.__setattr__(self, name, value)

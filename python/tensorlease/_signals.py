@@ -1,13 +1,15 @@
 # SPDX-License-Identifier: Apache-2.0
 """Telling a signal handler's exception from others, and keeping the message that it interrupted."""
 
+import contextlib
 import functools
 import inspect
 import os
 import signal
 import sys
 import traceback
-from types import CodeType, FrameType
+from types import FrameType
+from typing import Any
 
 from tensorlease import _native
 
@@ -20,7 +22,7 @@ def is_interrupted() -> bool:
 
 def is_from_handler(error: BaseException) -> bool:
     """Whether a signal handler raised this exception, or the one that caused it."""
-    handlers = {_code_of(signal.getsignal(number)) for number in range(1, signal.NSIG)}
+    handlers = [*filter(callable, map(signal.getsignal, range(1, signal.NSIG)))]
     # A handler that raised has ended. Reading a running frame's variables would also keep them.
     running = {id(frame) for frame, _ in traceback.walk_stack(sys._getframe())}
     causes: list[BaseException | None] = [error]
@@ -31,18 +33,27 @@ def is_from_handler(error: BaseException) -> bool:
             if id(frame) in running:
                 continue
             # A handler may delete its arguments, or put another in its place, but hardly both.
-            if frame.f_code in handlers or _has_arguments_of_handler(frame):
+            if _has_arguments_of_handler(frame) or any(_is_call_of(one, frame) for one in handlers):
                 return True
         causes.append(cause.__cause__)
     return False
 
 
-def _code_of(handler: object) -> CodeType | None:
+def _is_call_of(handler: Any, frame: FrameType) -> bool:
     while isinstance(handler, functools.partial):
         handler = handler.func
-    if callable(handler) and not hasattr(handler, "__code__"):
-        handler = type(handler).__call__
-    return getattr(handler, "__code__", None)
+    if not hasattr(handler, "__code__"):
+        handler = handler.__call__
+    if getattr(handler, "__code__", None) is not (code := frame.f_code):
+        return False
+    # The functions that one decorator wraps share their code, as do the methods of two objects.
+    bound = {}
+    for name, cell in zip(code.co_freevars, handler.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # the cell is empty
+            bound[name] = cell.cell_contents
+    if inspect.ismethod(handler) and code.co_argcount:
+        bound[code.co_varnames[0]] = handler.__self__
+    return all(frame.f_locals.get(name, value) is value for name, value in bound.items())
 
 
 def _has_arguments_of_handler(frame: FrameType) -> bool:

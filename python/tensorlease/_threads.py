@@ -6,12 +6,19 @@ can leave a lock held for ever, or have a running thread taken for one that has 
 """
 
 import _thread
+import atexit
+import importlib
+import os
+import sys
 import threading
+from collections.abc import Callable
 from queue import Empty, SimpleQueue
+from types import ModuleType
 
 from tensorlease._native import _call
 
 _SECONDS_TO_START = 1.0
+_SECONDS_TO_FINISH_AT_EXIT = 30.0
 
 
 class Latch:
@@ -42,6 +49,18 @@ class Latch:
         return self._is_set
 
 
+# The work that `finish` has started and has not seen end.
+_unfinished: list[Latch] = []
+os.register_at_fork(after_in_child=_unfinished.clear)
+
+
+@atexit.register
+def _finish_before_exit() -> None:
+    """A thread that ended in the middle of importing torch could crash the exit."""
+    for work in _unfinished:
+        work.wait(_SECONDS_TO_FINISH_AT_EXIT)
+
+
 def start(thread: threading.Thread) -> bool:
     """Starts `thread` from another thread, as handlers run only on the main one.
 
@@ -65,3 +84,42 @@ def start(thread: threading.Thread) -> bool:
         return answers.get(timeout=_SECONDS_TO_START)
     except Empty:  # The caller may be a finalizer that interrupted `threading`, with its lock held.
         return True
+
+
+def finish(work: Callable[[], object]) -> None:
+    """Does what cannot be done twice, or left half done, where no handler can interrupt it.
+
+    A handler can end the wait for it. The work then goes on, and the next call waits for it first.
+    """
+    if threading.get_ident() != threading.main_thread().ident or sys.is_finalizing():
+        work()
+        return
+    while _unfinished:
+        _unfinished[-1].wait()
+        _unfinished.pop()
+    done, errors = Latch(), []
+
+    def run() -> None:
+        try:
+            work()
+        except BaseException as error:
+            errors.append(error)
+        finally:
+            done.set()
+
+    try:
+        _call[_thread.start_new_thread, run, ()]
+    except RuntimeError:  # no thread is to be had, as at exit
+        run()
+    _unfinished.append(done)
+    done.wait()
+    _unfinished.clear()
+    if errors:
+        raise errors.pop()
+
+
+def import_whole(name: str) -> ModuleType:
+    """Imports a module. Torch and numpy cannot be imported again after an interrupted attempt."""
+    if name not in sys.modules:
+        finish(lambda: importlib.import_module(name))
+    return importlib.import_module(name)

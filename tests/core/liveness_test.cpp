@@ -22,6 +22,14 @@ namespace {
 
 using Liveness = InSmallDomain;
 
+struct ClosedDescriptors : InSmallDomain {
+  void SetUp() override {
+    if (sanitized && !address_sanitized) {
+      GTEST_SKIP() << "to ThreadSanitizer, closing another thread's descriptor is a race";
+    }
+  }
+};
+
 constexpr auto two_sweeps = 600ms;
 
 // The descriptors that are open now, which a test leaves alone when it closes the library's.
@@ -82,7 +90,7 @@ std::function<void()> reading(const Tensor& tensor) {
   return [bytes = static_cast<volatile std::uint8_t*>(tensor.data())] { _exit(*bytes); };
 }
 
-TEST_F(Liveness, AProcessThatReplacesItsDescriptorsBuriesNobodyAndKeepsItsFiles) {
+TEST_F(ClosedDescriptors, AProcessThatReplacesItsDescriptorsBuriesNobodyAndKeepsItsFiles) {
   const Tensor tensor = filled(domain, mib, 7);
   const auto daemonise = [](Parent& parent) {
     const std::vector<int> before = open_descriptors();
@@ -112,7 +120,7 @@ TEST_F(Liveness, AProcessThatReplacesItsDescriptorsBuriesNobodyAndKeepsItsFiles)
   child.join();
 }
 
-TEST_F(Liveness, OpeningAgainBringsClosedDescriptorsBack) {
+TEST_F(ClosedDescriptors, OpeningAgainBringsClosedDescriptorsBack) {
   const auto reopen = [](Parent& parent) {
     const std::vector<int> before = open_descriptors();
     const Domain joined = Domain::join(parent.arg(0));
@@ -125,11 +133,10 @@ TEST_F(Liveness, OpeningAgainBringsClosedDescriptorsBack) {
     EXPECT_EQ(joined.stats().members.size(), 2U);
     EXPECT_EQ(WEXITSTATUS(run_in_child(fork, reading(tensor)).first), 7);
   };
-  if (sanitized && !address_sanitized) GTEST_SKIP() << "closing a descriptor in use is a race";
   Child::exec(reopen, {domain.name()}).join();
 }
 
-TEST_F(Liveness, ALoneMemberThatClosesItsDescriptorsFreesTheName) {
+TEST_F(ClosedDescriptors, ALoneMemberThatClosesItsDescriptorsFreesTheName) {
   Child::exec([](Parent&) {
     const std::vector<int> before = open_descriptors();
     const Domain first = Domain::open(unique_name(), {.capacity = small_capacity});

@@ -318,3 +318,27 @@ def test_bad_arguments_are_refused():
         DataLoader(loading.Streamed(int, 2), restart_workers=1)
     with pytest.raises(ValueError, match="idle pools is -1"):
         tensorlease.torch.set_max_idle_pools(-1)
+
+
+class HandsOutAnother(data.BatchSampler):
+    def __iter__(self):
+        return iter(data.BatchSampler(list(self.sampler)[1::2], 3, self.drop_last))
+
+
+class SkipsABatch(data.BatchSampler):
+    def __iter__(self):
+        batches = super().__iter__()
+        next(batches)
+        return batches
+
+
+@pytest.mark.parametrize("kind", [data.BatchSampler, HandsOutAnother, SkipsABatch])
+@pytest.mark.parametrize("drop_last", [False, True])
+def test_a_batch_sampler_that_is_overridden_or_resized_gives_torchs_batches(kind, drop_last):
+    def batches(loader):
+        sampler = kind(range(23), 2, drop_last)
+        for batch in loader(range(23), batch_sampler=sampler, num_workers=1, prefetch_factor=1):
+            sampler.batch_size = 4
+            yield batch.tolist()
+
+    assert list(batches(DataLoader)) == list(batches(data.DataLoader))

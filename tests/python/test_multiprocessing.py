@@ -236,7 +236,7 @@ def test_a_pool_survives_the_death_of_its_idle_workers():
         for _ in range(3):
             workers = mp.active_children()
             for worker in workers:
-                os.kill(worker.pid, signal.SIGKILL)
+                worker.kill()
                 multiprocessing.connection.wait([worker.sentinel], PATIENCE)
             assert pool.map_async(abs, [-1, -2]).get(PATIENCE) == [1, 2]
 
@@ -388,6 +388,20 @@ def test_join_gives_up_a_task_that_killed_its_receiver_beside_one_that_waits():
     for _ in range(2):
         run(queue.join)
     kill(waiting)
+
+
+def test_join_still_waits_after_task_done_for_a_killed_receiver():
+    queue = mp.JoinableQueue()
+    queue.put(KillsItsReceiver())
+    finish(start(queue.get), -signal.SIGKILL)
+    queue.task_done()
+    queue.put(1)
+    queue.get()
+    joiner = start(queue.join)
+    joiner.join(0.5)
+    assert joiner.is_alive()
+    queue.task_done()
+    finish(joiner)
 
 
 def test_join_returns_although_the_queue_has_a_task_again_when_it_looks():

@@ -272,3 +272,32 @@ def test_nesting_too_deep_for_pickle_is_an_error(queue):
             queue.put(deep)
 
     run(send)
+
+
+@pytest.mark.parametrize("size", [1, 1 << 16])
+@pytest.mark.parametrize("step", [1, 2])
+def test_views_of_a_buffer_that_reducers_reuse_have_the_values_of_their_turn(queue, size, step):
+    buffer = np.zeros(2 * size)
+
+    class Fills:
+        def __init__(self, value):
+            self.value = value
+
+        def __reduce__(self):
+            buffer[-2] = self.value
+            return np.asarray, (buffer[::step],)
+
+    first, second, third, again = through(queue, [Fills(0), Fills(1), Fills(2), Fills(0)])
+    assert [array.sum() for array in (first, second, third, again)] == [0, 1, 2, 0]
+    assert np.shares_memory(first, again)
+
+
+def test_a_dict_whose_reducer_changes_its_arrays_arrives_changed(queue):
+    class Flushes(dict):
+        def __reduce__(self):
+            for array in self.values():
+                array += 7
+            return dict, (dict(self),)
+
+    arrived = through(queue, Flushes({str(key): np.zeros(1) for key in range(100)}))
+    assert [array.item() for array in arrived.values()] == [7] * 100

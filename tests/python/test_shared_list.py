@@ -131,3 +131,23 @@ def test_the_domain_must_be_one():
 def test_in_a_queue_it_outlives_its_sender(domain, queue):
     support.run(lambda: queue.put({"index": SharedList(ITEMS, domain=domain)}))
     assert list(queue.get(timeout=support.PATIENCE)["index"]) == ITEMS
+
+
+class WithSlot(SharedList):
+    __slots__ = ("name",)
+
+
+def test_a_subclass_keeps_its_slots(domain, queue):
+    shared = WithSlot([1], domain=domain)
+    shared.name = "train"
+    for arrived in support.through(queue, shared), pickle.loads(pickle.dumps(shared)):
+        assert (list(arrived), arrived.name) == ([1], "train")
+
+
+def test_a_file_in_the_first_stored_format_loads():
+    stored = bytes.fromhex(
+        "80049567000000000000008c1874656e736f726c656173652e5f7368617265645f6c697374948c0a53686172"
+        "65644c697374949394298194433080059505000000000000008c0161942e80054b022e000000000000000000"
+        "000010000000000000001500000000000000944b184e8794622e"
+    )
+    assert list(pickle.loads(stored)) == ["a", 2]

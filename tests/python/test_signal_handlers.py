@@ -10,9 +10,11 @@ import time
 
 import numpy as np
 import pytest
-from support import PATIENCE, finish, run, start
+import torch
+from support import PATIENCE, finish, run, run_script, start
 
 import tensorlease
+import tensorlease.multiprocessing as mp
 
 
 class InterruptionError(Exception):
@@ -31,6 +33,14 @@ def interrupt_without_arguments(number, frame):
 def interrupt_once(number, _frame):
     signal.signal(number, signal.SIG_IGN)
     raise InterruptionError
+
+
+def logged(function):
+    @functools.wraps(function)
+    def wrapper(*args):
+        return function(*args)
+
+    return wrapper
 
 
 class Interrupter:
@@ -77,6 +87,7 @@ def interrupt_get(source, error=InterruptionError):
         (interrupt, InterruptionError),
         (interrupt_without_arguments, InterruptionError),
         (interrupt_once, InterruptionError),
+        (logged(interrupt_without_arguments), InterruptionError),
         (Interrupter(), InterruptionError),
         (functools.partial(interrupt, "first"), InterruptionError),
         (signal.default_int_handler, KeyboardInterrupt),
@@ -114,6 +125,72 @@ def test_a_message_that_cannot_be_unpickled_does_not_block_the_queue(queue):
         with pytest.raises(ValueError, match="not a number"):
             queue.get_nowait()
     assert queue.get_nowait() == "next"
+
+
+@logged
+def refuse():
+    raise ValueError("refused")
+
+
+def await_nothing(domain):
+    domain.catalog().wait("nothing", timeout=0)
+
+
+class Calls:
+    def __init__(self, function, *args):
+        self.reduction = function, args
+
+    def __reduce__(self):
+        return self.reduction
+
+
+def test_an_error_that_only_resembles_an_interruption_consumes_its_message(domain, queue):
+    for message in Calls(refuse), Calls(await_nothing, domain), "next":
+        queue.put(message)
+    with handling(logged(interrupt)):
+        for error in ValueError, tensorlease.DeadlineError:
+            with pytest.raises(error):
+                queue.get_nowait()
+    assert queue.get_nowait() == "next"
+
+
+def test_a_pipes_end_survives_an_interrupted_unpickling():
+    near, far = mp.Pipe()
+    queue = mp.Queue()
+    queue.put((far, Pickled(1)))
+    with handling(interrupt):
+        interrupt_get(queue)
+    arrived, value = queue.get_nowait()
+    arrived.send(value)
+    assert (near.poll(PATIENCE), near.recv()) == (True, 1)
+
+
+@pytest.mark.parametrize("library", [np, torch])
+def test_the_import_that_a_first_array_needs_survives_interruptions(domain, queue, library):
+    queue.put(library.ones(2))
+    script = """
+        import signal, sys, tensorlease
+        queue, armed, attempts = tensorlease.Domain.join(sys.argv[1]).queue("queue"), False, 0
+        def interrupt(*_):
+            global armed
+            if armed:
+                armed = False
+                raise KeyboardInterrupt
+        signal.signal(signal.SIGALRM, interrupt)
+        signal.setitimer(signal.ITIMER_REAL, 0.005, 0.02)
+        while True:
+            try:
+                attempts += 1
+                armed = True
+                array = queue.get(timeout=60)
+                armed = False
+                break
+            except KeyboardInterrupt:
+                pass
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        print(attempts > 1, array.tolist())
+    """
+    assert run_script(script, domain.name) == "True [1.0, 1.0]\n"
 
 
 def test_a_kept_message_is_not_inherited(queue):

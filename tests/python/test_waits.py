@@ -14,6 +14,7 @@ import pytest
 from support import PATIENCE, finish, kill, start, wait_until
 
 import tensorlease
+import tensorlease.multiprocessing as mp
 
 
 class InterruptionError(Exception):
@@ -48,15 +49,14 @@ def stop(child):
 
 
 def look_up_names(domain):
-    while True:
-        domain.catalog().names()
+    scopes = [domain.scope(f"{index:0200}") for index in range(300)]
+    while scopes:
+        domain.find_queue("none")
+        domain.scope(scopes[-1].name)
 
 
 def stop_in_the_heap(domain, queue):
     """Starts a member, and stops it while it has the heap's lock."""
-    catalog = domain.catalog()
-    for index in range(100):
-        catalog.publish(f"{index:0200}", None)
     child = start(look_up_names, domain)
 
     def is_caught():
@@ -159,6 +159,19 @@ def test_a_message_whose_unpickling_timed_out_comes_later():
         queue.get()
     kill(child)
     assert queue.get_nowait().name == "topic"
+
+
+def test_closing_a_queue_or_a_pipe_of_the_drop_in_does_not_wait_for_the_heap():
+    channels = [mp.Queue(), *mp.Pipe()]
+    domain = tensorlease.Domain()
+    child = stop_in_the_heap(domain, domain.queue("probe", capacity=float("inf"), temporary=True))
+    try:
+        # A wait would run the handler, and the domain's timeout is longer.
+        with signalled_after(5, interrupt):
+            for channel in channels:
+                channel.close()
+    finally:
+        kill(child)
 
 
 def test_a_signal_ends_the_wait_for_a_stopped_domain(domain, queue):

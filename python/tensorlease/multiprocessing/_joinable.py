@@ -101,11 +101,15 @@ class JoinableQueue(Queue):
             del call
 
     def task_done(self) -> None:
-        ended = _call[self._add, _DONE, 1] + 1 + _call[self._add, _FAILED, 0]
+        done = _call[self._add, _DONE, 1] + 1
+        ended = done + _call[self._add, _FAILED, 0]
         begun = _call[self._add, _BEGUN, 0]
         if ended > begun:
             _call[self._add, _DONE, -1]
             raise ValueError("task_done() called too many times")
+        if done > _call[self._add, _TAKEN, 0]:
+            # The caller answers for a task whose taker died before it could count it.
+            _call[self._add, _TAKEN, 1]
         if ended == begun:
             self._words[_SETTLED] = begun
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from multiprocessing import connection, reduction
 from typing import Any
 
-from tensorlease import _loans, _native, _pickling, _transport
+from tensorlease import _loans, _native, _pickling, _threads, _transport
 from tensorlease._native import Scope
 
 
@@ -47,11 +47,22 @@ def Pipe(duplex: bool = True) -> tuple[Connection, Connection]:  # noqa: N802
 
 
 def _reduce(end: Connection) -> Any:
-    return _rebuild, (reduction.DupFd(end.fileno()), end.readable, end.writable, end._scope)
+    handle = reduction.DupFd(end.fileno())
+    return _rebuild, (os.urandom(12), handle, end.readable, end.writable, end._scope)
 
 
-def _rebuild(handle: Any, readable: bool, writable: bool, scope: Scope) -> Connection:
-    return Connection(handle.detach(), readable, writable, scope)
+def _rebuild(key: bytes, handle: Any, readable: bool, writable: bool, scope: Scope) -> Connection:
+    ends: dict[bytes, Connection] = _loans.taken_so_far(None, key)
+
+    def fetch() -> None:
+        if key not in ends:
+            ends[key] = Connection(handle.detach(), readable, writable, scope)
+
+    if _loans.receiving.claims is None:
+        fetch()
+    else:
+        _threads.finish(fetch)
+    return ends[key]
 
 
 reduction.register(Connection, _reduce)

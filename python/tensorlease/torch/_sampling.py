@@ -5,6 +5,7 @@ An exception ends every generator that it passes through, and the epoch would th
 error. Torch's generators that run for each batch are therefore done here without one.
 """
 
+import inspect
 import itertools
 from collections.abc import Iterator, Sized
 from typing import Any, Self
@@ -30,12 +31,22 @@ class _Raised:
         self.error = error
 
 
+def _is_own_batching(sampler: object, iterator: Any) -> bool:
+    """Whether `iterator` is torch's generator of batches, over this very sampler, and is new."""
+    return (
+        getattr(iterator, "gi_code", None) is _BATCHING
+        and inspect.getgeneratorstate(iterator) == inspect.GEN_CREATED
+        and inspect.getgeneratorlocals(iterator)["self"] is sampler
+    )
+
+
 class Indices:
-    """Gives what `iterator` would, which is `iter(sampler)` and has not started."""
+    """Gives what `iterator` would, which is `iter(sampler)`."""
 
     def __init__(self, journal: Journal, sampler: Any, iterator: Iterator[Any]) -> None:
         self._journal = journal
-        self._is_batching = getattr(iterator, "gi_code", None) is _BATCHING
+        self._is_batching = _is_own_batching(sampler, iterator)
+        self._batcher = sampler
         self._sampler = sampler.sampler if self._is_batching else sampler
         self._size = sampler.batch_size if self._is_batching else 1
         self._fewest = self._size if self._is_batching and sampler.drop_last else 1
@@ -65,6 +76,9 @@ class Indices:
             return self._after_error(self._error)
         if self._source is None:
             self._source = iter(self._sampler)
+        # Unless it drops the last, torch reads the size anew for each batch.
+        if self._is_batching and not self._drawn and not self._batcher.drop_last:
+            self._size = self._batcher.batch_size
         wanted = itertools.islice(self._source, self._size - len(self._drawn))
         try:
             # No handler runs here but inside the sampler's own code, and `+=` keeps what it got.
