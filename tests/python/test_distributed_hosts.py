@@ -42,8 +42,8 @@ def used_in(folder):
     return (usage.f_blocks - usage.f_bfree) * usage.f_frsize
 
 
-def bytes_received():
-    line = re.search(rf"{ranks.Host.INTERFACE}: *(\d+)", Path("/proc/self/net/dev").read_text())
+def bytes_received(pid="self"):
+    line = re.search(rf"{ranks.Host.INTERFACE}: *(\d+)", Path(f"/proc/{pid}/net/dev").read_text())
     return int(line[1])
 
 
@@ -125,6 +125,28 @@ def test_a_kill_is_an_error_and_leaves_no_memory_on_either_host(hosts, tmp_path,
     kill(children[victim])
     finish(children[1 - victim])
     wait_until(lambda: not any(map(used_in, folders)))
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_kill_in_the_middle_of_a_transfer_is_an_error(hosts, tmp_path, victim):
+    def send():
+        queue = open_domain().queue("batches")
+        queue.put(torch.ones(64 * BATCH))
+        with pytest.raises(RelayError, match="rank 1"):
+            relay(queue, src=0, timeout=SHORT).wait(PATIENCE)
+        queue.domain.check_no_leaks()
+
+    def receive():
+        queue = open_domain().queue("batches")
+        with pytest.raises(RelayError, match="rank 0"):
+            relay(queue, src=0, timeout=SHORT).wait(PATIENCE)
+        until_broken(queue, "rank 0")
+        queue.domain.check_no_leaks()
+
+    children = ranks.start_ranks(tmp_path, send, receive, hosts=hosts)
+    wait_until(lambda: bytes_received(hosts[1].pid) > 4 * BATCH)
+    kill(children[victim])
+    finish(children[1 - victim])
 
 
 def test_ddp_learns_the_same_with_either_loader(hosts):

@@ -6,8 +6,9 @@ every connection of that backend, which on the group's own would end its collect
 """
 
 import contextlib
+import ctypes
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -18,7 +19,7 @@ from torch._C._distributed_c10d import PrefixStore, Store
 from tensorlease._native import Domain, Tensor, _Raw
 from tensorlease.distributed._nccl import NcclLink
 from tensorlease.distributed._outcome import RelayError
-from tensorlease.distributed._watchdog import Watchdog
+from tensorlease.distributed._waiter import Waiter
 from tensorlease.distributed._words import Word
 
 _HEAD = struct.Struct("=BQQ")  # the word, the number of pieces, the size of the body
@@ -38,9 +39,15 @@ def _over(data: bytearray) -> torch.Tensor:
     return torch.frombuffer(data, dtype=torch.uint8)
 
 
-def _chunks(rows: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
+def _chunks(rows: list[torch.Tensor]) -> Iterator[torch.Tensor]:
+    """Views that hold nothing, since an operation that is left behind keeps its tensor for good.
+
+    Gloo touches their bytes only until the operation or the connection ends.
+    """
     for row in rows:
-        yield from torch.split(row, _CHUNK) if row.numel() > _CHUNK else [row]
+        for start in range(0, row.nbytes, _CHUNK):
+            chunk = (ctypes.c_char * _CHUNK).from_address(row.data_ptr() + start)
+            yield torch.frombuffer(chunk, dtype=torch.uint8, count=min(row.nbytes - start, _CHUNK))
 
 
 class Link:
@@ -61,7 +68,7 @@ class Link:
         self._out, self._in = bytearray(_FRAME), bytearray(_FRAME)
         self._out_tensor, self._in_tensor = _over(self._out), _over(self._in)
         self._listening: Any = None
-        self._watchdog = Watchdog(timeout, self._hang_up)
+        self._waiter = Waiter(timeout)
         self._nccl = None
         if by_nccl and device is not None:
             self._nccl = NcclLink(PrefixStore("nccl", store), sends, device, timeout)
@@ -71,13 +78,16 @@ class Link:
             )
 
     def close(self) -> None:
-        self._watchdog.close()
+        self._waiter.close()
         self._listening = self._gloo = None
         if self._nccl is not None:
             self._nccl.close()
 
+    def _wait(self, work: Any) -> None:
+        self._waiter.wait(work, self._hang_up)
+
     def _hang_up(self) -> None:
-        """Ends the wait that is in progress, by letting another time out."""
+        """Closes the connection, by letting a wait time out."""
         with contextlib.suppress(RuntimeError):
             work = self._gloo.recv([_over(bytearray(1))], self._other, _NEVER_SENT)
             work.wait(timedelta(milliseconds=1))
@@ -92,8 +102,7 @@ class Link:
                 with contextlib.suppress(RuntimeError):
                     self._listening.wait(timedelta(milliseconds=1))
                     self._read_frame()
-            is_late = self._watchdog.has_expired or isinstance(error, TimeoutError)
-            if is_late or "timed out" in str(error).lower():
+            if isinstance(error, TimeoutError) or "timed out" in str(error).lower():
                 text = f"rank {self._peer} gave no answer for {self._timeout:g} s"
             else:
                 text = f"the connection to rank {self._peer} was lost"
@@ -116,19 +125,24 @@ class Link:
             self._out[_HEAD.size : _HEAD.size + len(body)] = body
         return self._gloo.send([self._out_tensor], self._other, _FRAMES)
 
-    def _move(self, operation: Any, rows: Iterable[torch.Tensor]) -> None:
-        for work in [operation([chunk], self._other, _DATA) for chunk in _chunks(rows)]:
-            self._watchdog.wait(work)
+    def _move(self, operation: Any, rows: list[torch.Tensor]) -> None:
+        try:
+            for work in [operation([chunk], self._other, _DATA) for chunk in _chunks(rows)]:
+                self._wait(work)
+        except BaseException:
+            # The rows may be freed next.
+            self._hang_up()
+            raise
 
     def say(self, word: Word) -> None:
         with self._on_the_wire():
             self._listen()
-            self._watchdog.wait(self._send_frame(word))
+            self._wait(self._send_frame(word))
 
     def say_last(self, word: Word, reason: str = "") -> None:
         """Expects no answer, and minds no failure."""
-        with contextlib.suppress(RuntimeError):
-            self._watchdog.wait(self._send_frame(word, reason.encode(errors="replace")[:_ROOM]))
+        with contextlib.suppress(RuntimeError, TimeoutError):
+            self._wait(self._send_frame(word, reason.encode(errors="replace")[:_ROOM]))
 
     def send(self, description: bytes, pieces: list[Tensor]) -> None:
         places = [(piece, piece.device != "cpu") for piece in pieces]
@@ -144,7 +158,7 @@ class Link:
             self._listen()
             frame = self._send_frame(Word.MESSAGE, body, len(pieces))
             self._move(self._gloo.send, rows)
-            self._watchdog.wait(frame)
+            self._wait(frame)
             if self._nccl is not None:
                 self._nccl.move(by_nccl)
 
@@ -153,7 +167,7 @@ class Link:
         with self._on_the_wire():
             self._listen()
             listening, self._listening = self._listening, None
-            self._watchdog.wait(listening)
+            self._wait(listening)
             word, count, size = self._read_frame()
             if word is not Word.MESSAGE:
                 return word
