@@ -59,6 +59,7 @@ class Link:
         self._results = results
         self._flags = flags
         self._serial = 0
+        self._is_dismissed = False
 
     def run(self, lifeline: socket.socket, loop: Callable[..., None], args: list[Any]) -> None:
         _lifeline.tie(lifeline, os.getpid())
@@ -69,13 +70,14 @@ class Link:
         loop(*args)
 
     def is_set(self) -> bool:
-        return bool(self._flag[STOPPING])
+        return self._is_dismissed or bool(self._flag[STOPPING])
 
     def get(self, timeout: float | None = None) -> Any:
         while True:
             try:
                 self._serial, order, argument = self._tasks.get(True, timeout)
             except ClosedError:
+                self._is_dismissed = True
                 return None
             if order == RUN:
                 return argument
