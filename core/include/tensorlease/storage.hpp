@@ -41,7 +41,7 @@ class TENSORLEASE_API Storage {
     if (hold_ != nullptr) release();
   }
 
-  /// The first byte. Throws `DomainError` in a forked child for which no member id was free.
+  /// The first byte. Throws `DomainError` in a forked child that could not be made a member.
   /// On a device, this is a device address, and it can throw as `cuda::use_on` does.
   [[nodiscard]] std::byte* data() const;
   /// Whether the bytes are on a GPU. A forked child cannot use such a handle that it inherits.
