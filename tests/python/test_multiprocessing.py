@@ -390,6 +390,14 @@ def test_join_gives_up_a_task_that_killed_its_receiver_beside_one_that_waits():
     kill(waiting)
 
 
+def assert_join_waits_for_task_done(queue):
+    joiner = start(queue.join)
+    joiner.join(0.5)
+    assert joiner.is_alive()
+    queue.task_done()
+    finish(joiner)
+
+
 def test_join_still_waits_after_task_done_for_a_killed_receiver():
     queue = mp.JoinableQueue()
     queue.put(KillsItsReceiver())
@@ -397,11 +405,7 @@ def test_join_still_waits_after_task_done_for_a_killed_receiver():
     queue.task_done()
     queue.put(1)
     queue.get()
-    joiner = start(queue.join)
-    joiner.join(0.5)
-    assert joiner.is_alive()
-    queue.task_done()
-    finish(joiner)
+    assert_join_waits_for_task_done(queue)
 
 
 def test_join_returns_although_the_queue_has_a_task_again_when_it_looks():
@@ -468,11 +472,7 @@ def test_a_task_that_cannot_be_unpickled_waits_for_task_done():
     queue.put(Unreadable())
     with pytest.raises(ValueError, match="no number"):
         queue.get()
-    joiner = start(queue.join)
-    joiner.join(0.5)
-    assert joiner.is_alive()
-    queue.task_done()
-    finish(joiner)
+    assert_join_waits_for_task_done(queue)
 
 
 def test_a_joinable_queues_get_keeps_its_timeout():
