@@ -22,6 +22,7 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 add_compile_options(-Wall -Wextra -Wpedantic -Wshadow -Wconversion -Wno-sign-conversion)
 
 include(cmake/dependencies.cmake)
+include(cmake/layers.cmake)
 add_subdirectory(core)
 add_subdirectory(proto)
 add_subdirectory(ipc)

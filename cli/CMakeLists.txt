@@ -8,34 +8,18 @@ if(NOT CLI11_FOUND OR NOT nlohmann_json_FOUND)
 endif()
 
 # All but the command line, so that tests can link it.
-add_library(tensorlease_commands STATIC
-  src/doctor.cpp
-  src/json.cpp
-  src/look.cpp
-  src/output.cpp
-  src/stress/audit.cpp
-  src/stress/catalog_route.cpp
-  src/stress/command.cpp
-  src/stress/fate.cpp
-  src/stress/ledger.cpp
-  src/stress/nursery.cpp
-  src/stress/routes.cpp
-  src/stress/stamp.cpp
-  src/stress/supervisor.cpp
-  src/stress/topic_route.cpp
-  src/stress/watch.cpp
-  src/stress/worker.cpp
-  src/survey.cpp
-  src/trials.cpp)
-target_include_directories(tensorlease_commands PUBLIC src)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
+list(FILTER sources EXCLUDE REGEX "/main.cpp$")
+add_library(tensorlease_commands STATIC ${sources})
+target_include_directories(tensorlease_commands PRIVATE src)
 target_link_libraries(tensorlease_commands
   PUBLIC tensorlease_internal PRIVATE nlohmann_json::nlohmann_json)
-set_target_properties(tensorlease_commands PROPERTIES UNITY_BUILD ON)
 if(CMAKE_CXX_FLAGS MATCHES "-fsanitize")
   target_compile_options(tensorlease_commands PRIVATE -O0)
 endif()
 
 add_executable(tensorlease_cli src/main.cpp)
+target_include_directories(tensorlease_cli PRIVATE src)
 target_link_libraries(tensorlease_cli PRIVATE tensorlease_commands CLI11::CLI11)
 target_compile_definitions(tensorlease_cli PRIVATE "TENSORLEASE_VERSION=\"${PROJECT_VERSION}\"")
 set_target_properties(tensorlease_cli PROPERTIES OUTPUT_NAME tensorlease)

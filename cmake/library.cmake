@@ -19,7 +19,7 @@ foreach(layer IN LISTS layers)
   install(DIRECTORY ${layer}/include/tensorlease TYPE INCLUDE)
 endforeach()
 
-# The same objects with their private headers, for code that looks inside. Never link both.
+# The same objects with their internal headers, for code that looks inside. Never link both.
 add_library(tensorlease_internal STATIC EXCLUDE_FROM_ALL)
 target_link_libraries(tensorlease_internal PUBLIC ${objects})
 

@@ -15,9 +15,7 @@ if(TENSORLEASE_CUDA)
 endif()
 set(TENSORLEASE_HAS_CUDA ${TENSORLEASE_HAS_CUDA} CACHE INTERNAL "")
 
-add_library(tensorlease_cuda OBJECT src/dlpack.cpp)
-target_include_directories(tensorlease_cuda PUBLIC include)
-target_compile_options(tensorlease_cuda PRIVATE -fno-semantic-interposition)
+tensorlease_add_layer(cuda src/dlpack.cpp)
 target_link_libraries(tensorlease_cuda PUBLIC tensorlease_ipc ${CMAKE_DL_LIBS})
 
 if(NOT TENSORLEASE_HAS_CUDA)
@@ -30,16 +28,6 @@ message(STATUS "CUDA is on, with the headers in ${TENSORLEASE_CUDA_INCLUDE_DIR}"
 add_library(tensorlease_cuda_headers INTERFACE)
 target_include_directories(tensorlease_cuda_headers SYSTEM INTERFACE ${TENSORLEASE_CUDA_INCLUDE_DIR})
 target_link_libraries(tensorlease_cuda PRIVATE tensorlease_cuda_headers)
-target_sources(tensorlease_cuda PRIVATE
-  src/blocks.cpp
-  src/cuda.cpp
-  src/device_count.cpp
-  src/device_hold.cpp
-  src/driver.cpp
-  src/exports.cpp
-  src/fences.cpp
-  src/imports.cpp
-  src/marks.cpp
-  src/pinning.cpp
-  src/runtime.cpp
-  src/worker.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
+list(FILTER sources EXCLUDE REGEX "/(dlpack|off).cpp$")
+target_sources(tensorlease_cuda PRIVATE ${sources})

@@ -12,23 +12,10 @@ if(NOT nanobind_FOUND)
     "  ${Python_EXECUTABLE} -m pip install nanobind")
 endif()
 
-nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
-  src/arrays.cpp
-  src/bind_catalog.cpp
-  src/bind_domain.cpp
-  src/bind_queue.cpp
-  src/bind_raw.cpp
-  src/bind_tensor.cpp
-  src/bind_topic.cpp
-  src/cargo.cpp
-  src/codec.cpp
-  src/devices.cpp
-  src/manifest.cpp
-  src/module.cpp
-  src/ndarrays.cpp
-  src/pickled.cpp
-  src/pieces.cpp
-  src/walk.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
+nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
+# The module links the shared library, so of the internal headers it can use what that exports.
+target_include_directories(_native PRIVATE src ../core/internal ../ipc/internal)
 target_link_libraries(_native PRIVATE tensorlease::tensorlease Boost::headers ${CMAKE_DL_LIBS})
 target_compile_definitions(_native PRIVATE "TENSORLEASE_VERSION=\"${PROJECT_VERSION}\"")
 # GCC 12 sees overreads in Boost's small_vector that cannot happen.
@@ -36,9 +23,7 @@ target_compile_options(_native PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-stringop-ov
 target_compile_options(nanobind-static PRIVATE -w)
 # Each file has its own `put` and `take`, which would be ambiguous in one unit.
 set_target_properties(_native nanobind-static PROPERTIES UNITY_BUILD OFF)
-
-# How calls wait, and what becomes of daemon threads at exit.
-target_sources(_native PRIVATE src/daemon_threads.cpp src/gil.cpp src/streams.cpp)
+# src/bindings/daemon_threads.cpp says why the personality routine is wrapped.
 target_link_options(_native PRIVATE LINKER:--wrap=__gxx_personality_v0)
 
 # With this folder of the build tree on PYTHONPATH, the package imports without being installed.

@@ -49,7 +49,7 @@ PerTensor keep_alive(std::int64_t count) {
     }
     barrier.wait();
   };
-  const auto keeper = [&] {
+  const auto object = [&] {
     const auto domain = open_with_few_descriptors(name);
     const auto queue = domain.queue("tensors");
     std::vector<tensorlease::Tensor> kept(count);
@@ -71,7 +71,7 @@ PerTensor keep_alive(std::int64_t count) {
                static_cast<double>(stats.committed_bytes) / tensors};
     barrier.wait();
   };
-  run_workers({{Cores::first, producer}, {Cores::second, keeper}});
+  run_workers({{Cores::first, producer}, {Cores::second, object}});
   return *result;
 }
 

@@ -5,9 +5,9 @@
 #include <string>
 #include <vector>
 
-#include "doctor.hpp"
+#include "inspect/doctor.hpp"
+#include "inspect/survey.hpp"
 #include "stress/report.hpp"
-#include "survey.hpp"
 
 namespace tensorlease::cli {
 

@@ -7,8 +7,8 @@
 #include <iostream>
 
 #include "commands.hpp"
-#include "machine.hpp"
-#include "text.hpp"
+#include "tensorlease/core/machine.hpp"
+#include "tensorlease/core/text.hpp"
 
 namespace tensorlease::cli {
 

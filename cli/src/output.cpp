@@ -5,8 +5,8 @@
 
 #include <algorithm>
 
-#include "machine.hpp"
-#include "text.hpp"
+#include "tensorlease/core/machine.hpp"
+#include "tensorlease/core/text.hpp"
 
 namespace tensorlease::cli {
 

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-#include "text.hpp"
+#include "tensorlease/core/text.hpp"
 
 #include <boost/locale/utf.hpp>
 #include <unistd.h>

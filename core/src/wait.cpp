@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-#include "wait.hpp"
+#include "tensorlease/core/wait.hpp"
 
 #include <linux/futex.h>
 #include <poll.h>
@@ -100,7 +100,7 @@ void sleep_on_descriptor(int fd, short events, Timeout longest) {
 
 void (*critical_window_hook)() = nullptr;
 
-bool Pace::due() noexcept {
+bool RateLimiter::due() noexcept {
   const std::int64_t now = read_clock(CLOCK_MONOTONIC_COARSE).count();
   // Relaxed: the word guards no data.
   std::int64_t next = next_.load(std::memory_order_relaxed);
@@ -108,7 +108,7 @@ bool Pace::due() noexcept {
          next_.compare_exchange_strong(next, now + period_.count(), std::memory_order_relaxed);
 }
 
-void ShortLock::wait() noexcept {
+void SpinLock::wait() noexcept {
   constexpr int spins = 200;
   constexpr int longest_sleep_us = 1000;
   // Relaxed: the load only spares the cache line until the exchange may succeed.
@@ -124,13 +124,13 @@ void ShortLock::wait() noexcept {
   }
 }
 
-void Signal::sleep(std::uint32_t prepared, Timeout longest) {
+void EventCount::sleep(std::uint32_t prepared, Timeout longest) {
   observed_sleep(longest, [&](const timespec& time) {
     return syscall(SYS_futex, &word_, FUTEX_WAIT, prepared, &time, nullptr, 0);
   });
 }
 
-void Signal::wake_some() noexcept {
+void EventCount::wake_some() noexcept {
   if ((word_.load() & crowd) != 0) {
     word_.fetch_add(one_wake);
     if (wake(1) == 1) return;
@@ -138,7 +138,7 @@ void Signal::wake_some() noexcept {
   notify_all();
 }
 
-void Signal::notify_all() noexcept {
+void EventCount::notify_all() noexcept {
   constexpr long few = 4;
   // Whoever clears the flags wakes everyone who had prepared.
   std::uint32_t seen = word_.load();
@@ -148,7 +148,7 @@ void Signal::notify_all() noexcept {
   if (wake(INT_MAX) > few) word_.fetch_or(crowd);
 }
 
-long Signal::wake(int count) noexcept {
+long EventCount::wake(int count) noexcept {
   critical_window();
   return syscall(SYS_futex, &word_, FUTEX_WAKE, count, nullptr, nullptr, 0);
 }

@@ -2,8 +2,8 @@
 #include "tensorlease/cuda.hpp"
 
 #include "runtime.hpp"
-#include "shape.hpp"
-#include "text.hpp"
+#include "tensorlease/core/shape.hpp"
+#include "tensorlease/core/text.hpp"
 
 namespace tensorlease {
 
@@ -20,7 +20,7 @@ LocalHold& local_of(const Tensor& tensor, Place place) {
   const bool on_device = tensor.storage().on_device();
   if (place == Place::device && !on_device) throw InvalidArgument("the tensor is on the host");
   if (place == Place::host && on_device) throw InvalidArgument("the tensor is on a GPU");
-  return *Access::local(tensor.storage());
+  return *StorageAccess::local(tensor.storage());
 }
 
 DeviceHold& hold_of(const Tensor& tensor, Place place) {

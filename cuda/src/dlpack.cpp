@@ -1,8 +1,8 @@
 // SPDX-License-Identifier: Apache-2.0
 #include "tensorlease/dlpack.hpp"
 
-#include "fork_gate.hpp"
-#include "shape.hpp"
+#include "tensorlease/core/fork_gate.hpp"
+#include "tensorlease/core/shape.hpp"
 
 namespace tensorlease::detail {
 

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0
 // The layer in a build without CUDA. Such a process can still receive and forward GPU tensors.
-#include "device.hpp"
+#include "tensorlease/core/device_backend.hpp"
 #include "tensorlease/cuda.hpp"
 
 namespace tensorlease {

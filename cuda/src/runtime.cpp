@@ -3,8 +3,8 @@
 
 #include <thread>
 
-#include "census.hpp"
-#include "text.hpp"
+#include "tensorlease/core/collect_stats.hpp"
+#include "tensorlease/core/text.hpp"
 
 namespace tensorlease::detail {
 
@@ -74,7 +74,7 @@ Loan Runtime::take_from_pool(const Gpu& gpu, std::uint64_t size) {
                         gpu.ordinal, ": ", cause, ". ", format_bytes(free), " of its ",
                         format_bytes(total), " is free, and this process's pool has ",
                         format_bytes(exports.pool_bytes(gpu)), ". ",
-                        describe_holders(take_census(member().region()).stats, true)));
+                        describe_holders(collect_stats(member().region()).stats, true)));
 }
 
 Storage Runtime::produce(const Gpu& gpu, Loan loan, std::uint64_t size, CUstream stream,
@@ -82,7 +82,7 @@ Storage Runtime::produce(const Gpu& gpu, Loan loan, std::uint64_t size, CUstream
   try {
     Storage storage = member().allocate_on_device(sizeof(Descriptor), size,
                                                   loan.block ? loan.block->ref.number : 0);
-    DeviceHold::produce(*Access::local(storage), gpu, loan, stream, outlast);
+    DeviceHold::produce(*StorageAccess::local(storage), gpu, loan, stream, outlast);
     return storage;
   } catch (...) {
     exports.end(std::move(loan));
@@ -95,7 +95,7 @@ std::pair<Storage, std::uint64_t> Runtime::share(CUdeviceptr address, std::uint6
                                                  const std::shared_ptr<void>& keep_alive,
                                                  cuda::Owner owner) {
   if (auto found = find_listed(address, size); found.first) {
-    DeviceHold::of(*Access::local(found.first)).use_on(stream);
+    DeviceHold::of(*StorageAccess::local(found.first)).use_on(stream);
     return found;
   }
   Loan loan = exports.borrow(address, size, keep_alive, owner);
@@ -108,7 +108,7 @@ std::pair<Storage, std::uint64_t> Runtime::share(CUdeviceptr address, std::uint6
 
 Storage Runtime::record_event(const Gpu& gpu, CUstream stream) {
   Storage storage = allocate(gpu, 0, stream);
-  DeviceHold::of(*Access::local(storage)).record();
+  DeviceHold::of(*StorageAccess::local(storage)).record();
   return storage;
 }
 
@@ -214,7 +214,7 @@ bool Runtime::tidy(bool all_idle) {
 bool Runtime::collect(Timeout timeout) {
   for (Deadline deadline(timeout);; sleep_for(busy_pace)) {
     const Uninterruptible takes_locks;
-    bury_the_dead(member().region());
+    reap_dead_members(member().region());
     const bool released = release_drained(everything);
     if (tidy(true) && released && !imports.is_changing() && !windows.is_changing()) return true;
     if (deadline.passed()) return false;

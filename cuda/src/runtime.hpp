@@ -12,7 +12,7 @@
 #include <mutex>
 #include <set>
 
-#include "device_hold.hpp"
+#include "ordering/device_hold.hpp"
 
 namespace tensorlease::detail {
 
@@ -94,8 +94,8 @@ class Runtime {
   std::deque<Round> rounds_;  // only the worker's
   std::atomic<std::uint64_t> rounds_passed_{0};
 
-  Pace tidying_{Worker::slow_pace / 2};
-  Pace sweeps_{sweep_period};
+  RateLimiter tidying_{Worker::slow_pace / 2};
+  RateLimiter sweeps_{sweep_period};
   Worker worker_;
 };
 

@@ -5,22 +5,22 @@
 #include <cstring>
 #include <vector>
 
-#include "catalog_state.hpp"
-#include "census.hpp"
-#include "domain_state.hpp"
-#include "queue_state.hpp"
-#include "shape.hpp"
-#include "tensorlease/queue_hint.hpp"
-#include "text.hpp"
-#include "tickets.hpp"
-#include "topic_state.hpp"
+#include "catalog/catalog_state.hpp"
+#include "queue/queue_state.hpp"
+#include "tensorlease/core/collect_stats.hpp"
+#include "tensorlease/core/shape.hpp"
+#include "tensorlease/core/text.hpp"
+#include "tensorlease/ipc/domain_state.hpp"
+#include "tensorlease/ipc/queue_hint.hpp"
+#include "ticket/tickets.hpp"
+#include "topic/topic_state.hpp"
 
 namespace tensorlease {
 
 using detail::cannot;
 using detail::cat;
 using detail::DomainState;
-using detail::KeeperKind;
+using detail::ObjectKind;
 using detail::quote;
 using detail::with_context;
 
@@ -73,7 +73,7 @@ Domain Domain::join(std::string_view name, Timeout timeout) {
 
 Domain Domain::of(const Storage& storage) {
   if (!storage) throw InvalidArgument("a null storage is in no domain");
-  detail::Access::local(storage)->member->check_joined();
+  detail::StorageAccess::local(storage)->member->check_joined();
   return Domain(DomainState::find(storage));
 }
 
@@ -124,20 +124,20 @@ Queue Domain::queue(std::string_view name, const QueueOptions& options) const {
 
 std::optional<Queue> Domain::find_queue(std::string_view name) const {
   return with_context(cannot("open queue", name), [&]() -> std::optional<Queue> {
-    auto keeper =
-        detail::find_keeper(state_->member(), state_->member().context(), KeeperKind::queue, name);
-    if (!keeper) return std::nullopt;
-    return Queue(state_->share_queue(*std::move(keeper)));
+    auto object =
+        detail::find_object(state_->member(), state_->member().context(), ObjectKind::queue, name);
+    if (!object) return std::nullopt;
+    return Queue(state_->share_queue(*std::move(object)));
   });
 }
 
 bool detail::may_have_queue(const Domain& domain, std::string_view name) noexcept {
-  return may_have_keeper(DomainState::of(domain).member().region(), KeeperKind::queue, name);
+  return may_have_object(DomainState::of(domain).member().region(), ObjectKind::queue, name);
 }
 
 bool Domain::remove_queue(std::string_view name) const {
   return with_context(cannot("remove queue", name), [&] {
-    return detail::remove_keeper(state_->member(), KeeperKind::queue, name);
+    return detail::remove_object(state_->member(), ObjectKind::queue, name);
   });
 }
 
@@ -149,16 +149,16 @@ Topic Domain::topic(std::string_view name, const TopicOptions& options) const {
 
 std::optional<Topic> Domain::find_topic(std::string_view name) const {
   return with_context(cannot("open topic", name), [&]() -> std::optional<Topic> {
-    auto keeper =
-        detail::find_keeper(state_->member(), state_->member().context(), KeeperKind::topic, name);
-    if (!keeper) return std::nullopt;
-    return Topic(state_->share_topic(*std::move(keeper)));
+    auto object =
+        detail::find_object(state_->member(), state_->member().context(), ObjectKind::topic, name);
+    if (!object) return std::nullopt;
+    return Topic(state_->share_topic(*std::move(object)));
   });
 }
 
 bool Domain::remove_topic(std::string_view name) const {
   return with_context(cannot("remove topic", name), [&] {
-    return detail::remove_keeper(state_->member(), KeeperKind::topic, name);
+    return detail::remove_object(state_->member(), ObjectKind::topic, name);
   });
 }
 
@@ -167,9 +167,9 @@ Catalog Domain::catalog() const { return Catalog(std::make_shared<detail::Catalo
 Scope Domain::scope(std::string_view name) const {
   return with_context(cannot("open scope", name), [&] {
     return Scope(std::string(name),
-                 detail::open_keeper(state_->member(), state_->member().context(),
-                                     KeeperKind::scope, name, {})
-                     .anchor);
+                 detail::open_object(state_->member(), state_->member().context(),
+                                     ObjectKind::scope, name, {})
+                     .control);
   });
 }
 
@@ -178,7 +178,7 @@ std::string Domain::ticket(const Tensor& tensor) const {
 }
 
 std::string Domain::ticket(const Tensor& tensor, const Scope& scope) const {
-  return detail::issue_ticket(*state_, tensor, &scope.anchor_);
+  return detail::issue_ticket(*state_, tensor, &scope.control_storage_);
 }
 
 std::size_t Domain::trim() const {
@@ -187,7 +187,7 @@ std::size_t Domain::trim() const {
 
 Stats Domain::stats() const {
   // So that the dead are not reported as holders, even before the next sweep.
-  detail::bury_the_dead(state_->member().region());
+  detail::reap_dead_members(state_->member().region());
   return state_->stats();
 }
 

@@ -1,12 +1,12 @@
 // SPDX-License-Identifier: Apache-2.0
-#include "domain_state.hpp"
+#include "tensorlease/ipc/domain_state.hpp"
 
-#include "census.hpp"
-#include "control_client.hpp"
-#include "queue_state.hpp"
-#include "status.hpp"
-#include "text.hpp"
-#include "topic_state.hpp"
+#include "queue/queue_state.hpp"
+#include "tensorlease/core/collect_stats.hpp"
+#include "tensorlease/core/text.hpp"
+#include "tensorlease/ipc/control_client.hpp"
+#include "tensorlease/ipc/status.hpp"
+#include "topic/topic_state.hpp"
 
 namespace tensorlease::detail {
 
@@ -27,25 +27,25 @@ std::vector<Listed>& open_domains() {
 
 template <typename State>
 std::shared_ptr<State> share(std::map<std::uint32_t, std::weak_ptr<State>>& known, Member& member,
-                             OpenKeeper& keeper) {
+                             OpenObject& object) {
   std::shared_ptr<State> state;
   const ForkGate gate;
-  std::weak_ptr<State>& shared = known[keeper.id];
+  std::weak_ptr<State>& shared = known[object.id];
   state = shared.lock();
-  if (!state) shared = state = std::make_shared<State>(member, std::move(keeper));
+  if (!state) shared = state = std::make_shared<State>(member, std::move(object));
   return state;
 }
 
 }  // namespace
 
-void repair_keepers(const Context& context) {
-  const Table<Keeper>& keepers = context.region.keepers;
-  for (std::uint32_t id = 1; id < keepers.used(); ++id) {
-    if (keepers[id].kind == KeeperKind::unused || keepers[id].kind == KeeperKind::scope) continue;
+void repair_objects(const Context& context) {
+  const Table<ObjectRecord>& objects = context.region.objects;
+  for (std::uint32_t id = 1; id < objects.used(); ++id) {
+    if (objects[id].kind == ObjectKind::unused || objects[id].kind == ObjectKind::scope) continue;
     const Transaction keeps_it_from_ending(context);
-    const KeeperKind kind = keepers[id].kind;
-    if (kind == KeeperKind::queue) Ring(context.region, id).repair_all(context.self);
-    if (kind == KeeperKind::topic || kind == KeeperKind::entry) {
+    const ObjectKind kind = objects[id].kind;
+    if (kind == ObjectKind::queue) Ring(context.region, id).repair_all(context.self);
+    if (kind == ObjectKind::topic || kind == ObjectKind::entry) {
       const Log log(context.region, id);
       static_cast<void>(log.settle(context.self));
       log.release();
@@ -90,15 +90,16 @@ std::shared_ptr<DomainState> DomainState::open(const Address& address, const Dom
     if (std::optional<Answer> answer = ask(address, join, deadline)) {
       if (answer->fds.size() != 4) throw DomainError("its member's reply lacks the descriptors");
       critical_window();
-      Vault::Ends vault{std::move(answer->fds[2]), std::move(answer->fds[3])};
+      FdStore::Ends fd_store{std::move(answer->fds[2]), std::move(answer->fds[3])};
       std::unique_ptr<ControlServer> stopped;
       const ForkGate gate;
       state = find(answer->reply.domain_id());
       if (state) {
         state->member_.restore_file(std::move(answer->fds[0]));
-        state->vault_.restore(std::move(vault));
+        state->fd_store_.restore(std::move(fd_store));
       } else {
-        enter(state, address, std::move(answer->fds[0]), std::move(vault), false, options.timeout);
+        enter(state, address, std::move(answer->fds[0]), std::move(fd_store), false,
+              options.timeout);
       }
       state->serve(std::move(answer->fds[1]), stopped);
       return state;
@@ -115,7 +116,7 @@ std::shared_ptr<DomainState> DomainState::open(const Address& address, const Dom
     std::unique_ptr<ControlServer> stopped;
     const ForkGate gate;
     if (!state) {
-      enter(state, address, Region::create_file(plan), Vault::create(), true, options.timeout);
+      enter(state, address, Region::create_file(plan), FdStore::create(), true, options.timeout);
     }
     state->serve(std::move(listener), stopped);
     return state;
@@ -123,9 +124,9 @@ std::shared_ptr<DomainState> DomainState::open(const Address& address, const Dom
 }
 
 void DomainState::enter(std::shared_ptr<DomainState>& state, const Address& address, Fd file,
-                        Vault::Ends vault, bool is_new, Timeout patience) {
-  state =
-      std::make_shared<DomainState>(address, std::move(file), std::move(vault), is_new, patience);
+                        FdStore::Ends fd_store, bool is_new, Timeout lock_timeout) {
+  state = std::make_shared<DomainState>(address, std::move(file), std::move(fd_store), is_new,
+                                        lock_timeout);
   state->member_.set_owner(state);
   open_domains().insert(open_domains().begin(), {state.get(), state});
 }
@@ -137,10 +138,11 @@ bool DomainState::unlist_if_last(const std::shared_ptr<DomainState>& state) {
   return true;
 }
 
-DomainState::DomainState(Address address, Fd file, Vault::Ends vault, bool is_new, Timeout patience)
+DomainState::DomainState(Address address, Fd file, FdStore::Ends fd_store, bool is_new,
+                         Timeout lock_timeout)
     : address_(std::move(address)),
-      vault_(std::move(vault)),
-      member_(std::move(file), is_new, patience, repair_keepers) {}
+      fd_store_(std::move(fd_store)),
+      member_(std::move(file), is_new, lock_timeout, repair_objects) {}
 
 DomainState::~DomainState() {
   {
@@ -157,23 +159,25 @@ std::string_view DomainState::id() const noexcept {
 }
 
 Stats DomainState::stats() const {
-  Census census = take_census(member_.region());
-  census.stats.name = name();
-  for (std::size_t i = 0; i < census.queue_keepers.size(); ++i) {
-    Ring(member_.region(), census.queue_keepers[i]).count(census.stats.queues[i]);
+  CollectedStats collected = collect_stats(member_.region());
+  collected.stats.name = name();
+  for (std::size_t i = 0; i < collected.queue_objects.size(); ++i) {
+    Ring(member_.region(), collected.queue_objects[i]).count(collected.stats.queues[i]);
   }
-  for (std::size_t i = 0; i < census.topic_keepers.size(); ++i) {
-    Log(member_.region(), census.topic_keepers[i]).count(census.stats.topics[i]);
+  for (std::size_t i = 0; i < collected.topic_objects.size(); ++i) {
+    Log(member_.region(), collected.topic_objects[i]).count(collected.stats.topics[i]);
   }
-  for (std::size_t i = 0; i < census.entry_keepers.size(); ++i) {
-    census.stats.catalog[i].version = Log(member_.region(), census.entry_keepers[i]).version();
+  for (std::size_t i = 0; i < collected.entry_objects.size(); ++i) {
+    collected.stats.catalog[i].version =
+        Log(member_.region(), collected.entry_objects[i]).version();
   }
-  std::erase_if(census.stats.catalog, [](const EntryStats& entry) { return entry.version == 0; });
-  return std::move(census.stats);
+  std::erase_if(collected.stats.catalog,
+                [](const EntryStats& entry) { return entry.version == 0; });
+  return std::move(collected.stats);
 }
 
-std::shared_ptr<QueueState> DomainState::share_queue(OpenKeeper keeper) {
-  return share(queues_, member_, keeper);
+std::shared_ptr<QueueState> DomainState::share_queue(OpenObject object) {
+  return share(queues_, member_, object);
 }
 
 std::vector<std::shared_ptr<QueueState>> DomainState::open_queues() {
@@ -187,12 +191,13 @@ std::vector<std::shared_ptr<QueueState>> DomainState::open_queues() {
   return queues;
 }
 
-std::shared_ptr<TopicState> DomainState::share_topic(OpenKeeper keeper) {
-  return share(topics_, member_, keeper);
+std::shared_ptr<TopicState> DomainState::share_topic(OpenObject object) {
+  return share(topics_, member_, object);
 }
 
 bool DomainState::has_descriptors() const noexcept {
-  return member_.region().fd() >= 0 && vault_.ends()[0].get() >= 0 && vault_.ends()[1].get() >= 0;
+  return member_.region().fd() >= 0 && fd_store_.ends()[0].get() >= 0 &&
+         fd_store_.ends()[1].get() >= 0;
 }
 
 bool DomainState::is_serving() const {
@@ -216,7 +221,7 @@ void DomainState::sweep() noexcept {
   const Uninterruptible cannot_throw;
   member_.sweep();
   try {
-    vault_.sweep({member_.region(), member_.self(), Timeout{0}});
+    fd_store_.sweep({member_.region(), member_.self(), Timeout{0}});
   } catch (const std::exception&) {
     return;  // the next sweep tries again
   }
@@ -227,7 +232,7 @@ void DomainState::answer(const proto::Request& request, int listener, proto::Rep
   reply.set_domain_id(std::string(id()));
   switch (request.kind_case()) {
     case proto::Request::kJoin:
-      fds = {member_.region().fd(), listener, vault_.ends()[0].get(), vault_.ends()[1].get()};
+      fds = {member_.region().fd(), listener, fd_store_.ends()[0].get(), fd_store_.ends()[1].get()};
       return;
     case proto::Request::kStatus:
       return encode_stats(stats(), *reply.mutable_snapshot());

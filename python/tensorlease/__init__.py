@@ -4,7 +4,6 @@
 Importing this package starts no thread, and imports neither torch nor numpy.
 """
 
-from tensorlease import _pickling as _pickling  # lets multiprocessing pickle a Tensor
 from tensorlease import _signals as _signals  # so that no signal can interrupt its import
 from tensorlease._arrays import CatalogEntry, Message, is_shared
 from tensorlease._errors import (
@@ -33,8 +32,9 @@ from tensorlease._native import (
     __version__,
     from_dlpack,
 )
-from tensorlease._served_loader import ServedLoader
-from tensorlease._serving import serve
+from tensorlease._serialization import pickling as _pickling  # noqa: F401  (registers reducers)
+from tensorlease._serving.client import ServedLoader
+from tensorlease._serving.server import serve
 from tensorlease._shared_list import SharedList
 from tensorlease._stats import (
     EntryStats,

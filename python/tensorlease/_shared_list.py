@@ -8,8 +8,9 @@ import pickle
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Self, SupportsIndex, TypeVar, overload
 
-from tensorlease import _native, _pickling
+from tensorlease import _native
 from tensorlease._native import Domain, Tensor
+from tensorlease._serialization import pickling as _pickling
 
 _T_co = TypeVar("_T_co", covariant=True)
 # The storage or its bytes, the offset of the boundaries, and a subclass's attributes. Users' files

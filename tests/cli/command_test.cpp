@@ -14,11 +14,11 @@
 #include <fstream>
 #include <map>
 
-#include "address.hpp"
 #include "examples/program.hpp"
+#include "inspect/survey.hpp"
 #include "support/in_domain.hpp"
 #include "support/sandbox.hpp"
-#include "survey.hpp"
+#include "tensorlease/ipc/address.hpp"
 
 namespace tensorlease::test {
 namespace {

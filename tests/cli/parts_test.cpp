@@ -6,14 +6,14 @@
 
 #include <sstream>
 
-#include "doctor.hpp"
-#include "log.hpp"
-#include "roster.hpp"
+#include "inspect/doctor.hpp"
+#include "inspect/survey.hpp"
 #include "stress/audit.hpp"
 #include "stress/routes.hpp"
 #include "stress/watch.hpp"
 #include "support/in_domain.hpp"
-#include "survey.hpp"
+#include "tensorlease/core/membership.hpp"
+#include "topic/log.hpp"
 
 namespace tensorlease::cli {
 namespace {
@@ -219,7 +219,7 @@ TEST_F(StormAudit, CountsHeldUnfreedAndUnpunchedBytesAsLeaked) {
   EXPECT_GT(inspector.leaked_bytes(), 0);
 }
 
-TEST_F(StormAudit, ARecoveryLastsUntilSomeoneElseBuriesTheMember) {
+TEST_F(StormAudit, ARecoveryLastsUntilSomeoneElseReapsTheMember) {
   const Inspector inspector(domain);
   Child holder = start_holder(domain);
   EXPECT_EQ(inspector.live_members(), 2);

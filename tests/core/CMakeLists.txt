@@ -1,4 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0
-tensorlease_add_test(core_test SOURCES
-  cgroup_test.cpp exhaustion_test.cpp fork_test.cpp holds_test.cpp liveness_test.cpp memory_test.cpp
-  sandbox_test.cpp scale_test.cpp tensor_test.cpp)
+# These tests include private headers. All others use the shared library, as a user does.
+set(internal memory/heap_test.cpp memory/machine_test.cpp wait_test.cpp)
+tensorlease_add_test(core_internal_test INTERNAL SOURCES ${internal})
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *_test.cpp)
+list(REMOVE_ITEM sources ${internal})
+tensorlease_add_test(core_test SOURCES ${sources})

@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 set(targets frame metadata pieces ticket)
 set(python_sources ${PROJECT_SOURCE_DIR}/python/src)
+include_directories(${PROJECT_SOURCE_DIR}/ipc/src)
 
 if(TENSORLEASE_BUILD_PYTHON)
   if(TENSORLEASE_BUILD_FUZZERS)
@@ -46,5 +47,5 @@ foreach(target IN LISTS targets)
       $<TARGET_FILE:${target}_fuzzer> ${corpus} ${runs})
   set_tests_properties(Fuzz.${target} PROPERTIES LABELS cpu)
 endforeach()
-target_sources(pieces_fuzzer PRIVATE ${python_sources}/pieces.cpp)
+target_sources(pieces_fuzzer PRIVATE ${python_sources}/codec/pieces.cpp)
 target_include_directories(pieces_fuzzer PRIVATE ${python_sources})

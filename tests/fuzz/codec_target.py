@@ -12,7 +12,7 @@ import sys
 import numpy as np
 
 import tensorlease
-from tensorlease import _pickling
+from tensorlease._serialization import pickling as _pickling
 
 # Importing torch under the sanitizers takes longer than the whole run.
 sys.modules["torch"] = None

@@ -1,8 +1,8 @@
 // SPDX-License-Identifier: Apache-2.0
 // Control frames in both directions, and the text made of what they carry.
-#include "frame.hpp"
 #include "fuzz.hpp"
-#include "text.hpp"
+#include "tensorlease/core/text.hpp"
+#include "tensorlease/ipc/frame.hpp"
 
 namespace tensorlease::fuzz {
 

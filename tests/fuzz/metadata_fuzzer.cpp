@@ -3,7 +3,7 @@
 #include <unistd.h>
 
 #include "fuzz.hpp"
-#include "metadata.hpp"
+#include "message/metadata.hpp"
 #include "tensorlease/tensorlease.hpp"
 
 namespace tensorlease::fuzz {

@@ -3,8 +3,8 @@
 // accepted must stay within its pieces, and survive being relayed again.
 #include <unistd.h>
 
+#include "codec/pieces.hpp"
 #include "fuzz.hpp"
-#include "pieces.hpp"
 #include "tensorlease/error.hpp"
 
 namespace tensorlease::fuzz {

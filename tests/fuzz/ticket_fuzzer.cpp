@@ -3,9 +3,9 @@
 // are redeemed in this process's own domain, whatever name they carry.
 #include <unistd.h>
 
-#include "domain_state.hpp"
 #include "fuzz.hpp"
-#include "tickets.hpp"
+#include "tensorlease/ipc/domain_state.hpp"
+#include "ticket/tickets.hpp"
 
 namespace tensorlease::fuzz {
 

@@ -1,4 +1,9 @@
 # SPDX-License-Identifier: Apache-2.0
-tensorlease_add_test(ipc_test SOURCES
-  catalog_test.cpp delivery_test.cpp dlpack_test.cpp domain_test.cpp message_test.cpp
-  queue_test.cpp ticket_test.cpp topic_test.cpp)
+# These tests include private headers. All others use the shared library, as a user does.
+set(internal control/control_test.cpp control/peer_user_test.cpp queue/ring_test.cpp
+  topic/log_test.cpp)
+tensorlease_add_test(ipc_internal_test INTERNAL SOURCES ${internal})
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *_test.cpp)
+list(REMOVE_ITEM sources ${internal})
+tensorlease_add_test(ipc_test SOURCES ${sources})

@@ -11,8 +11,8 @@
 #include <span>
 
 #include "proof/audit.hpp"
-#include "registry.hpp"
-#include "tickets.hpp"
+#include "tensorlease/core/registry.hpp"
+#include "ticket/tickets.hpp"
 
 namespace tensorlease::test {
 
@@ -57,10 +57,10 @@ Actor::Actor(std::uint64_t capacity, const QueueOptions& options,
   plan.backing = Backing::memfd;
   plan.capacity = capacity;
   domain_ = std::make_shared<DomainState>(Address(domain_name), Region::create_file(plan),
-                                          detail::Vault::create(), true, no_wait);
+                                          detail::FdStore::create(), true, no_wait);
   member().set_owner(domain_);
   queue_.emplace(member(), open_queue(member(), "main", options));
-  scope_ = open_keeper(member(), member().context(), KeeperKind::scope, "main", {}).anchor;
+  scope_ = open_object(member(), member().context(), ObjectKind::scope, "main", {}).control;
   if (topic) topic_ = DomainState::handle_to(domain_).topic("main", *topic);
   keeps_latest_ = topic && topic->policy == TopicPolicy::latest;
   forget_entry();
@@ -147,7 +147,7 @@ void Actor::issue_in(const Storage& scope, bool promised) {
 void Actor::issue() { issue_in(scope_, true); }
 
 void Actor::issue_in_own_scope() {
-  own_scope_ = open_keeper(member(), member().context(), KeeperKind::scope, "own", {}).anchor;
+  own_scope_ = open_object(member(), member().context(), ObjectKind::scope, "own", {}).control;
   issue_in(own_scope_, false);
 }
 
@@ -183,7 +183,7 @@ void Actor::close_extras() {
 void Actor::open_permanent_queue() { open_queue(member(), "permanent", {.capacity = 2}); }
 
 void Actor::remove_permanent_queue() const {
-  remove_keeper(member(), KeeperKind::queue, "permanent");
+  remove_object(member(), ObjectKind::queue, "permanent");
 }
 
 void Actor::pin_first_chunk() { pin_chunk(member().context(), 0).release(); }
@@ -191,7 +191,7 @@ void Actor::pin_first_chunk() { pin_chunk(member().context(), 0).release(); }
 void Actor::join_again() {
   Fd file = Fd::from([this] { return dup(member().region().fd()); });
   second_ = std::make_unique<DomainState>(Address(domain_name), std::move(file),
-                                          detail::Vault::create(), false, no_wait);
+                                          detail::FdStore::create(), false, no_wait);
 }
 
 void Actor::fork_heir() const {
@@ -265,7 +265,7 @@ void Actor::finish() {
   end_logs();
   queue_.reset();
   scope_ = {};
-  remove_keeper(member(), KeeperKind::queue, "main");
+  remove_object(member(), ObjectKind::queue, "main");
   remove_permanent_queue();
 }
 

@@ -11,9 +11,9 @@
 #include <string>
 #include <vector>
 
-#include "domain_state.hpp"
 #include "proof/history.hpp"
-#include "queue_state.hpp"
+#include "queue/queue_state.hpp"
+#include "tensorlease/ipc/domain_state.hpp"
 
 namespace tensorlease::test {
 

@@ -1,8 +1,8 @@
 // SPDX-License-Identifier: Apache-2.0
 // An actor's calls on its topic and on its catalog entry.
-#include "log.hpp"
 #include "proof/actor.hpp"
 #include "proof/audit.hpp"
+#include "topic/log.hpp"
 
 namespace tensorlease::test {
 
@@ -116,7 +116,7 @@ void Actor::check_logs() {
 
 void Actor::end_logs() {
   leave();
-  if (topic_) remove_keeper(member(), KeeperKind::topic, topic_.value().name());
+  if (topic_) remove_object(member(), ObjectKind::topic, topic_.value().name());
   topic_.reset();
   catalog_.value().remove(entry_name);
   catalog_.reset();

@@ -8,10 +8,10 @@
 #include <set>
 #include <vector>
 
-#include "heap.hpp"
-#include "holds.hpp"
-#include "log.hpp"
-#include "ring.hpp"
+#include "queue/ring.hpp"
+#include "tensorlease/core/heap.hpp"
+#include "tensorlease/core/holds.hpp"
+#include "topic/log.hpp"
 
 namespace tensorlease::test {
 
@@ -135,25 +135,25 @@ void audit_storages(const Region& region, std::set<std::uint32_t> unowned) {
     const Extent& extent = region.extents[record.extent];
     require(record.offset == extent.offset && record.size <= extent.size, "slot ", slot,
             " lies outside its extent");
-    require(record.kind != StorageKind::anchor || region.keepers[record.tag].anchor == slot,
-            "anchor ", slot, " is not its keeper's");
+    require(record.kind != StorageKind::control || region.objects[record.tag].control == slot,
+            "control storage ", slot, " is not its named object's");
   }
   require(unowned.empty(), unowned.size(), " taken extents belong to no storage");
   slots.finish(region.storages, &StorageRecord::tag);
   blocks.finish(region.overflow, &Slot::overflow);
 }
 
-void audit_keepers(const Region& region) {
-  RollCall roll("keeper", region.keepers.used());
-  for (std::uint32_t id = 1; id < region.keepers.used(); ++id) {
-    const Keeper& keeper = region.keepers[id];
-    if (keeper.kind == KeeperKind::unused) continue;
+void audit_objects(const Region& region) {
+  RollCall roll("named object", region.objects.used());
+  for (std::uint32_t id = 1; id < region.objects.used(); ++id) {
+    const ObjectRecord& object = region.objects[id];
+    if (object.kind == ObjectKind::unused) continue;
     roll.found(id);
-    const StorageRecord& anchor = region.storages[keeper.anchor];
-    require(anchor.kind == StorageKind::anchor && anchor.tag == id, "keeper ", id,
-            " has no anchor");
+    const StorageRecord& control = region.storages[object.control];
+    require(control.kind == StorageKind::control && control.tag == id, "named object ", id,
+            " has no control storage");
   }
-  roll.finish(region.keepers, &Keeper::anchor);
+  roll.finish(region.objects, &ObjectRecord::control);
 }
 
 void audit_chunks(const Region& region) {
@@ -182,7 +182,7 @@ void audit_chunks(const Region& region) {
           " to ", most);
 }
 
-// Asks the kernel, so as not to trust the code that buries.
+// Asks the kernel, so as not to trust the code that reaps.
 bool is_alive(const Region& region, std::uint32_t id) {
   struct flock lock {};
   lock.l_type = F_WRLCK;
@@ -194,8 +194,8 @@ bool is_alive(const Region& region, std::uint32_t id) {
 // Returns the hold words of the messages that wait.
 std::set<std::uint64_t> audit_cells(const Region& region) {
   std::set<std::uint64_t> waiting;
-  for (std::uint32_t id = 1; id < region.keepers.used(); ++id) {
-    if (region.keepers[id].kind != KeeperKind::queue) continue;
+  for (std::uint32_t id = 1; id < region.objects.used(); ++id) {
+    if (region.objects[id].kind != ObjectKind::queue) continue;
     const QueueBody& body = Ring(region, id).body();
     std::uint64_t count = body.cells;
     for (const Level& level : body.levels) {
@@ -213,27 +213,28 @@ std::set<std::uint64_t> audit_cells(const Region& region) {
   return waiting;
 }
 
-bool is_log(const Keeper& keeper) {
-  return keeper.kind == KeeperKind::topic || keeper.kind == KeeperKind::entry;
+bool is_log(const ObjectRecord& object) {
+  return object.kind == ObjectKind::topic || object.kind == ObjectKind::entry;
 }
 
 // Adds the hold words of the messages that logs keep, which must be just those still to be read.
 void audit_logs(const Region& region, std::set<std::uint64_t>& waiting) {
-  for (std::uint32_t id = 1; id < region.keepers.used(); ++id) {
-    if (!is_log(region.keepers[id])) continue;
+  for (std::uint32_t id = 1; id < region.objects.used(); ++id) {
+    if (!is_log(region.objects[id])) continue;
     const LogBody& body = Log(region, id).body();
     require(!body.writer.load(), "log ", id, " still has a writer");
-    const std::uint64_t head = region.keepers[id].floor.load() - body.first_serial;
+    const std::uint64_t head = region.objects[id].floor.load() - body.first_serial;
     const std::uint64_t tail = body.tail.load();
     if (body.policy == TopicPolicy::latest) {
       require(tail - head <= 1, "log ", id, " keeps ", tail - head, " latest messages");
     } else {
-      const std::byte* cells_end = region.base() + body.anchor + body.cells * sizeof(SharedParcel);
+      const std::byte* cells_end =
+          region.base() + body.control + body.cells * sizeof(SharedMessage);
       std::uint64_t slowest = tail;
       for (const Seat& seat :
            std::span(reinterpret_cast<const Seat*>(cells_end), body.seats_used.load())) {
         const HoldWord owner = seat.owner.load();
-        if (!owner || is_buried(region, owner) || !is_alive(region, owner.id())) continue;
+        if (!owner || is_reaped(region, owner) || !is_alive(region, owner.id())) continue;
         slowest = std::min(slowest, seat.cursor.load());
       }
       require(head == slowest, "log ", id, " starts at message ", head, ", not ", slowest);
@@ -251,7 +252,7 @@ bool has_holder(const Region& region, HoldWord word, const std::set<std::uint64_
     case HoldWord::Kind::message:
       return waiting.contains(word.bits());
     case HoldWord::Kind::ticket:
-      return region.keepers[word.id()].kind == KeeperKind::scope;
+      return region.objects[word.id()].kind == ObjectKind::scope;
     default:
       return false;
   }
@@ -269,8 +270,8 @@ bool has_message_hold(const Region& region) {
 }
 
 bool has_writer(const Region& region) {
-  for (std::uint32_t id = 1; id < region.keepers.used(); ++id) {
-    if (is_log(region.keepers[id]) && Log(region, id).body().writer.load()) return true;
+  for (std::uint32_t id = 1; id < region.objects.used(); ++id) {
+    if (is_log(region.objects[id]) && Log(region, id).body().writer.load()) return true;
   }
   return false;
 }
@@ -279,7 +280,7 @@ void audit_structure(const Context& context) {
   const Region& region = context.region;
   const Transaction recovers_the_journal(context);
   audit_storages(region, audit_heap(region));
-  audit_keepers(region);
+  audit_objects(region);
   audit_chunks(region);
 }
 

@@ -5,8 +5,8 @@
 
 #include <stdexcept>
 
-#include "region.hpp"
-#include "text.hpp"
+#include "tensorlease/core/region.hpp"
+#include "tensorlease/core/text.hpp"
 
 namespace tensorlease::test {
 
@@ -27,7 +27,7 @@ bool has_writer(const detail::Region& region);
 
 /// What must be true whenever the cold lock can be taken: the heap, the tables and the chunks.
 void audit_structure(const detail::Context& context);
-/// What must also be true once the dead have been buried and their keepers repaired.
+/// What must also be true once the dead have been reaped and their named objects repaired.
 void audit_recovered(const detail::Context& context);
 /// What must also be true once everything has been dropped and the domain trimmed.
 void audit_empty(const detail::Context& context);

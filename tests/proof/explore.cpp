@@ -13,9 +13,9 @@
 #include <iostream>
 #include <sstream>
 
-#include "log.hpp"
 #include "proof/audit.hpp"
 #include "proof/tracee.hpp"
+#include "topic/log.hpp"
 
 namespace {
 bool clock_is_fake = false;
@@ -160,8 +160,9 @@ bool is_private(const Step& step, const Geometry& geometry, bool has_log) {
   const auto within = [at](std::uint64_t begin, std::uint64_t end) {
     return begin <= at && at < end;
   };
-  // A scenario's log has the keeper after those of the domain, the queue and the scope.
-  const std::uint64_t log = geometry.keepers + 3 * sizeof(Keeper) + offsetof(Keeper, body);
+  // A scenario's log has the named object after those of the domain, the queue and the scope.
+  const std::uint64_t log =
+      geometry.objects + 3 * sizeof(ObjectRecord) + offsetof(ObjectRecord, body);
   return within(0, sizeof(Header::Identity)) ||
          (has_log && within(log, log + offsetof(LogBody, closed))) ||
          within(offsetof(Header, pools), sizeof(Header)) ||

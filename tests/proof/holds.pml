@@ -156,7 +156,7 @@ inline try_recycle() {
   atomic { i = 0; seen = 0; seen_version = 0; seen_generation = 0 }
 }
 
-// The child's id is the consumer's, so this waits for that to be buried, or for it never to join.
+// The child's id is the consumer's, so this waits for that to be reaped, or for it never to join.
 inline claim_free_id(who) {
   epoch[1] % 2 == 0;
   if
@@ -174,7 +174,7 @@ inline before_fork_and_fork() {
      atomic {
        if
        :: i < WORDS -> alive[CHILD] = true; own[CHILD] = i + 1; life[1] = CHILD; check_words()
-       :: else -> unlock_and_bury(1)
+       :: else -> unlock_and_reap(1)
        fi;
        i = 0
      }
@@ -182,16 +182,16 @@ inline before_fork_and_fork() {
   fi
 }
 
-inline unlock_and_bury(id) {
+inline unlock_and_reap(id) {
   if
   :: life[id] == me -> life[id] = NOBODY; epoch[id] = epoch[id] + epoch[id] % 2
   :: else
   fi
 }
 
-// Until it is buried, a dead member looks the same as a stopped one. So the two are one step.
+// Until it is reaped, a dead member looks the same as a stopped one. So the two are one step.
 inline die() {
-  unlock_and_bury(0); unlock_and_bury(1);
+  unlock_and_reap(0); unlock_and_reap(1);
   own[me] = 0; self[me] = 0;
   alive[me] = false  // last, because it ends the member's process at once
 }
@@ -240,7 +240,7 @@ end:
   od
 }
 
-// The last step of bury_if_dead, by a member so slow that another has buried the consumer first,
+// The last step of reap_if_dead, by a member so slow that another has reaped the consumer first,
 // and its id may have been taken again.
 proctype SlowReaper() {
 end:
@@ -277,7 +277,7 @@ init {
        run SlowReaper()
     fi
   };
-  // By now the scope has ended, and all have died and been buried.
+  // By now the scope has ended, and all have died and been reaped.
   timeout;
   atomic {
     for (i : 0 .. WORDS - 1) { assert(words[i] == 0 || is_stale(words[i]) || message == i + 1) }

@@ -19,7 +19,7 @@
 #define CLEAR 2
 #define SETTLE 3
 #define CLOSE 4
-#define BURY 5
+#define REAP 5
 #define EVICT 6
 #define SUBSCRIBE 7
 #define TAKE 8
@@ -30,15 +30,15 @@
 // The writer's word and a seat's are 0, or name a member.
 #define word_of(member) ((member) + 1)
 #define is_dead(word) ((word) != 0 && dead[(word) - 1])
-#define is_present(word) ((word) != 0 && !buried[(word) - 1])
+#define is_present(word) ((word) != 0 && !reaped[(word) - 1])
 
 // The file.
 bool latest, closed;
 byte cells, head, tail, writer;
-byte parcels[2];
+byte encoded_messages[2];
 byte holds[MESSAGES];  // on each message's storage: 0, or one more than a number in the log
 byte owners[SEATS], cursors[SEATS];
-bool buried[MEMBERS + 1];
+bool reaped[MEMBERS + 1];
 // The kernel.
 bool dead[MEMBERS + 1];
 // The ledger.
@@ -52,7 +52,7 @@ bool ended, cleared;
   (head == tail || (latest -> head + 1 == tail : waits_for_head(0) || waits_for_head(1)))
 
 inline forget() {
-  seen = 0; lowest = 0; first = 0; index = 0; number = 0; parcel = 0;
+  seen = 0; lowest = 0; first = 0; index = 0; number = 0; encoded = 0;
   is_due = false; in_time = false
 }
 
@@ -104,7 +104,7 @@ inline take_over() {
 
 inline append() {
   atomic { holds[message] = tail + 1; may_die() };
-  atomic { parcels[tail % cells] = message; may_die() };
+  atomic { encoded_messages[tail % cells] = message; may_die() };
   atomic { assert(!ended); appended[tail] = message; tail++; may_die() }
 }
 
@@ -125,7 +125,7 @@ inline send() {
   fi
 }
 
-// It buries nobody, as if all were in quarantine.
+// It reaps nobody, as if all were in quarantine.
 inline evict_the_dead() {
   atomic { call == EVICT -> owners[0] = (is_dead(owners[0]) -> 0 : owners[0]); may_die() };
   atomic { owners[1] = (is_dead(owners[1]) -> 0 : owners[1]); may_die() }
@@ -152,25 +152,25 @@ inline next() {
   fi
 }
 
-inline start_again() { assert(latest); number = 0; parcel = 0; in_time = false; goto again }
+inline start_again() { assert(latest); number = 0; encoded = 0; in_time = false; goto again }
 
-inline copy_parcel() {
-  parcel = parcels[number % cells];
+inline copy_message() {
+  encoded = encoded_messages[number % cells];
   if
   :: atomic { number < head -> start_again() }
-  :: atomic { number >= head -> assert(parcel == appended[number]) }
+  :: atomic { number >= head -> assert(encoded == appended[number]) }
   fi;
-  in_time = is_held(parcel);  // the reader adds its hold
+  in_time = is_held(encoded);  // the reader adds its hold
   if
   :: atomic { number < head -> start_again() }
-  :: atomic { number >= head -> assert(in_time && (me != SURVIVOR || parcel == message - 1)) }
+  :: atomic { number >= head -> assert(in_time && (me != SURVIVOR || encoded == message - 1)) }
   fi
 }
 
 // Every call that changes the log ends by releasing. Sharing that code keeps the verifier small.
 proctype Member(byte me; int script) {
   byte message = 2 * me + 1;
-  byte seen, lowest, first, index, seat, number, parcel;
+  byte seen, lowest, first, index, seat, number, encoded;
   bool is_due, in_time;
 again:
   if
@@ -199,11 +199,11 @@ again:
        ended = ended || (call == SETTLE && closed);
        may_die()
      }
-  :: atomic { call == BURY -> buried[0] = dead[0]; buried[1] = dead[1]; buried[2] = dead[2] }
+  :: atomic { call == REAP -> reaped[0] = dead[0]; reaped[1] = dead[1]; reaped[2] = dead[2] }
   :: evict_the_dead()
   :: take_seat()
   :: next();
-     copy_parcel();
+     copy_message();
      atomic { cursors[seat] = number + 1; forget(); may_die() }
   :: atomic { call == LEAVE -> owners[seat] = 0; seat = 0; may_die() }
   fi;
@@ -224,7 +224,7 @@ init {
   atomic {
     if
     :: cast(1, calls(SEND, SEND, 0), calls(SUBSCRIBE, TAKE, TAKE), 0)
-    :: cast(1, SEND, calls(SUBSCRIBE, TAKE, 0), calls(BURY, SETTLE, 0))
+    :: cast(1, SEND, calls(SUBSCRIBE, TAKE, 0), calls(REAP, SETTLE, 0))
     :: cast(1, SEND, calls(SUBSCRIBE, TAKE, 0), calls(SUBSCRIBE, LEAVE, 0))
     :: cast(2, SEND, SEND, calls(SUBSCRIBE, TAKE, 0))
     :: cast(2, SEND, SEND, calls(CLOSE, SETTLE, 0))
@@ -237,7 +237,7 @@ init {
   // All have died by now, some only after they were done. The survivor may sweep first.
   timeout;
   if
-  :: atomic { running = 1; run Member(SURVIVOR, calls(BURY, SETTLE, 0)) };
+  :: atomic { running = 1; run Member(SURVIVOR, calls(REAP, SETTLE, 0)) };
      timeout;
      atomic {
        assert(writer == 0);

@@ -219,7 +219,8 @@ TEST(SlowLogSteps, GetWhileTheEntryIsReplaced) {
       {.arrange = publish_new, .act = [](Actor& victim) { victim.get(); }, .rival = replace_twice});
 }
 
-// The victim remembers where the log was, and a queue takes over its keeper and its anchor's slot.
+// The victim remembers where the log was, and a queue takes over its named object and its control
+// storage's slot.
 TEST(SlowLogSteps, UseARememberedEntryWhileItsLogEnds) {
   explore({.prepare = publish_new,
            .act =

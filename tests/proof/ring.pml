@@ -28,7 +28,7 @@ mtype = { claimed, none, busy, sender, receiver, closer, sweeper };
 
 // The file.
 byte cells, head, tail;
-byte stamps[2], parcels[2];
+byte stamps[2], encoded_messages[2];
 byte holds[2];  // the message whose storage the cell's word holds
 bool closed;
 // The kernel.
@@ -101,7 +101,7 @@ inline find_message() {
   od
 }
 
-inline forget() { atomic { position = 0; stamp = 0; outcome = 0; parcel = 0 } }
+inline forget() { atomic { position = 0; stamp = 0; outcome = 0; encoded = 0 } }
 
 inline send(message) {
   if
@@ -113,7 +113,7 @@ inline send(message) {
      :: outcome == claimed && closed -> stamps[CELL] = make_stamp(LAP + 1, EMPTY, 0)
      :: outcome == claimed && !closed ->
         atomic { assert(holds[CELL] == 0); holds[CELL] = message };
-        parcels[CELL] = message;
+        encoded_messages[CELL] = message;
         // From here on it must arrive, even if the send does not live to return.
         atomic { stamps[CELL] = make_stamp(LAP, FULL, 0); sent[message] = true };
         pass(tail)
@@ -133,12 +133,12 @@ inline receive() {
      :: atomic {
           outcome == claimed && stamps[CELL] == stamp ->
           stamps[CELL] = make_stamp(LAP, READING, me);
-          parcel = parcels[CELL];
-          assert(sent[parcel] && !taken[parcel] && !ended);
-          assert(!is_second(parcel) || taken[parcel - 1] || !sent[parcel - 1]);
-          taken[parcel] = true
+          encoded = encoded_messages[CELL];
+          assert(sent[encoded] && !taken[encoded] && !ended);
+          assert(!is_second(encoded) || taken[encoded - 1] || !sent[encoded - 1]);
+          taken[encoded] = true
         };
-        atomic { assert(parcels[CELL] == parcel && holds[CELL] == parcel); holds[CELL] = 0 };
+        atomic { assert(encoded_messages[CELL] == encoded && holds[CELL] == encoded); holds[CELL] = 0 };
         stamps[CELL] = make_stamp(LAP + 1, EMPTY, 0);
         pass(head);
         break
@@ -184,7 +184,7 @@ inline repair_all() {
 }
 
 proctype Member(byte me; mtype role; byte rounds) {
-  byte position, stamp, parcel, round;
+  byte position, stamp, encoded, round;
   mtype outcome;
   {
     do
@@ -217,7 +217,7 @@ end:
 
 init {
   byte me = SURVIVOR;
-  byte position, stamp, parcel, round;
+  byte position, stamp, encoded, round;
   mtype outcome;
   atomic {
     run Fate();

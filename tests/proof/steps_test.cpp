@@ -366,7 +366,7 @@ TEST(SlowSteps, FinishADeadMembersCommit) {
 
 TEST(SlowSteps, RepairADeadSendersCell) {
   explore({.arrange = leave_dead_sender, .act = receive_one, .rival = [](Actor& survivor) {
-             // The heir takes the dead member's id, once that has been buried.
+             // The heir takes the dead member's id, once that has been reaped.
              survivor.make();
              use_everything(survivor);
              survivor.fork_heir();

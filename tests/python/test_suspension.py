@@ -16,7 +16,8 @@ from support import PATIENCE, finish, start, wait_until
 import tensorlease
 from tensorlease import ServedLoader, _timeouts, serve
 from tensorlease.distributed import relay
-from tensorlease.torch import DataLoader, _pool, set_max_idle_pools
+from tensorlease.torch import DataLoader, set_max_idle_pools
+from tensorlease.torch._loader import pool as _pool
 
 pytestmark = loading.more_workers_than_cores
 

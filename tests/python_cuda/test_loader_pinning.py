@@ -19,7 +19,8 @@ except OSError:
 
 torch = pytest.importorskip("torch")
 import tensorlease  # noqa: E402
-from tensorlease.torch import DataLoader, _pinning  # noqa: E402
+from tensorlease.torch import DataLoader  # noqa: E402
+from tensorlease.torch._loader import pinning as _pinning  # noqa: E402
 
 # Unlike the default check, this one leaves CUDA uninitialised.
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"

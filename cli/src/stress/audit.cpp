@@ -7,8 +7,8 @@
 #include <filesystem>
 #include <fstream>
 
-#include "domain_state.hpp"
-#include "text.hpp"
+#include "tensorlease/core/text.hpp"
+#include "tensorlease/ipc/domain_state.hpp"
 
 namespace tensorlease::cli {
 

@@ -9,8 +9,8 @@
 #include <string>
 #include <vector>
 
-#include "hold_word.hpp"
 #include "stress/report.hpp"
+#include "tensorlease/core/hold_word.hpp"
 #include "tensorlease/domain.hpp"
 
 namespace tensorlease::detail {
@@ -19,7 +19,7 @@ class Region;
 
 namespace tensorlease::cli {
 
-/// Looks into a domain's registry. Only `leaked_bytes` buries anyone or changes anything.
+/// Looks into a domain's registry. Only `leaked_bytes` reaps anyone or changes anything.
 class Inspector {
  public:
   explicit Inspector(const Domain& domain);

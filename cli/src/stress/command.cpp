@@ -7,8 +7,8 @@
 #include "json.hpp"
 #include "output.hpp"
 #include "stress/supervisor.hpp"
+#include "tensorlease/core/text.hpp"
 #include "tensorlease/cuda.hpp"
-#include "text.hpp"
 
 namespace tensorlease::cli {
 

@@ -7,7 +7,7 @@
 #include <cstddef>
 #include <span>
 
-#include "text.hpp"
+#include "tensorlease/core/text.hpp"
 
 namespace tensorlease::cli {
 

@@ -18,10 +18,10 @@
 #include <string_view>
 
 #include "commands.hpp"
-#include "layout.hpp"
 #include "stress/ledger.hpp"
 #include "stress/order.hpp"
 #include "stress/stamp.hpp"
+#include "tensorlease/core/layout.hpp"
 
 namespace tensorlease::cli {
 

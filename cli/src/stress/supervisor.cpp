@@ -8,11 +8,11 @@
 #include <thread>
 
 #include "output.hpp"
-#include "region.hpp"
 #include "stress/audit.hpp"
 #include "stress/nursery.hpp"
 #include "stress/routes.hpp"
 #include "stress/watch.hpp"
+#include "tensorlease/core/region.hpp"
 #include "tensorlease/cuda.hpp"
 
 namespace tensorlease::cli {

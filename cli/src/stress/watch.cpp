@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0
 #include "stress/watch.hpp"
 
-#include "roster.hpp"
+#include "tensorlease/core/membership.hpp"
 
 namespace tensorlease::cli {
 
@@ -17,14 +17,15 @@ bool Watchdog::barks(std::uint64_t count, Timeout elapsed, Timeout patience) {
 
 std::uint64_t Recoveries::poll(const detail::Region& region, Timeout patience) {
   for (Pending& one : pending_) {
-    if (!one.burials && is_buried(region, one.grave.member)) one.burials = count_burials(region);
+    if (!one.departures && is_reaped(region, one.grave.member))
+      one.departures = count_departures(region);
   }
-  const std::uint64_t repaired = region.header->burials_repaired.load();
+  const std::uint64_t repaired = region.header->departures_repaired.load();
   const detail::Clock::time_point now = detail::Clock::now();
   std::uint64_t given_up = 0;
   std::erase_if(pending_, [&](const Pending& one) {
     const Timeout taken = now - one.grave.killed_at;
-    if (!one.burials || repaired < *one.burials) {
+    if (!one.departures || repaired < *one.departures) {
       if (taken < patience) return false;
       ++given_up;
     }

@@ -26,8 +26,8 @@ class Watchdog {
   Timeout still_{0};
 };
 
-/// Times each kill until the member is buried, which drops its holds, and a repair of the
-/// keepers has followed, which drops those of a message that it was in the middle of. It only
+/// Times each kill until the member is reaped, which drops its holds, and a repair of the
+/// named objects has followed, which drops those of a message that it was in the middle of. It only
 /// looks.
 class Recoveries {
  public:
@@ -43,7 +43,7 @@ class Recoveries {
  private:
   struct Pending {
     Grave grave;
-    std::optional<std::uint64_t> burials;  // how many there were once it was among them
+    std::optional<std::uint64_t> departures;  // how many there were once it was among them
   };
 
   std::vector<Pending> pending_;

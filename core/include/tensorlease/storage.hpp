@@ -11,7 +11,7 @@ namespace tensorlease {
 
 namespace detail {
 struct LocalHold;
-struct Access;
+struct StorageAccess;
 }  // namespace detail
 
 /// Names a storage within its domain. It is the same in every member.
@@ -54,7 +54,7 @@ class TENSORLEASE_API Storage {
   friend bool operator==(const Storage&, const Storage&) noexcept = default;
 
  private:
-  friend struct detail::Access;
+  friend struct detail::StorageAccess;
   explicit Storage(detail::LocalHold* hold) noexcept : hold_(hold) {}
   void release() noexcept;
 

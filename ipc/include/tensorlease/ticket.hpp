@@ -20,11 +20,11 @@ class TENSORLEASE_API Scope {
 
  private:
   friend class Domain;
-  Scope(std::string name, Storage anchor) noexcept
-      : name_(std::move(name)), anchor_(std::move(anchor)) {}
+  Scope(std::string name, Storage control) noexcept
+      : name_(std::move(name)), control_storage_(std::move(control)) {}
 
   std::string name_;
-  Storage anchor_;
+  Storage control_storage_;
 };
 
 /// Turns a ticket from `Domain::ticket` back into its tensor, once. It joins the ticket's domain if

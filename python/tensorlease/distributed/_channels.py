@@ -11,9 +11,10 @@ from functools import partial
 from queue import Empty, Full
 from typing import Any, NoReturn
 
-from tensorlease import _pickling, _timeouts
+from tensorlease import _timeouts
 from tensorlease._errors import ClosedError, InvalidArgumentError
 from tensorlease._native import Catalog, Domain, Queue, Subscription, Topic, _Raw
+from tensorlease._serialization import pickling as _pickling
 from tensorlease._threads import Latch
 from tensorlease.distributed._outcome import NO_MEMORY, RelayError
 from tensorlease.distributed._words import Word

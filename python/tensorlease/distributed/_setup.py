@@ -13,9 +13,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from tensorlease import _native, _pickling
+from tensorlease import _native
 from tensorlease._errors import InvalidArgumentError
 from tensorlease._native import Subscription, Topic
+from tensorlease._serialization import pickling as _pickling
 from tensorlease.distributed import _outcome, _pumps
 from tensorlease.distributed._channels import Channel
 from tensorlease.distributed._link import Link

@@ -24,7 +24,7 @@ from torch.multiprocessing.spawn import (
     start_processes,
 )
 
-from tensorlease import _torch_reducers
+from tensorlease._torch import reducers as _torch_reducers
 from tensorlease.multiprocessing._context import get_context
 from tensorlease.multiprocessing._joinable import JoinableQueue  # type: ignore[assignment]
 from tensorlease.multiprocessing._pipe import Pipe

@@ -7,8 +7,9 @@ import time
 from queue import Empty, Full
 from typing import Any
 
-from tensorlease import _native, _pickling
+from tensorlease import _native
 from tensorlease._native import Subscription, Tensor, Topic, _call
+from tensorlease._serialization import pickling as _pickling
 from tensorlease._signals import is_interrupted
 from tensorlease.multiprocessing._queues import Queue
 

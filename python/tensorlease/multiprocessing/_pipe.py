@@ -7,8 +7,11 @@ from collections.abc import Callable
 from multiprocessing import connection, reduction
 from typing import Any
 
-from tensorlease import _loans, _native, _pickling, _threads, _transport
+from tensorlease import _native, _threads
 from tensorlease._native import Scope
+from tensorlease._serialization import loans as _loans
+from tensorlease._serialization import pickling as _pickling
+from tensorlease._serialization import transport as _transport
 
 
 class Connection(connection.Connection):

@@ -7,8 +7,10 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from tensorlease import _loans, _native, _pickling
+from tensorlease import _native
 from tensorlease._native import _call
+from tensorlease._serialization import loans as _loans
+from tensorlease._serialization import pickling as _pickling
 from tensorlease.multiprocessing._selectable import Selectable
 
 # A queue takes 256 bytes for each place in it, so a larger `maxsize` is taken to mean no bound.

@@ -4,9 +4,9 @@
 from tensorlease.torch import DataLoader, load_state_dict, publish_state_dict
 """
 
-from tensorlease.torch._idle import set_max_idle_pools
-from tensorlease.torch._loader import DataLoader, install, uninstall
-from tensorlease.torch._weights import load_state_dict, publish_state_dict
+from tensorlease.torch._loader.idle import set_max_idle_pools
+from tensorlease.torch._loader.loader import DataLoader, install, uninstall
+from tensorlease.torch._weights.weights import load_state_dict, publish_state_dict
 
 __all__ = [
     "DataLoader",

@@ -1,0 +1,31 @@
+// SPDX-License-Identifier: Apache-2.0
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "tensorlease/core/machine.hpp"
+
+namespace tensorlease::cli {
+
+struct Finding {
+  enum class Level : std::uint8_t { ok, warning, failure };
+
+  std::string_view check;
+  Level level = Level::ok;
+  std::string found;
+  std::string remedy;  ///< empty if all is well
+
+  [[nodiscard]] std::string_view status() const {
+    return level == Level::ok ? "ok" : level == Level::warning ? "warning" : "failure";
+  }
+};
+
+/// Judges /dev/shm and the limits on memory, for a domain with these options.
+std::vector<Finding> judge_limits(const detail::MachineLimits& limits,
+                                  const DomainOptions& options);
+
+}  // namespace tensorlease::cli

@@ -1,0 +1,190 @@
+// SPDX-License-Identifier: Apache-2.0
+#include "inspect/survey.hpp"
+
+#include <algorithm>
+#include <cstdio>
+#include <fstream>
+#include <future>
+#include <thread>
+
+#include "output.hpp"
+#include "tensorlease/core/wait.hpp"
+#include "tensorlease/error.hpp"
+#include "tensorlease/ipc/status.hpp"
+
+namespace tensorlease::cli {
+
+namespace {
+
+using detail::Clock;
+
+// A depth changes quickly, so one look at it says little about who waits for whom.
+constexpr int samples_per_interval = 8;
+
+constexpr Verdict ended{"ended", "none: the stream has ended"};
+
+Verdict find_bottleneck(std::span<const QueueStats> samples) {
+  const QueueStats& first = samples.front();
+  const QueueStats& last = samples.back();
+  const std::uint64_t sent = last.sent - first.sent;
+  if (last.depth == 0 && last.closed) return ended;
+  if (last.received == first.received) {
+    if (last.depth == 0) return {"idle", "idle: it is empty and nothing is sent"};
+    return {"receivers", "receivers: messages wait and none is taken"};
+  }
+
+  double depth = 0;
+  for (const QueueStats& sample : samples) depth += static_cast<double>(sample.depth);
+  depth /= static_cast<double>(samples.size());
+  const auto capacity = static_cast<double>(last.capacity);
+  if (depth >= 0.75 * capacity) return {"receivers", "receivers: it is mostly full"};
+  if (depth <= std::min(0.25 * capacity, 1.0)) return {"senders", "senders: it is mostly empty"};
+  if (last.depth > first.depth + sent / 10) return {"receivers", "receivers: it is filling"};
+  if (first.depth > last.depth + sent / 10) return {"senders", "senders: it is emptying"};
+  return {"neither", "neither: they keep pace"};
+}
+
+Sighting look(const std::string& name, Timeout timeout) {
+  Sighting sighting{name, "absent", "no process of this user has it open", {}};
+  try {
+    sighting.stats = detail::ask_for_stats(detail::Address(name), timeout);
+    if (sighting.stats) sighting.state = "live";
+  } catch (const Error& error) {
+    const bool silent = dynamic_cast<const TimeoutError*>(&error) != nullptr;
+    sighting.state = silent ? "not answering" : "refused";
+    sighting.problem = error.what();
+  }
+  return sighting;
+}
+
+bool may_precede(const QueueStats& earlier, const QueueStats& later) {
+  return earlier.name == later.name && earlier.sent <= later.sent &&
+         earlier.received <= later.received;
+}
+
+bool may_precede(const TopicStats& earlier, const TopicStats& later) {
+  return earlier.name == later.name && earlier.sent <= later.sent;
+}
+
+// Measures each queue or topic of the last snapshot, from as far back as it has been the same one.
+template <typename Stream>
+std::vector<Flow> measure_flows(std::vector<Stream> Stats::*streams,
+                                const std::vector<Stats>& snapshots,
+                                const std::vector<Clock::time_point>& times) {
+  std::vector<Flow> flows;
+  for (const Stream& stream : snapshots.back().*streams) {
+    std::vector<Stream> samples{stream};
+    for (std::size_t i = snapshots.size() - 1; i-- > 0;) {
+      const std::vector<Stream>& earlier = snapshots[i].*streams;
+      const auto same = std::ranges::find_if(
+          earlier, [&](const Stream& other) { return may_precede(other, samples.front()); });
+      if (same == earlier.end()) break;
+      samples.insert(samples.begin(), *same);
+    }
+    const Timeout span = times.back() - times[times.size() - samples.size()];
+    flows.push_back(measure_flow(samples, in_seconds(span)));
+  }
+  return flows;
+}
+
+Sighting watch_domain(const std::string& name, Timeout timeout, Timeout interval) {
+  std::vector<Stats> snapshots;
+  std::vector<Clock::time_point> times;
+  while (true) {
+    Sighting sighting = look(name, timeout);
+    if (!sighting.stats) return sighting;
+    times.push_back(Clock::now());
+    snapshots.push_back(*sighting.stats);
+    if (snapshots.size() > samples_per_interval) {
+      sighting.queue_flows = measure_flows(&Stats::queues, snapshots, times);
+      sighting.topic_flows = measure_flows(&Stats::topics, snapshots, times);
+      return sighting;
+    }
+    std::this_thread::sleep_for(interval / samples_per_interval);
+  }
+}
+
+}  // namespace
+
+std::vector<std::string> find_domains(std::istream& sockets, std::string_view prefix) {
+  constexpr unsigned listening = 0x10000;
+  std::vector<std::string> names;
+  bool in_name = false;
+  for (std::string line; std::getline(sockets, line);) {
+    unsigned flags = 0;
+    int path = 0;
+    std::sscanf(line.c_str(), "%*x: %*x %*x %x %*x %*x %*u%n", &flags, &path);
+    if (path == 0) {
+      // The kernel prints a name's line feeds as they are.
+      if (in_name) names.back() += '\n' + line;
+      continue;
+    }
+    const std::string start = " @" + std::string(prefix);
+    in_name = flags == listening && line.compare(path, start.size(), start) == 0;
+    if (in_name) names.push_back(line.substr(path + start.size()));
+  }
+  // Anyone can bind any abstract name, and one with a slash would be taken for a path.
+  std::erase_if(names, [](const std::string& name) {
+    return name.empty() || name.find('/') != std::string::npos;
+  });
+  std::ranges::sort(names);
+  names.erase(std::unique(names.begin(), names.end()), names.end());
+  return names;
+}
+
+Flow measure_flow(std::span<const QueueStats> samples, double seconds) {
+  const auto rate = [&](std::uint64_t QueueStats::*count) {
+    const std::uint64_t moved = samples.back().*count - samples.front().*count;
+    return moved == 0 ? 0 : static_cast<double>(moved) / seconds;
+  };
+  return {rate(&QueueStats::sent), rate(&QueueStats::received), find_bottleneck(samples)};
+}
+
+Flow measure_flow(std::span<const TopicStats> samples, double seconds) {
+  // A topic is a queue to its slowest subscriber.
+  std::vector<QueueStats> as_queue;
+  std::uint64_t received = 0;
+  for (const TopicStats& topic : samples) {
+    // The two counts are not read at one moment.
+    received = std::max(received, topic.sent - std::min(topic.depth, topic.sent));
+    as_queue.push_back({{}, topic.capacity, topic.depth, topic.sent, received, topic.closed, {}});
+  }
+  Flow flow = measure_flow(as_queue, seconds);
+  const TopicStats& last = samples.back();
+  if (last.policy == TopicPolicy::latest) {
+    flow.bottleneck = last.closed ? ended : Verdict{"neither", "neither: nobody waits for room"};
+  } else if (last.subscribers.empty() && !last.closed) {
+    flow.bottleneck = {"unheard", "none: it has no subscriber"};
+  }
+  return flow;
+}
+
+std::vector<Sighting> survey(const LookOptions& options, bool watch) {
+  std::vector<std::string> names = options.domains;
+  if (names.empty()) {
+    std::ifstream sockets("/proc/net/unix");
+    if (!sockets) throw Error("cannot read /proc/net/unix to find the domains; name one instead");
+    names = find_domains(sockets, detail::Address::abstract_prefix());
+  }
+
+  std::vector<std::future<Sighting>> answers;
+  answers.reserve(names.size());
+  for (const std::string& name : names) {
+    answers.push_back(std::async(std::launch::async, [&] {
+      const Timeout timeout = from_seconds(options.timeout);
+      return watch ? watch_domain(name, timeout, from_seconds(options.interval))
+                   : look(name, timeout);
+    }));
+  }
+  std::vector<Sighting> sightings;
+  for (std::future<Sighting>& answer : answers) {
+    Sighting sighting = answer.get();
+    // One that was found, and has ended since, is no news.
+    if (sighting.state != "absent" || !options.domains.empty()) {
+      sightings.push_back(std::move(sighting));
+    }
+  }
+  return sightings;
+}
+
+}  // namespace tensorlease::cli

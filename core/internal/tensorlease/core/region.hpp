@@ -1,0 +1,141 @@
+// SPDX-License-Identifier: Apache-2.0
+// A domain's file, as this process maps it.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <span>
+
+#include "tensorlease/core/fork_gate.hpp"
+#include "tensorlease/core/layout.hpp"
+#include "tensorlease/core/machine.hpp"
+#include "tensorlease/core/mapping.hpp"
+#include "tensorlease/error.hpp"
+
+namespace tensorlease::detail {
+
+std::uint64_t page_size() noexcept;
+
+/// Tables start on, and grow by, the largest page size in use on Linux.
+inline constexpr std::uint64_t table_step = std::uint64_t{64} << 10;
+
+/// Where each part of the file starts. It follows from the capacity alone.
+struct Geometry {
+  explicit Geometry(std::uint64_t heap_capacity) noexcept;
+
+  std::uint64_t capacity;
+  std::uint32_t slot_count;
+  std::uint32_t overflow_count;
+  std::uint32_t extent_count;
+  std::uint32_t object_count;
+  std::uint64_t members, chunks, objects, slots, storages, overflow, extents, heap, file_size;
+};
+
+/// The file system or the machine has no more pages. The allocator adds who holds them.
+class NoPages : public OutOfMemory {
+ public:
+  using OutOfMemory::OutOfMemory;
+};
+
+/// An array in the file whose pages are committed as it grows. Even reading beyond `used()` could
+/// commit a page, or raise SIGBUS.
+template <typename Record>
+struct Table {
+  Record* records = nullptr;
+  TableState* state = nullptr;
+  std::atomic<std::uint64_t>* committed_bytes = nullptr;
+  std::uint32_t limit = 0;
+
+  Record& operator[](std::uint32_t index) const noexcept { return records[index]; }
+  [[nodiscard]] std::uint32_t used() const noexcept { return state->used.load(); }
+};
+
+class Region {
+ public:
+  /// Makes a nameless file with an empty registry.
+  static Fd create_file(const Plan& plan);
+
+  /// Maps a domain's file. Throws `DomainError` if it is not one of this layout version.
+  explicit Region(Fd file);
+  Region(const Region&) = delete;
+  Region& operator=(const Region&) = delete;
+
+  /// -1 if the program has closed it. Makes a system call.
+  [[nodiscard]] int fd() const noexcept { return file_.get(); }
+  void restore_file(Fd same) noexcept { file_.restore(std::move(same)); }
+  [[nodiscard]] std::uint64_t capacity() const noexcept { return header->identity.capacity; }
+  [[nodiscard]] Backing backing() const noexcept {
+    return static_cast<Backing>(header->identity.backing);
+  }
+  [[nodiscard]] std::byte* base() const noexcept { return reinterpret_cast<std::byte*>(header); }
+  [[nodiscard]] std::uint64_t offset_of(const void* address) const noexcept {
+    return static_cast<const std::byte*>(address) - base();
+  }
+
+  /// What the whole file takes from the machine.
+  [[nodiscard]] std::uint64_t committed_bytes() const;
+  [[nodiscard]] std::uint64_t registry_bytes() const noexcept;
+  /// What the registry and the chunks that are not empty take, by the domain's own records.
+  [[nodiscard]] std::uint64_t recorded_bytes() const noexcept;
+  /// What the file system has left, if it has a limit.
+  [[nodiscard]] std::optional<std::uint64_t> room_in_backing() const noexcept;
+
+  /// Backs a page-aligned range with memory, so that touching it cannot raise SIGBUS. Throws
+  /// `NoPages`.
+  void commit(std::byte* start, std::uint64_t size) const;
+  /// Maps a committed range's pages into this process ahead of use. False if some are missing.
+  static bool populate(std::byte* start, std::uint64_t size) noexcept;
+  /// Gives a range's pages back to the machine. False if this system has no way to, as gVisor has
+  /// none.
+  [[nodiscard]] bool punch(std::byte* start, std::uint64_t size) const;
+  /// False once `punch` has been.
+  [[nodiscard]] bool can_punch() const noexcept { return can_punch_.load(); }
+  /// The first byte from `start` on that has been touched and not punched. Null if there is none,
+  /// or if this system cannot tell.
+  [[nodiscard]] std::byte* find_data(const std::byte* start) const noexcept;
+
+  /// Says whether a child of this process gets the mapping. Only one made by `fork` may, since
+  /// the others are given no holds.
+  void set_inherited(bool inherited) const noexcept;
+  /// Makes any access to the heap from this process a segmentation fault.
+  void forbid_heap() const noexcept;
+
+  /// Commits room for `count` records beyond the used ones, as far as the table's limit. They
+  /// must fit in one `table_step`.
+  template <typename Record>
+  void reserve(const Table<Record>& table, std::uint32_t count) const {
+    const std::uint64_t bytes = sizeof(Record) * std::min(table.used() + count, table.limit);
+    if (bytes > table.committed_bytes->load()) grow(table.records, *table.committed_bytes, bytes);
+  }
+
+  Header* header = nullptr;
+  std::span<MemberRecord> members;
+  std::span<Chunk> chunks;
+  Table<ObjectRecord> objects;
+  Table<Slot> slots;
+  Table<StorageRecord> storages;  ///< shares its indices and its state with `slots`
+  Table<Slot> overflow;
+  Table<Extent> extents;
+  std::byte* heap = nullptr;
+  /// A byte of the file that this process has locked, or -1. A probe that misses this lock proves
+  /// nothing about another member's.
+  mutable std::atomic<std::int32_t> own_lock{-1};
+
+ private:
+  Region(Fd file, const ForkGate& gate);
+  void grow(void* records, std::atomic<std::uint64_t>& committed, std::uint64_t bytes) const;
+
+  Fd file_;
+  SparseMapping mapping_;
+  mutable std::atomic<bool> can_punch_{true};
+};
+
+/// On whose behalf shared state is changed, and how long to wait for a member that is stopped.
+struct Context {
+  const Region& region;
+  HoldWord self;
+  Timeout lock_timeout;
+};
+
+}  // namespace tensorlease::detail

@@ -1,0 +1,40 @@
+// SPDX-License-Identifier: Apache-2.0
+// How storages begin and end: giving a slot an extent, and collecting those that nobody holds.
+#pragma once
+
+#include <cstdint>
+
+#include "tensorlease/core/heap.hpp"
+#include "tensorlease/core/holds.hpp"
+
+namespace tensorlease::detail {
+
+/// Prepares a new file: the heap, and the domain's own scope.
+void format_registry(const Context& context);
+
+/// Commits the registry pages that the next storage may need, so that this rarely has to happen
+/// under the lock. Throws `NoPages`.
+void reserve_records(const Region& region);
+
+/// Makes a storage at `fit`, held by the caller, and commits the transaction. The result is empty
+/// if no slot is left. Its pages may not be committed yet.
+Hold create_storage(Transaction& transaction, Fit fit, std::uint64_t size);
+
+/// Frees a storage if nothing holds it, and commits that.
+bool collect_slot(Transaction& transaction, std::uint32_t slot) noexcept;
+
+/// Frees the unheld storages among the next `budget` slots. Returns whether another live member
+/// had produced any of them.
+bool collect_some(const Context& context, std::uint64_t budget);
+/// Ends the named objects that nobody has open.
+void collect_objects(const Context& context);
+/// Frees all that nobody holds, and merges all free extents that are neighbours.
+void collect_all(const Context& context);
+/// Frees storages that have been unheld, and not recycled, for `min_age` ticks.
+void collect_idle(const Context& context, std::uint64_t budget, std::uint32_t min_age);
+
+/// Keeps a chunk's pages from being punched until the hold is released or the caller dies, as a
+/// device that has pinned them requires. The caller must hold a storage in the chunk.
+Hold pin_chunk(const Context& context, std::uint32_t chunk);
+
+}  // namespace tensorlease::detail

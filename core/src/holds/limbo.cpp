@@ -1,0 +1,59 @@
+// SPDX-License-Identifier: Apache-2.0
+#include "tensorlease/core/limbo.hpp"
+
+#include <new>
+
+#include "tensorlease/core/heap.hpp"
+
+namespace tensorlease::detail {
+
+namespace {
+
+constexpr std::size_t most_per_class = 1 << 16;
+constexpr std::size_t oldest_to_try = 4;
+constexpr std::size_t others_to_try = 2;
+
+}  // namespace
+
+void Limbo::remember(const Entry& entry) noexcept {
+  try {
+    std::unique_ptr<Class>& group = classes_[size_class(entry.footprint)];
+    if (!group) group = std::make_unique<Class>();
+    if (group->entries.size() == most_per_class) group->entries.pop_front();
+    group->entries.push_back(entry);
+  } catch (const std::bad_alloc&) {
+    return;  // a collector will find it
+  }
+}
+
+std::optional<Limbo::Entry> Limbo::recycle(const Context& context,
+                                           std::uint64_t footprint) noexcept {
+  Class* group = classes_[size_class(footprint)].get();
+  if (group == nullptr) return std::nullopt;
+  std::deque<Entry>& entries = group->entries;
+
+  // Storages mostly come free in the order they were dropped. Trying a few of the rest in turn gets
+  // past old ones that someone keeps.
+  for (std::size_t tried = 0; tried < std::min(oldest_to_try + others_to_try, entries.size());) {
+    const std::size_t index =
+        tried < oldest_to_try ? tried
+                              : oldest_to_try + group->cursor++ % (entries.size() - oldest_to_try);
+    const Entry entry = entries[index];
+    const bool fits = entry.footprint >= footprint;
+    const Recycling outcome = fits ? try_recycle(context, entry.slot, entry.generation)
+                              : generation_of(context.region, entry.slot) == entry.generation
+                                  ? Recycling::still_held
+                                  : Recycling::gone;
+    if (outcome == Recycling::still_held) {
+      ++tried;
+      continue;
+    }
+    // The oldest takes this one's place, so one that is kept for long moves back in the line.
+    entries[index] = entries.front();
+    entries.pop_front();
+    if (outcome == Recycling::done) return entry;
+  }
+  return std::nullopt;
+}
+
+}  // namespace tensorlease::detail

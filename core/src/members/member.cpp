@@ -1,0 +1,263 @@
+// SPDX-License-Identifier: Apache-2.0
+#include "tensorlease/core/member.hpp"
+
+#include "tensorlease/core/registry.hpp"
+#include "tensorlease/core/text.hpp"
+
+namespace tensorlease::detail {
+
+Member::Member(Fd file, bool is_new, Timeout lock_timeout, RepairObjects repair)
+    : region_(std::move(file)), lock_timeout_(lock_timeout), allocator_(region_, repair) {
+  const ForkGate gate;
+  liveness_ = std::make_unique<LivenessLock>(region_);
+  liveness_->settle();
+  self_ = liveness_->word();
+  if (is_new) format_registry(context());
+  observe_forks();
+}
+
+Member::~Member() {
+  ignore_forks();
+  if (liveness_) liveness_->leave();
+}
+
+Storage Member::allocate(const Context& mine, std::uint64_t size) {
+  if (size <= region_.capacity()) {
+    const std::lock_guard lock(mutex_);
+    if (const auto entry = limbo_.recycle(mine, Footprint(size).bytes)) {
+      // Writing the same size again would take the record out of the receivers' caches.
+      StorageRecord& record = region_.storages[entry->slot];
+      if (record.size != size) record.size.overwrite(size);
+      return track_locked({entry->slot, region_.slots[entry->slot].words.data()}, entry->footprint);
+    }
+  }
+  const Hold hold = allocator_.allocate(mine, size);
+  return track(hold, Footprint(size).bytes);
+}
+
+inline LocalHold& Member::local_of(std::uint32_t slot) noexcept {
+  constexpr std::size_t page_size = std::tuple_size_v<LocalPage>;
+  LocalHold* local = &(*locals_[slot / page_size])[slot % page_size];
+  while (local->successor) local = local->successor.get();
+  return *local;
+}
+
+Storage Member::track(Hold hold, std::uint64_t footprint) {
+  const std::lock_guard lock(mutex_);
+  return track_locked(hold, footprint);
+}
+
+Storage Member::track_locked(Hold hold, std::uint64_t footprint) {
+  const std::size_t page = hold.slot / std::tuple_size_v<LocalPage>;
+  if (page >= locals_.size() || !locals_[page]) [[unlikely]] {
+    try {
+      locals_.resize(std::max(locals_.size(), page + 1));
+      locals_[page] = std::make_unique<LocalPage>();
+    } catch (...) {
+      hold.release();
+      throw;
+    }
+  }
+
+  LocalHold& local = local_of(hold.slot);
+  // Relaxed: the mutex orders the passes through zero, and nothing else matters here.
+  if (local.handles.load(std::memory_order_relaxed) != 0) {
+    local.handles.fetch_add(1, std::memory_order_relaxed);
+    hold.release();
+    return StorageAccess::wrap(local);
+  }
+  const StorageRecord& record = region_.storages[hold.slot];
+  local.member = this;
+  local.hold = hold;
+  local.data = record.kind == StorageKind::device ? nullptr : region_.heap + record.offset;
+  local.size = record.size;
+  local.generation = generation_of(region_, hold.slot);
+  local.footprint = footprint;
+  local.handles.store(1, std::memory_order_relaxed);
+  if (held_count_++ == 0) keep_alive_ = owner_.lock();
+  return StorageAccess::wrap(local);
+}
+
+void Member::drop(LocalHold& local) noexcept {
+  Member& member = *local.member;
+  std::shared_ptr<void> owner;  // dropped last, since it may destroy the member
+  std::uint32_t control = 0;
+  {
+    std::unique_lock lock(member.mutex_);
+    // Acquire and release: pairs with Storage::release in other threads.
+    if (local.handles.fetch_sub(1, std::memory_order_acq_rel) != 1) return;
+    if (--member.held_count_ == 0) owner = std::move(member.keep_alive_);
+    if (!member.self_) return;
+    // Relaxed: whoever set it has dropped a handle since.
+    if (local.attachment.load(std::memory_order_relaxed) != nullptr) [[unlikely]] {
+      if (!owner) owner = member.keep_alive_;
+      return member.defer_release(local, lock);
+    }
+
+    const StorageKind kind = member.region_.storages[local.hold.slot].kind;
+    local.hold.release();
+    if (kind == StorageKind::data && local.footprint != 0) {
+      member.limbo_.remember({local.generation, local.footprint, local.hold.slot});
+    }
+    // Of two last holders that each see the other's hold, neither ends the named object; a sweep
+    // does.
+    if (kind != StorageKind::control || !is_unheld(member.region_, local.hold.slot)) return;
+    control = local.hold.slot;
+    if (!owner) owner = member.keep_alive_;
+  }
+  try {
+    const Uninterruptible cannot_throw;
+    Transaction transaction({member.region_, member.self_, Timeout{0}});
+    collect_slot(transaction, control);
+  } catch (const std::exception&) {
+    return;  // the lock's holder is stopped; a later sweep ends the named object
+  }
+}
+
+void Member::defer_release(LocalHold& local, std::unique_lock<SpinLock>& lock) noexcept {
+  Attachment* attachment = local.attachment.exchange(nullptr);
+  const Hold hold = local.hold;
+  if (local.footprint != 0) {
+    Limbo& limbo = local.data == nullptr ? descriptor_limbo_ : limbo_;
+    limbo.remember({local.generation, local.footprint, hold.slot});
+  }
+  lock.unlock();
+  const Uninterruptible cannot_throw;
+  attachment->release_later(hold);
+}
+
+Storage Member::allocate_on_device(std::uint64_t descriptor_size, std::uint64_t size,
+                                   std::uint32_t tag) {
+  const Context mine = context();
+  const std::uint64_t footprint = Footprint(descriptor_size).bytes;
+  std::unique_lock lock(mutex_);
+  const auto entry = descriptor_limbo_.recycle(mine, footprint);
+  lock.unlock();
+  const Hold hold = entry ? Hold{entry->slot, region_.slots[entry->slot].words.data()}
+                          : allocator_.allocate(mine, descriptor_size);
+  StorageRecord& record = region_.storages[hold.slot];
+  record.kind.overwrite(StorageKind::device);
+  record.size.overwrite(size);
+  record.tag.overwrite(tag);
+  return track(hold, footprint);
+}
+
+Hold Member::allocate_block(std::uint64_t size) {
+  const Hold hold = allocator_.allocate(context(), cache_line);
+  region_.storages[hold.slot].kind.overwrite(StorageKind::block);
+  region_.storages[hold.slot].size.overwrite(size);
+  return hold;
+}
+
+Storage Member::find(StorageId id) {
+  const std::lock_guard lock(mutex_);
+  LocalHold& local = local_of(id.slot);
+  if (local.handles.load() == 0 || local.generation != id.generation) return {};
+  local.handles.fetch_add(1);
+  return StorageAccess::wrap(local);
+}
+
+void LocalHold::check_not_inherited() const {
+  if (!successor) return;
+  throw DeviceError(
+      "this forked process cannot use a GPU tensor that it inherited; send it the tensor, and "
+      "start it with spawn or forkserver");
+}
+
+void Member::sweep() noexcept {
+  // Whoever cannot probe must leave the sweep to a member that can.
+  if (!liveness_ || region_.fd() < 0) return;
+  liveness_->abort_if_lost();
+  try {
+    allocator_.sweep({region_, self_, Timeout{0}});
+  } catch (const std::exception&) {
+    return;  // the next sweep tries again
+  }
+}
+
+void Member::throw_not_joined() const {
+  throw DomainError(
+      cat("this forked process cannot use what it inherited, because it could not be "
+          "made a member of the domain: ",
+          fork_failure_.data()));
+}
+
+void Member::note_fork_failure(const std::exception& error) noexcept {
+  fork_failure_ = {};
+  std::string_view(error.what()).copy(fork_failure_.data(), fork_failure_.size() - 1);
+}
+
+template <typename Visit>
+void Member::for_each_held(Visit visit) {
+  for (const std::unique_ptr<LocalPage>& page : locals_) {
+    if (!page) continue;
+    for (LocalHold& first : *page) {
+      LocalHold* local = &first;
+      while (local->successor) local = local->successor.get();
+      if (local->handles.load(std::memory_order_relaxed) != 0) visit(*local);
+    }
+  }
+}
+
+// The child gets its id and its holds before it exists, because the parent may drop its own the
+// moment that fork returns. If the fork fails, the child is simply a member that died.
+void Member::before_fork() noexcept {
+  mutex_.lock();
+  region_.set_inherited(true);
+  if (!self_) return;
+  try {
+    child_liveness_ = std::make_unique<LivenessLock>(region_);
+    for_each_held([this](LocalHold& local) {
+      if (local.data == nullptr) return;
+      local.child_word = add_hold(context(), local.hold.slot, child_liveness_->word()).word;
+    });
+    critical_window();
+  } catch (const std::exception& error) {
+    child_liveness_.reset();
+    note_fork_failure(error);
+  }
+}
+
+void Member::after_fork_in_parent() noexcept {
+  critical_window();
+  child_liveness_.reset();
+  region_.set_inherited(false);
+  mutex_.unlock();
+}
+
+void Member::after_fork_in_child() noexcept {
+  region_.set_inherited(false);
+  region_.own_lock.store(-1);
+  if (liveness_) liveness_->disown();
+  liveness_ = std::move(child_liveness_);
+  try {
+    if (liveness_) liveness_->settle();
+  } catch (const std::exception& error) {
+    liveness_.reset();
+    note_fork_failure(error);
+  }
+  if (self_ && !liveness_) {
+    // Arrays point straight into the heap, and nothing keeps their bytes for this process.
+    region_.forbid_heap();
+    print_error(
+        "was forked but could not be made a member of a domain, so touching a shared tensor that "
+        "it inherited is a segmentation fault",
+        fork_failure_.data());
+  }
+  self_ = liveness_ ? liveness_->word() : HoldWord();
+  for_each_held([](LocalHold& local) {
+    local.hold.word = local.child_word;
+    local.footprint = 0;
+    local.attachment.store(nullptr);
+    if (local.data != nullptr) return;
+    static constinit SharedWord nowhere;
+    local.hold.word = &nowhere;
+    local.successor = std::make_unique<LocalHold>();
+  });
+  limbo_.clear();
+  descriptor_limbo_.clear();
+  allocator_.after_fork_in_child();
+  mutex_.unlock();
+}
+
+}  // namespace tensorlease::detail

@@ -1,0 +1,150 @@
+// SPDX-License-Identifier: Apache-2.0
+#include "memory/headroom.hpp"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <charconv>
+#include <string_view>
+#include <vector>
+
+#include "tensorlease/core/layout.hpp"
+#include "tensorlease/core/text.hpp"
+
+namespace tensorlease::detail {
+
+namespace {
+
+constexpr std::uint64_t least_reserve = std::uint64_t{8} << 20;
+
+// Empty if it cannot be read. The descriptor is opened outside the fork gate, which could make an
+// allocation wait. A child that inherits it is harmed by nothing in it.
+std::string read_kernel_file(const std::string& path) {
+  const int file = open(path.c_str(), O_RDONLY | O_CLOEXEC);
+  if (file < 0) return {};
+  std::array<char, 8192> bytes;  // NOLINT(cppcoreguidelines-pro-type-member-init): read fills it
+  const ssize_t size = read(file, bytes.data(), bytes.size());
+  close(file);
+  return {bytes.data(), static_cast<std::size_t>(std::max<ssize_t>(size, 0))};
+}
+
+std::optional<std::uint64_t> leading_number(std::string_view text) noexcept {
+  text.remove_prefix(std::min(text.find_first_not_of(' '), text.size()));
+  std::uint64_t number = 0;
+  if (std::from_chars(text.data(), text.data() + text.size(), number).ec != std::errc{}) return {};
+  return number;
+}
+
+// The number on the line that starts with `key` and a space.
+std::optional<std::uint64_t> number_after(std::string_view text, std::string_view key) noexcept {
+  for (std::size_t at = text.find(key); at != std::string_view::npos; at = text.find(key, at + 1)) {
+    const std::string_view rest = text.substr(at + key.size());
+    if ((at == 0 || text[at - 1] == '\n') && rest.starts_with(' ')) return leading_number(rest);
+  }
+  return std::nullopt;
+}
+
+constexpr std::uint64_t less_or_zero(std::uint64_t value, std::uint64_t taken) noexcept {
+  return value - std::min(value, taken);
+}
+
+struct LimitedCgroup {
+  std::string folder;
+  bool unified;
+  std::uint64_t limit;
+
+  [[nodiscard]] std::uint64_t read_number(const char* file) const {
+    return leading_number(read_kernel_file(folder + file)).value_or(0);
+  }
+  [[nodiscard]] std::uint64_t usage() const {
+    return read_number(unified ? "/memory.current" : "/memory.usage_in_bytes");
+  }
+  // Shared memory is not on the lists of file pages. The older hierarchy does not say how much of
+  // the kernel's own memory is cache, so all of that counts.
+  [[nodiscard]] std::uint64_t reclaimable() const {
+    const std::string stat = read_kernel_file(folder + "/memory.stat");
+    const auto field = [&stat](const char* key) { return number_after(stat, key).value_or(0); };
+    return unified ? field("active_file") + field("inactive_file") + field("slab_reclaimable")
+                   : field("total_active_file") + field("total_inactive_file") +
+                         read_number("/memory.kmem.usage_in_bytes");
+  }
+};
+
+std::vector<LimitedCgroup> find_limited_cgroups(const std::string& root) {
+  std::vector<LimitedCgroup> found;
+  const std::string lines = read_kernel_file(root + "/proc/self/cgroup");
+  for (std::string_view rest = lines; !rest.empty();) {
+    const std::string_view line = rest.substr(0, rest.find('\n'));
+    rest.remove_prefix(std::min(line.size() + 1, rest.size()));
+    const bool unified = line.starts_with("0::");
+    if (!unified && line.find(":memory:") == std::string_view::npos) continue;
+
+    const std::string mount = root + (unified ? "/sys/fs/cgroup" : "/sys/fs/cgroup/memory");
+    std::string_view group = line.substr(line.find(':', line.find(':') + 1) + 1);
+    if (group.ends_with('/')) group.remove_suffix(1);
+    while (true) {
+      const std::string folder = mount + std::string(group);
+      const std::optional<std::uint64_t> limit = leading_number(
+          read_kernel_file(folder + (unified ? "/memory.max" : "/memory.limit_in_bytes")));
+      // The older hierarchy writes "no limit" as a huge number.
+      if (limit && *limit < max_capacity) found.push_back({folder, unified, *limit});
+      const std::size_t slash = group.rfind('/');
+      if (slash == std::string_view::npos) break;
+      group = group.substr(0, slash);
+    }
+  }
+  return found;
+}
+
+// A small domain is not what fills a job, so the reserve starts small and grows with the domain.
+std::uint64_t reserve_for(const Growth& growth, std::uint64_t full_reserve) noexcept {
+  const std::uint64_t size = growth.domain_bytes + growth.bytes;
+  return std::min(full_reserve, least_reserve + size / (growth.capacity_is_explicit ? 128 : 2));
+}
+
+std::string describe_shortage(const std::string& what, std::uint64_t room, std::uint64_t reserve) {
+  return cat(what, " has ", format_bytes(room), " left, and the domain leaves ",
+             format_bytes(reserve), " to keep the OOM killer away");
+}
+
+}  // namespace
+
+std::optional<std::uint64_t> cgroup_memory_limit(const std::string& root) {
+  const std::vector<LimitedCgroup> cgroups = find_limited_cgroups(root);
+  if (cgroups.empty()) return std::nullopt;
+  return std::ranges::min_element(cgroups, {}, &LimitedCgroup::limit)->limit;
+}
+
+std::uint64_t cgroup_reserve(std::uint64_t limit) noexcept {
+  return std::min(limit / 8, (std::uint64_t{256} << 20) + limit / 32);
+}
+
+std::optional<std::string> find_memory_shortage(const Growth& growth, const std::string& root) {
+  const std::string machine = read_kernel_file(root + "/proc/meminfo");
+  const std::uint64_t free_swap = number_after(machine, "SwapFree:").value_or(0) * 1024;
+  // With swap, a job may well outgrow its memory and live.
+  if (growth.capacity_is_explicit && free_swap != 0) return std::nullopt;
+
+  for (const LimitedCgroup& cgroup : find_limited_cgroups(root)) {
+    const std::uint64_t reserve = reserve_for(growth, cgroup_reserve(cgroup.limit));
+    const std::uint64_t room =
+        less_or_zero(cgroup.limit, less_or_zero(cgroup.usage(), cgroup.reclaimable()));
+    if (room >= growth.bytes + reserve) continue;
+    return describe_shortage(cat("the cgroup's memory limit of ", format_bytes(cgroup.limit)), room,
+                             reserve);
+  }
+
+  // The kernel's estimate misses some caches, such as that of ZFS. An explicit capacity overrules
+  // it.
+  const std::optional<std::uint64_t> available = number_after(machine, "MemAvailable:");
+  if (growth.capacity_is_explicit || !available) return std::nullopt;
+  const std::uint64_t room = *available * 1024 + free_swap;
+  const std::uint64_t reserve =
+      reserve_for(growth, machine_reserve(number_after(machine, "MemTotal:").value_or(0) * 1024));
+  if (room >= growth.bytes + reserve) return std::nullopt;
+  return describe_shortage("the machine's memory", room, reserve);
+}
+
+}  // namespace tensorlease::detail

@@ -1,0 +1,70 @@
+// SPDX-License-Identifier: Apache-2.0
+#include "tensorlease/core/mapping.hpp"
+
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#if __has_include(<valgrind/valgrind.h>)
+#include <valgrind/valgrind.h>
+#endif
+
+#include <cerrno>
+
+#include "tensorlease/core/text.hpp"
+
+namespace tensorlease::detail {
+
+namespace {
+
+// The sanitizers replace `munlock` with a function that does nothing.
+void unlock_pages(void* address, std::uint64_t size) noexcept {
+  syscall(SYS_munlock, address, size);
+}
+
+// After `mlockall(MCL_FUTURE)` a new mapping is locked, and is filled unless it is inaccessible.
+void* map_inaccessible(int fd, std::uint64_t size) noexcept {
+  void* whole = mmap(nullptr, size, PROT_NONE, MAP_SHARED, fd, 0);
+  if (whole != MAP_FAILED) unlock_pages(whole, size);
+  if (whole != MAP_FAILED || errno != EAGAIN) return whole;
+
+  // RLIMIT_MEMLOCK refuses so large a locked mapping, but lets an unlocked one grow.
+  void* page = mmap(nullptr, 1, PROT_NONE, MAP_SHARED, fd, 0);
+  if (page == MAP_FAILED) return page;
+  unlock_pages(page, 1);
+  whole = mremap(page, 1, size, MREMAP_MAYMOVE);
+  if (whole == MAP_FAILED) munmap(page, 1);
+  return whole;
+}
+
+bool make_writable(void* address, std::uint64_t size) noexcept {
+#ifdef RUNNING_ON_VALGRIND
+  // The leak check reads every mapping that valgrind knows to be writable. It does not see a call
+  // that runs on the real CPU, and it checks loads and stores alike in a readable mapping.
+  if (RUNNING_ON_VALGRIND != 0) {
+    const auto unseen = +[](long /*thread*/, void* start, std::uint64_t length) -> long {
+      return mprotect(start, length, PROT_READ | PROT_WRITE);
+    };
+    return mprotect(address, size, PROT_READ) == 0 &&
+           VALGRIND_NON_SIMD_CALL2(unseen, address, size) == 0;
+  }
+#endif
+  return mprotect(address, size, PROT_READ | PROT_WRITE) == 0;
+}
+
+}  // namespace
+
+SparseMapping::SparseMapping(int fd, std::uint64_t size)
+    : address_(map_inaccessible(fd, size)), size_(size) {
+  if (address_ == MAP_FAILED || !make_writable(address_, size)) {
+    const int error = errno;
+    if (address_ != MAP_FAILED) munmap(address_, size);
+    throw_system_error(cat("cannot map its ", format_bytes(size),
+                           " (raise ulimit -v, or create it with a lower TENSORLEASE_CAPACITY)"),
+                       error);
+  }
+  madvise(address_, size, MADV_DONTDUMP);
+}
+
+SparseMapping::~SparseMapping() { munmap(address_, size_); }
+
+}  // namespace tensorlease::detail

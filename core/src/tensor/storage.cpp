@@ -1,0 +1,42 @@
+// SPDX-License-Identifier: Apache-2.0
+#include "tensorlease/storage.hpp"
+
+#include "tensorlease/core/member.hpp"
+
+namespace tensorlease {
+
+Storage::Storage(const Storage& other) noexcept : hold_(other.hold_) {
+  // Relaxed: `other` keeps the count above zero.
+  if (hold_ != nullptr) hold_->handles.fetch_add(1, std::memory_order_relaxed);
+}
+
+void Storage::release() noexcept {
+  // Release: pairs with Member::drop, so that this thread's use comes before the hold's release.
+  std::uint32_t handles = hold_->handles.load(std::memory_order_relaxed);
+  while (handles > 1) {
+    if (hold_->handles.compare_exchange_weak(handles, handles - 1, std::memory_order_release,
+                                             std::memory_order_relaxed)) {
+      return;
+    }
+  }
+  detail::Member::drop(*hold_);
+}
+
+std::byte* Storage::data() const {
+  if (hold_ == nullptr) return nullptr;
+  hold_->member->check_joined();
+  if (hold_->data == nullptr) [[unlikely]] {
+    return detail::device_data(*hold_);
+  }
+  return hold_->data;
+}
+
+bool Storage::on_device() const noexcept { return hold_ != nullptr && hold_->data == nullptr; }
+
+std::size_t Storage::size() const noexcept { return hold_ == nullptr ? 0 : hold_->size; }
+
+StorageId Storage::id() const noexcept {
+  return hold_ == nullptr ? StorageId{} : StorageId{hold_->hold.slot, hold_->generation};
+}
+
+}  // namespace tensorlease

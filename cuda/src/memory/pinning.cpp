@@ -1,0 +1,70 @@
+// SPDX-License-Identifier: Apache-2.0
+#include "memory/pinning.hpp"
+
+#include <sys/mman.h>
+
+#include <cerrno>
+
+#include "tensorlease/core/registry.hpp"
+#include "tensorlease/core/text.hpp"
+
+namespace tensorlease::detail {
+
+namespace {
+constexpr Timeout longest_idle_pin = std::chrono::seconds(5);
+}
+
+Window::Window(const Context& context, const Gpu& gpu, std::uint64_t first_chunk,
+               std::uint64_t chunks)
+    : gpu_(gpu),
+      original_(context.region.heap + first_chunk * chunk_size),
+      size_(chunks * chunk_size) {
+  try {
+    pins_.reserve(chunks);
+    for (std::uint64_t chunk = first_chunk; chunk < first_chunk + chunks; ++chunk) {
+      pins_.push_back(pin_chunk(context, static_cast<std::uint32_t>(chunk)));
+    }
+    void* host = mmap(nullptr, size_, PROT_READ | PROT_WRITE, MAP_SHARED, context.region.fd(),
+                      static_cast<off_t>(context.region.offset_of(original_)));
+    if (host == MAP_FAILED) throw_system_error(cat("cannot map ", format_bytes(size_)), errno);
+    host_ = static_cast<std::byte*>(host);
+    madvise(host_, size_, MADV_DONTFORK);
+    madvise(host_, size_, MADV_DONTDUMP);
+
+    const Current current(gpu);
+    driver().register_host(host_, size_,
+                           CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP);
+    registered_ = true;
+    driver().get_device_pointer(&device_, host_, 0);
+  } catch (...) {
+    close();
+    throw;
+  }
+}
+
+void Window::close() noexcept {
+  if (registered_) {
+    clean_up(gpu_,
+             [this](const Driver& calls) { registered_ = !calls.unregister_host.insist(host_); });
+  }
+  // Pages that the driver still has must not be replaced under it.
+  if (registered_) return;
+  if (host_ != nullptr) munmap(host_, size_);
+  for (const Hold& pin : pins_) pin.release();
+}
+
+std::shared_ptr<Window> Windows::over(const Gpu& gpu, const void* data, std::uint64_t size) {
+  const std::uint64_t offset = static_cast<const std::byte*>(data) - member_.region().heap;
+  const std::uint64_t first = offset / chunk_size;
+  const std::uint64_t last = (offset + std::max<std::uint64_t>(size, 1) - 1) / chunk_size;
+  return cache_.get(
+      {gpu.ordinal, first, last},
+      [&] { return std::make_shared<Window>(member_.context(), gpu, first, last + 1 - first); },
+      [&](const Key& key) {
+        return get<0>(key) == gpu.ordinal && get<1>(key) <= first && get<2>(key) >= last;
+      });
+}
+
+void Windows::evict(bool all_idle) { cache_.evict(all_idle ? Timeout{0} : longest_idle_pin); }
+
+}  // namespace tensorlease::detail

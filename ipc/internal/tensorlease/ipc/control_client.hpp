@@ -1,0 +1,26 @@
+// SPDX-License-Identifier: Apache-2.0
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "tensorlease/core/wait.hpp"
+#include "tensorlease/ipc/address.hpp"
+#include "tensorlease/ipc/frame.hpp"
+
+namespace tensorlease::detail {
+
+struct Answer {
+  proto::Reply reply;
+  std::vector<Fd> fds;
+};
+
+/// Asks whichever member answers at `address`, and asks again if that one dies or stalls. Nothing
+/// if nobody listens there. Throws `TimeoutError`, or `DomainError` for a refusal, another user or
+/// another layout version.
+std::optional<Answer> ask(const Address& address, proto::Request request, PeerDeadline& deadline);
+
+/// The pause between two attempts at an address. Throws `TimeoutError` once `deadline` has passed.
+void pause_before_retry(PeerDeadline& deadline);
+
+}  // namespace tensorlease::detail

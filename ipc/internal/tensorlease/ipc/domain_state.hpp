@@ -1,0 +1,91 @@
+// SPDX-License-Identifier: Apache-2.0
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <string_view>
+
+#include "tensorlease/core/member.hpp"
+#include "tensorlease/core/named_object.hpp"
+#include "tensorlease/domain.hpp"
+#include "tensorlease/ipc/address.hpp"
+#include "tensorlease/ipc/control_server.hpp"
+#include "tensorlease/ipc/fd_store.hpp"
+#include "tensorlease/stats.hpp"
+
+namespace tensorlease::detail {
+
+class QueueState;
+class TopicState;
+
+/// Finishes what dead members left half done in every queue, topic and catalog entry.
+void repair_objects(const Context& context);
+
+/// All that this process has of one domain. There is at most one per domain, shared by every handle
+/// into it.
+class DomainState {
+ public:
+  enum class IfAbsent : std::uint8_t { create, return_null };
+
+  /// Joins the domain at `address`, and sees to it that this process admits newcomers.
+  static std::shared_ptr<DomainState> open(const Address& address, const DomainOptions& options,
+                                           IfAbsent if_absent);
+  /// The domain with this id, if this process is a member.
+  static std::shared_ptr<DomainState> find(std::string_view id);
+  static std::shared_ptr<DomainState> find(const Storage& storage);
+
+  static DomainState& of(const Domain& domain) noexcept { return *domain.state_; }
+  static Domain handle_to(std::shared_ptr<DomainState> state) noexcept {
+    return Domain(std::move(state));
+  }
+  /// If `state` is the last handle, sees to it that there will never be another.
+  static bool unlist_if_last(const std::shared_ptr<DomainState>& state);
+
+  DomainState(Address address, Fd file, FdStore::Ends fd_store, bool is_new, Timeout lock_timeout);
+  ~DomainState();
+  DomainState(const DomainState&) = delete;
+  DomainState& operator=(const DomainState&) = delete;
+
+  [[nodiscard]] const std::string& name() const noexcept { return address_.name(); }
+  [[nodiscard]] std::string_view id() const noexcept;
+  [[nodiscard]] Member& member() noexcept { return member_; }
+  [[nodiscard]] const FdStore& fd_store() const noexcept { return fd_store_; }
+  [[nodiscard]] Address address_of(HoldWord member) const {
+    return address_.of_member(id(), member.id());
+  }
+  /// False in a forked child that has not opened the domain itself, and in a process that has
+  /// closed its descriptors. Nothing calls `sweep` there.
+  [[nodiscard]] bool is_serving() const;
+  void sweep() noexcept;
+  /// Takes no lock.
+  [[nodiscard]] Stats stats() const;
+
+  /// This process's one state for a queue or a topic that it has just opened.
+  std::shared_ptr<QueueState> share_queue(OpenObject object);
+  std::shared_ptr<TopicState> share_topic(OpenObject object);
+  /// Those of every domain.
+  static std::vector<std::shared_ptr<QueueState>> open_queues();
+
+ private:
+  template <typename Matches>
+  static std::shared_ptr<DomainState> find_if(Matches matches);
+  static void enter(std::shared_ptr<DomainState>& state, const Address& address, Fd file,
+                    FdStore::Ends fd_store, bool is_new, Timeout lock_timeout);
+  /// False if the program has closed one that newcomers need.
+  [[nodiscard]] bool has_descriptors() const noexcept;
+  /// A server that this replaces goes to `stopped`, to be joined once the gate is open.
+  void serve(Fd listener, std::unique_ptr<ControlServer>& stopped);
+  void answer(const proto::Request& request, int listener, proto::Reply& reply,
+              std::vector<int>& fds) const;
+
+  Address address_;
+  FdStore fd_store_;
+  Member member_;
+  // The fork gate guards these.
+  std::unique_ptr<ControlServer> server_;
+  std::map<std::uint32_t, std::weak_ptr<QueueState>> queues_;
+  std::map<std::uint32_t, std::weak_ptr<TopicState>> topics_;
+};
+
+}  // namespace tensorlease::detail

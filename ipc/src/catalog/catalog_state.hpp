@@ -1,0 +1,68 @@
+// SPDX-License-Identifier: Apache-2.0
+// Each name in the catalog is a log that keeps its latest message. The log lasts while it has one
+// or a member has it open, so removing an entry only empties it, and a name can be awaited before
+// it is published.
+//
+// A member has a log open only during a call. Between calls it remembers where the log was, which
+// keeps nothing alive, so a removed entry's name is free at once. The latest message holds the
+// log's control storage, and a call opens the log again by copying that hold, as a reader copies
+// any other.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "tensorlease/catalog.hpp"
+#include "tensorlease/domain.hpp"
+#include "topic/topic_state.hpp"
+
+namespace tensorlease::detail {
+
+/// Finds the logs of names, and remembers where the last few are. Thread-safe.
+class CatalogState {
+ public:
+  explicit CatalogState(const Domain& domain);
+
+  [[nodiscard]] Member& member() const noexcept { return member_; }
+  /// Null if the name has no log, and perhaps if its log is empty.
+  std::unique_ptr<TopicState> find(const Context& context, std::string_view name);
+  std::unique_ptr<TopicState> open(const Context& context, std::string_view name);
+
+  // These two take no lock between processes if the name is remembered and has an entry.
+  /// The entry, if there is one with a version above `newer_than`.
+  std::optional<Catalog::Entry> read(const Context& context, std::string_view name,
+                                     std::uint64_t newer_than);
+  /// 0 if there is no entry.
+  std::uint64_t version(const Context& context, std::string_view name);
+
+ private:
+  /// Where a log was. It is still there if its control storage has the same generation.
+  struct Place {
+    std::uint32_t object;
+    StorageId control;
+    std::uint64_t first_serial;
+    std::uint64_t first_version;
+  };
+  struct Remembered {
+    std::string name;
+    Place place;
+  };
+
+  std::optional<Place> recall(std::string_view name);
+  std::unique_ptr<TopicState> remember(std::string_view name, OpenObject object);
+  /// The number of the latest message, unless the log is empty or has ended.
+  [[nodiscard]] std::optional<std::uint64_t> latest_in(const Place& place) const noexcept;
+  /// A hold on the log's control storage, unless the log is empty or has ended.
+  [[nodiscard]] Hold hold_control(const Context& context, const Place& place) const;
+  std::unique_ptr<TopicState> reopen(const Context& context, std::string_view name);
+
+  Domain domain_;
+  Member& member_;
+  std::vector<Remembered> recent_;  // latest first; the fork gate guards it
+};
+
+}  // namespace tensorlease::detail

@@ -1,0 +1,71 @@
+// SPDX-License-Identifier: Apache-2.0
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <optional>
+#include <span>
+
+#include "tensorlease/core/member.hpp"
+
+namespace tensorlease::detail {
+
+/// Throws `InvalidArgument` if too many senders are declared.
+void check_sender_count(std::optional<std::size_t> senders);
+/// Throws `InvalidArgument` if what is asked of a queue or a topic differs from what it has.
+void check_same_ending(std::optional<std::size_t> senders, std::size_t has_senders,
+                       std::optional<bool> temporary, bool is_temporary);
+
+/// This process's part in ending the stream of a queue or a topic: by `close`, or once its declared
+/// senders are all gone. Thread-safe.
+class StreamEnd {
+ public:
+  /// All in shared memory that outlasts this object.
+  struct Shared {
+    std::atomic<std::uint32_t>& closed;
+    std::span<SharedWord> senders;  ///< all zero at first
+    EventCount& readable;
+    EventCount& writable;
+  };
+
+  StreamEnd(const Member& member, Shared shared) noexcept : member_(member), shared_(shared) {}
+  /// Finishes sending, if this process had begun and has not begun again through a newer handle.
+  ~StreamEnd();
+  StreamEnd(const StreamEnd&) = delete;
+  StreamEnd& operator=(const StreamEnd&) = delete;
+
+  void close();
+  void begin_sending();
+  void finish_sending();
+  /// For each send: begins sending, unless this process has or no senders are declared.
+  void count_as_sender(HoldWord self) {
+    // Relaxed: a stale value only leads to the slower check.
+    if (!shared_.senders.empty() && sending_as_.load(std::memory_order_relaxed) != self) {
+      begin_sending();
+    }
+  }
+
+  /// Throws `ClosedError` after the end.
+  void check_open() const {
+    member_.check_joined();
+    if (is_marked_closed()) throw ClosedError("it is closed");
+  }
+  [[nodiscard]] bool is_marked_closed() const noexcept { return shared_.closed.load() != 0; }
+  /// Closes the stream if its declared senders are all gone. Unless told to, it asks the system
+  /// about them only now and then.
+  bool is_closed(bool probe_senders) noexcept {
+    return is_marked_closed() || (!shared_.senders.empty() && close_if_gone(probe_senders));
+  }
+
+ private:
+  bool close_if_gone(bool probe_senders) noexcept;
+  void mark_closed() noexcept;
+  void stop_counting_as_sender() noexcept;
+
+  const Member& member_;
+  Shared shared_;
+  std::atomic<HoldWord> sending_as_{};  // in a forked child, this is not its own word
+  RateLimiter probes_{std::chrono::milliseconds(20)};
+};
+
+}  // namespace tensorlease::detail

@@ -1,0 +1,129 @@
+// SPDX-License-Identifier: Apache-2.0
+#include "tensorlease/ipc/address.hpp"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <filesystem>
+
+#include "control/peer_user.hpp"
+#include "tensorlease/core/text.hpp"
+#include "tensorlease/error.hpp"
+
+namespace tensorlease::detail {
+
+namespace {
+
+Fd new_socket() {
+  Fd fd = Fd::from([] { return socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0); });
+  if (!fd) throw_system_error("cannot create a socket", errno);
+  return fd;
+}
+
+}  // namespace
+
+Address::Address(std::string_view name) : name_(name) {
+  if (name.find('\0') != std::string_view::npos) throw InvalidArgument("the name has a zero byte");
+  std::string bytes;
+  if (name.find('/') == std::string_view::npos) {
+    if (name.empty() || name.size() > max_name) {
+      throw InvalidArgument(
+          cat("the name has ", name.size(), " bytes, but must have 1 to ", max_name));
+    }
+    bytes = '\0' + abstract_prefix() + name_;
+  } else {
+    std::error_code error;
+    bytes = name_ = std::filesystem::absolute(name_, error).string();
+    if (error) throw_system_error("cannot find the current folder", error.value());
+    if (name_.ends_with('/')) throw InvalidArgument("the path must name a file, not a folder");
+    if (bytes.size() >= sizeof address_.sun_path) {
+      throw InvalidArgument(cat("the absolute path has ", bytes.size(),
+                                " bytes, but a socket's may have ", sizeof address_.sun_path - 1));
+    }
+  }
+  assign(bytes);
+}
+
+Address Address::of_member(std::string_view domain_id, std::uint32_t id) const {
+  if (is_path()) return Address(cat(name_, "@", id));
+  Address address = *this;
+  address.assign('\0' + cat("tensorlease-member/", geteuid(), "/", hex(domain_id), "/", id));
+  return address;
+}
+
+void Address::assign(std::string_view bytes) noexcept {
+  address_ = {};
+  address_.sun_family = AF_UNIX;
+  bytes.copy(address_.sun_path, sizeof address_.sun_path);
+  size_ = static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) + bytes.size());
+}
+
+std::string Address::abstract_prefix() { return cat("tensorlease/", geteuid(), "/"); }
+
+Address::Connection Address::connect() const {
+  // A path may lead into a user namespace, whose members need a proof that this process does not.
+  const bool proves = user_ids_can_mislead() || is_path();
+  Fd socket = new_socket();
+  if (proves) name_for_proof(socket);
+  if (::connect(socket.get(), raw(), size_) != 0) {
+    if (errno == ECONNREFUSED || errno == ENOENT) return {Fd(), true};
+    if (errno == EAGAIN || errno == EINTR) return {};
+    throw_system_error(errno == EACCES ? "its socket or folder belongs to another user"
+                                       : "cannot connect to its socket",
+                       errno);
+  }
+  check_peer_id(socket);
+  return {std::move(socket), false, proves};
+}
+
+Fd Address::listen() const {
+  Fd folder_lock;
+  if (is_path()) {
+    folder_lock = vacate_path();
+    if (!folder_lock) return {};
+  }
+  Fd socket = new_socket();
+  // The socket file takes its mode from the socket.
+  if (fchmod(socket.get(), 0600) != 0 || bind(socket.get(), raw(), size_) != 0 ||
+      ::listen(socket.get(), SOMAXCONN) != 0) {
+    if (errno == EADDRINUSE) return {};
+    throw_system_error("cannot listen on its socket", errno);
+  }
+  return socket;
+}
+
+void Address::remove_if_vacant() const noexcept {
+  try {
+    if (is_path()) static_cast<void>(vacate_path());
+  } catch (const std::exception&) {
+    return;  // the next creator replaces it
+  }
+}
+
+// Locks the folder and removes a dead domain's socket file. Returns the lock, or nothing if the
+// path is in use. Binding happens under the same lock, so a socket that refuses connections here is
+// not one that is about to listen.
+Fd Address::vacate_path() const {
+  const std::string folder = std::filesystem::path(name_).parent_path();
+  Fd lock = Fd::from([&] { return open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC); });
+  if (!lock) throw_system_error(cat("cannot open the folder ", quote(folder)), errno);
+  if (flock(lock.get(), LOCK_EX | LOCK_NB) != 0) {
+    if (errno == EWOULDBLOCK || errno == EINTR) return {};
+    throw_system_error(cat("cannot lock the folder ", quote(folder)), errno);
+  }
+
+  struct stat file {};
+  if (lstat(name_.c_str(), &file) != 0) return lock;
+  if (!S_ISSOCK(file.st_mode)) throw DomainError("that path exists and is not a socket");
+  if (!is_own_file(name_, file)) {
+    throw DomainError(cat("its socket belongs to another user (uid ", file.st_uid, ")"));
+  }
+  if (!connect().vacant) return {};
+  if (unlink(name_.c_str()) != 0) throw_system_error("cannot remove its stale socket", errno);
+  return lock;
+}
+
+}  // namespace tensorlease::detail

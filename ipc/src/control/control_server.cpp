@@ -1,0 +1,238 @@
+// SPDX-License-Identifier: Apache-2.0
+#include "tensorlease/ipc/control_server.hpp"
+
+#include <poll.h>
+#include <pthread.h>
+#include <sys/socket.h>
+
+#include <array>
+#include <atomic>
+#include <cerrno>
+#include <csignal>
+#include <list>
+
+#include "control/peer_user.hpp"
+#include "tensorlease/core/allocator.hpp"
+#include "tensorlease/core/text.hpp"
+
+namespace tensorlease::detail {
+
+namespace {
+
+// Silent clients must not use up the program's descriptors. A real one that is cut off asks again.
+constexpr std::size_t max_connections = 16;
+constexpr int connection_lifetime_ticks = 20;
+
+}  // namespace
+
+int start_quiet_thread(pthread_t& thread, void* (*run)(void*), void* argument) noexcept {
+  sigset_t all;
+  sigset_t previous;
+  sigfillset(&all);
+  pthread_sigmask(SIG_SETMASK, &all, &previous);
+  const int error = pthread_create(&thread, nullptr, run, argument);
+  pthread_sigmask(SIG_SETMASK, &previous, nullptr);
+  return error;
+}
+
+// The loop calls `poll` itself. An event library keeps descriptors that it uses unchecked, and
+// closes some in every forked child, whatever the program has since opened under their numbers.
+class ControlServer::Loop final : private ForkObserver {
+ public:
+  Loop(Fd listener, Service service);
+  ~Loop();
+
+  [[nodiscard]] bool is_running() const noexcept {
+    const ForkGate gate;
+    return !forked_ && !stopping_ && listener_.get() >= 0 && wake_[0].get() >= 0 &&
+           wake_[1].get() >= 0;
+  }
+
+ private:
+  struct Connection {
+    Fd socket;
+    int age = 0;
+    bool proves = false;
+    std::string request;
+    std::string reply;
+    std::string_view unsent;
+    std::vector<int> fds;
+    std::vector<Fd> lent;
+  };
+
+  void after_fork_in_child() noexcept override;
+
+  void run_from_loop() noexcept;
+  void poll_from_loop(Timeout timeout) noexcept;
+  void accept_from_loop() noexcept;
+  bool tick_from_loop() noexcept;
+  bool serve_from_loop(Connection& connection);
+  void forget_closed_from_loop() noexcept;
+
+  Fd listener_;
+  Service service_;
+  std::array<Fd, 2> wake_ = make_socket_pair();
+  std::atomic<bool> stopping_{false};
+  bool accepting_ = true;
+  // Newest first. Changed with the gate closed.
+  std::list<Connection> connections_;
+  pthread_t thread_{};
+  bool forked_ = false;
+};
+
+ControlServer::Loop::Loop(Fd listener, Service service)
+    : listener_(std::move(listener)), service_(std::move(service)) {
+  const auto run = [](void* loop) -> void* {
+    pthread_setname_np(pthread_self(), "tensorlease");
+    static_cast<Loop*>(loop)->run_from_loop();
+    return nullptr;
+  };
+  const ForkGate gate;
+  observe_forks();
+  if (const int error = start_quiet_thread(thread_, run, this); error != 0) {
+    ignore_forks();
+    throw_system_error("cannot start its thread", error);
+  }
+}
+
+ControlServer::Loop::~Loop() {
+  if (!forked_) {
+    stopping_ = true;
+    shutdown(wake_[1].get(), SHUT_WR);
+    pthread_join(thread_, nullptr);
+  }
+  ignore_forks();
+}
+
+void ControlServer::Loop::after_fork_in_child() noexcept {
+  // The loop's thread may have been changing these, so they are forgotten rather than destroyed.
+  if (!std::exchange(forked_, true)) std::construct_at(&connections_);
+}
+
+void ControlServer::Loop::run_from_loop() noexcept {
+  for (Deadline tick(sweep_period); !stopping_; forget_closed_from_loop()) {
+    poll_from_loop(tick.left());
+    if (!tick.passed()) continue;
+    if (!tick_from_loop()) stopping_ = true;
+    tick = Deadline(sweep_period);
+  }
+  const ForkGate gate;
+  connections_.clear();
+  listener_ = Fd();
+}
+
+void ControlServer::Loop::poll_from_loop(Timeout timeout) noexcept {
+  std::array<pollfd, 2 + max_connections> watched{
+      {{wake_[0].get(), POLLIN, 0}, {accepting_ ? listener_.get() : -1, POLLIN, 0}}};
+  std::size_t count = 2;
+  for (const Connection& connection : connections_) {
+    const short event = connection.reply.empty() ? POLLIN : POLLOUT;
+    watched.at(count++) = {connection.socket.get(), event, 0};
+  }
+  const auto milliseconds = std::chrono::ceil<std::chrono::milliseconds>(timeout);
+  if (poll(watched.data(), count, static_cast<int>(milliseconds.count())) < 0) {
+    // There are more entries than RLIMIT_NOFILE allows, or no memory.
+    poll(nullptr, 0, static_cast<int>(milliseconds.count()));
+    return;
+  }
+  if (watched[0].revents != 0) {
+    stopping_ = true;
+    return;
+  }
+
+  count = 2;
+  for (Connection& connection : connections_) {
+    try {
+      if (watched.at(count++).revents == 0 || serve_from_loop(connection)) continue;
+    } catch (const std::exception&) {
+      // Not even a refusal could be made.
+    }
+    connection.socket = Fd();
+  }
+  forget_closed_from_loop();
+  if (watched[1].revents != 0) accept_from_loop();
+}
+
+void ControlServer::Loop::accept_from_loop() noexcept {
+  Fd socket = Fd::from(
+      [this] { return accept4(listener_.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC); });
+  if (!socket) {
+    // Out of descriptors or memory: leave the client to other members until the next tick.
+    accepting_ = errno == EAGAIN || errno == EINTR || errno == ECONNABORTED;
+    return;
+  }
+
+  const ForkGate gate;
+  if (connections_.size() == max_connections) connections_.pop_back();
+  try {
+    connections_.emplace_front().socket = std::move(socket);
+  } catch (const std::bad_alloc&) {
+    return;  // the client asks again
+  }
+}
+
+// False if the loop cannot go on.
+bool ControlServer::Loop::tick_from_loop() noexcept {
+  accepting_ = true;
+  for (Connection& connection : connections_) {
+    if (++connection.age > connection_lifetime_ticks) connection.socket = Fd();
+  }
+  return is_running() && service_.sweep();
+}
+
+void ControlServer::Loop::forget_closed_from_loop() noexcept {
+  if (connections_.empty()) return;
+  const ForkGate gate;
+  connections_.remove_if([](const Connection& connection) { return !connection.socket; });
+}
+
+// Goes as far as it can without waiting. False when the connection is finished.
+bool ControlServer::Loop::serve_from_loop(Connection& connection) {
+  if (connection.reply.empty()) {
+    const bool is_first = connection.request.empty();
+    std::vector<Fd> proof;
+    const Transfer result =
+        receive_some(connection.socket, connection.request, is_first ? &proof : nullptr);
+    if (result != Transfer::moved) return result == Transfer::would_block;
+    proto::Reply reply;
+    try {
+      if (is_first) {
+        check_peer_id(connection.socket);
+        check_peer_proof(connection.socket, proof);
+        connection.proves = !proof.empty();
+      }
+      proto::Request request;
+      if (!decode_frame(connection.request, max_request_size, request)) return true;
+      if (request.layout_version() != layout_version) {
+        throw DomainError(cat("the domain has layout version ", layout_version,
+                              ", but the request has layout version ", request.layout_version()));
+      }
+      if (service_.lend) {
+        connection.lent = service_.lend(request, reply);
+        for (const Fd& fd : connection.lent) connection.fds.push_back(fd.get());
+      } else {
+        service_.answer(request, listener_.get(), reply, connection.fds);
+      }
+      if (connection.proves) connection.fds.push_back(connection.socket.get());
+    } catch (const std::exception& error) {
+      connection.fds.clear();
+      reply.Clear();
+      reply.set_refusal(error.what());
+    }
+    reply.set_layout_version(layout_version);
+    connection.unsent = connection.reply = encode_frame(reply);
+    critical_window();
+  }
+  const Transfer result = send_some(connection.socket, connection.unsent, connection.fds);
+  if (result == Transfer::moved) connection.fds.clear();
+  return result != Transfer::hung_up && !connection.unsent.empty();
+}
+
+ControlServer::ControlServer(Fd listener, Service service)
+    : loop_(std::make_unique<Loop>(std::move(listener), std::move(service))) {}
+
+ControlServer::~ControlServer() = default;
+
+bool ControlServer::is_running() const noexcept { return loop_->is_running(); }
+
+}  // namespace tensorlease::detail

@@ -1,0 +1,303 @@
+// SPDX-License-Identifier: Apache-2.0
+#include "message/encoded_message.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <limits>
+#include <unordered_map>
+#include <unordered_set>
+
+#include "message/metadata.hpp"
+#include "tensorlease/core/text.hpp"
+
+namespace tensorlease::detail {
+
+/// What a thread reuses from one message to the next.
+struct MessageScratch {
+  alignas(std::uint64_t) MessageBytes bytes{};
+  MetadataEncoder encoder;
+  MetadataDecoder decoder;
+  std::vector<std::uint32_t> hold_of_tensor;
+  std::vector<Hold> holds;
+  std::vector<Storage> storages;
+};
+
+namespace {
+
+// Up to this many tensors, comparing each with each beats hashing.
+constexpr std::size_t few_tensors = 16;
+
+struct Label {
+  static constexpr std::uint32_t spilled = std::numeric_limits<std::uint32_t>::max();
+
+  std::uint32_t hold_count;
+  std::uint32_t meta_size;  // or `spilled`
+  std::uint64_t payload_size;
+};
+
+struct HoldRef {
+  std::uint32_t slot;
+  std::uint32_t word;  // its offset in the file, in words
+};
+
+template <typename T>
+T load(const std::byte* from) noexcept {
+  T value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <typename T>
+std::byte* store(std::byte* to, const T& value) noexcept {
+  std::memcpy(to, &value, sizeof value);
+  return to + sizeof value;
+}
+
+std::byte* store_hold(std::byte* to, const Region& region, Hold hold) noexcept {
+  const auto word = static_cast<std::uint32_t>(region.offset_of(hold.word) / sizeof(SharedWord));
+  return store(to, HoldRef{hold.slot, word});
+}
+
+// Reads an encoded message that lies at `start`.
+struct MessageView {
+  explicit MessageView(const std::byte* bytes) noexcept : start(bytes), label(load<Label>(bytes)) {}
+
+  [[nodiscard]] bool is_spilled() const noexcept { return label.meta_size == Label::spilled; }
+  [[nodiscard]] std::size_t meta_offset() const noexcept {
+    return sizeof(Label) + sizeof(HoldRef) * label.hold_count;
+  }
+  [[nodiscard]] std::size_t payload_offset() const noexcept {
+    return meta_offset() + (is_spilled() ? 0 : label.meta_size);
+  }
+  [[nodiscard]] std::string_view text(std::size_t offset, std::size_t size) const noexcept {
+    return {reinterpret_cast<const char*>(start) + offset, size};
+  }
+  [[nodiscard]] Hold hold(const Region& region, std::uint32_t index) const noexcept {
+    const auto ref = load<HoldRef>(start + sizeof(Label) + sizeof(HoldRef) * index);
+    return {ref.slot, reinterpret_cast<SharedWord*>(region.base()) + ref.word};
+  }
+
+  const std::byte* start;
+  Label label;
+};
+
+// A plain pointer, so that a destructor which sends after the thread's own have run gets a new one
+// instead of a dead one.
+constinit thread_local MessageScratch* idle_scratch = nullptr;
+
+MessageScratch& take_scratch() {
+  if (MessageScratch* idle = std::exchange(idle_scratch, nullptr)) [[likely]] {
+    return *idle;
+  }
+  struct Owner {
+    ~Owner() { delete std::exchange(idle_scratch, nullptr); }
+  };
+  static const thread_local Owner owner;
+  return *new MessageScratch;
+}
+
+void check_names_differ(const Message& message) {
+  std::unordered_set<std::string_view> seen;
+  for (const Message::Entry& entry : message) {
+    if (message.size() <= few_tensors ? message.find(entry.name) != &entry.tensor
+                                      : !seen.insert(entry.name).second) {
+      throw InvalidArgument(cat("the message has two tensors named ", quote(entry.name)));
+    }
+  }
+}
+
+// Makes a handle of each hold. If that fails, the rest are released.
+void adopt_all(Member& member, const MessageView& encoded, std::vector<Storage>& storages) {
+  std::uint32_t next = 0;
+  try {
+    storages.reserve(encoded.label.hold_count);
+    while (next < encoded.label.hold_count) {
+      storages.push_back(member.adopt(encoded.hold(member.region(), next++)));
+    }
+  } catch (...) {
+    while (next < encoded.label.hold_count) encoded.hold(member.region(), next++).release();
+    throw;
+  }
+}
+
+struct Emptied {
+  std::vector<Storage>& storages;
+  ~Emptied() { storages.clear(); }
+};
+
+// `scratch` has a handle for each of the encoded message's holds. The encoded message lies in
+// `spill`, if there is one.
+Message decode(MessageScratch& scratch, const MessageView& encoded, Storage spill) {
+  Message message;
+  scratch.decoder.decode(encoded.text(encoded.meta_offset(), encoded.label.meta_size),
+                         scratch.storages, message);
+  if (encoded.label.payload_size > sizeof(MessageBytes)) {
+    MessageAccess::set_payload(message, std::move(spill), encoded.payload_offset());
+  } else if (encoded.label.payload_size != 0) {
+    message.set_payload(
+        std::string(encoded.text(encoded.payload_offset(), encoded.label.payload_size)));
+  }
+  return message;
+}
+
+}  // namespace
+
+ScratchLease::ScratchLease() : scratch(take_scratch()) {}
+
+ScratchLease::~ScratchLease() { delete std::exchange(idle_scratch, &scratch); }
+
+OutgoingMessage::OutgoingMessage(Member& member, const Context& context, const Message& message)
+    : context_(context) {
+  try {
+    pack(member, context, message);
+  } catch (...) {
+    release();
+    throw;
+  }
+}
+
+OutgoingMessage::~OutgoingMessage() { release(); }
+
+void OutgoingMessage::release() noexcept {
+  for (const Hold& hold : scratch_.holds) release_after_wait(context_, hold);
+  scratch_.holds.clear();
+}
+
+void OutgoingMessage::pack(Member& member, const Context& context, const Message& message) {
+  if (message.size() > 1) check_names_differ(message);
+  std::vector<Hold>& holds = scratch_.holds;
+  holds.reserve(message.size() + 2);  // with a spill, and for `hold_also`
+  scratch_.hold_of_tensor.clear();
+  std::optional<std::unordered_map<std::uint32_t, std::size_t>> index_of_slot;
+  if (message.size() > few_tensors) index_of_slot.emplace(message.size());
+  for (const auto& [name, tensor] : message) {
+    if (!member.holds(tensor.storage())) {
+      throw InvalidArgument(cat("tensor ", quote(name), " is of another domain; copy it first"));
+    }
+    const LocalHold& local = *StorageAccess::local(tensor.storage());
+    const std::uint32_t slot = local.hold.slot;
+    const std::size_t index = index_of_slot
+                                  ? index_of_slot->try_emplace(slot, holds.size()).first->second
+                                  : std::ranges::find(holds, slot, &Hold::slot) - holds.begin();
+    if (local.data == nullptr) [[unlikely]] {
+      local.check_not_inherited();
+      if (index == holds.size()) local.fence_writes();
+    }
+    if (index == holds.size()) holds.push_back(add_hold(context, slot, context.self));
+    scratch_.hold_of_tensor.push_back(static_cast<std::uint32_t>(index));
+  }
+
+  const std::string_view meta = scratch_.encoder.encode(message, scratch_.hold_of_tensor);
+  const std::string_view payload = message.payload();
+  size_ = sizeof(Label) + sizeof(HoldRef) * holds.size() + meta.size() + payload.size();
+  const Storage spill = size_ > sizeof(MessageBytes) ? member.allocate(context, size_) : Storage();
+
+  std::byte* at = spill ? spill.data() : scratch_.bytes.data();
+  at = store(at, Label{static_cast<std::uint32_t>(holds.size()),
+                       static_cast<std::uint32_t>(meta.size()), payload.size()});
+  for (const Hold& hold : holds) at = store_hold(at, context.region, hold);
+  meta.copy(reinterpret_cast<char*>(at), meta.size());
+  payload.copy(reinterpret_cast<char*>(at + meta.size()), payload.size());
+
+  if (spill) {
+    holds.push_back(add_hold(context, spill.id().slot, context.self));
+    at = store(scratch_.bytes.data(), Label{1, Label::spilled, 0});
+    size_ = store_hold(at, context.region, holds.back()) - scratch_.bytes.data();
+  }
+}
+
+void OutgoingMessage::hold_also(const Context& context, const Storage& storage) {
+  scratch_.holds.push_back(add_hold(context, storage.id().slot, context.self));
+}
+
+inline void OutgoingMessage::hand_over(HoldWord holder) noexcept {
+  for (const Hold& hold : scratch_.holds) {
+    hold.hand_over(holder);
+    critical_window();
+  }
+  scratch_.holds.clear();
+}
+
+void OutgoingMessage::place(MessageBytes& place, HoldWord holder) noexcept {
+  hand_over(holder);
+  std::memcpy(place.data(), scratch_.bytes.data(), size_);
+}
+
+void OutgoingMessage::place(SharedMessage& place, HoldWord holder) noexcept {
+  hand_over(holder);
+  for (std::size_t at = 0; at < size_; at += sizeof(std::uint64_t)) {
+    // Release: pairs with `copy_message`, so that whoever sees a new word sees the old holder
+    // stale.
+    place.words[at / sizeof(std::uint64_t)].store(load<std::uint64_t>(&scratch_.bytes[at]),
+                                                  std::memory_order_release);
+  }
+}
+
+IncomingMessage::IncomingMessage(Member& member) : member_(member) {}
+
+void IncomingMessage::take(const MessageBytes& place) noexcept {
+  const Region& region = member_.region();
+  const auto take_holds = [&](const MessageView& encoded) {
+    for (std::uint32_t index = 0; index < encoded.label.hold_count; ++index) {
+      encoded.hold(region, index).hand_over(member_.self());
+      critical_window();
+    }
+  };
+  const MessageView encoded(place.data());
+  take_holds(encoded);
+  std::memcpy(scratch_.bytes.data(), place.data(),
+              std::min(encoded.payload_offset() + encoded.label.payload_size, place.size()));
+  if (encoded.is_spilled()) {
+    take_holds(MessageView(region.heap + region.storages[encoded.hold(region, 0).slot].offset));
+  }
+}
+
+Message IncomingMessage::unpack() {
+  const Region& region = member_.region();
+  const Emptied emptied{scratch_.storages};
+
+  MessageView encoded(scratch_.bytes.data());
+  Hold spill_hold;
+  if (encoded.is_spilled()) {
+    spill_hold = encoded.hold(region, 0);
+    encoded = MessageView(region.heap + region.storages[spill_hold.slot].offset);
+  }
+  try {
+    adopt_all(member_, encoded, scratch_.storages);
+  } catch (...) {
+    if (spill_hold.word != nullptr) spill_hold.release();
+    throw;
+  }
+  return decode(scratch_, encoded,
+                spill_hold.word != nullptr ? member_.adopt(spill_hold) : Storage());
+}
+
+std::optional<Message> copy_message(Member& member, const Context& context,
+                                    const SharedMessage& place, HoldWord holder) {
+  const ScratchLease lease;
+  MessageScratch& scratch = lease.scratch;
+  std::byte* at = scratch.bytes.data();
+  // Acquire: pairs with `OutgoingMessage::place`.
+  for (const auto& word : place.words) at = store(at, word.load(std::memory_order_acquire));
+  critical_window();
+  if (is_stale(context.region, holder)) return std::nullopt;
+
+  MessageView encoded(scratch.bytes.data());
+  const auto copy = [&](std::uint32_t index) {
+    const Hold hold = copy_hold(context, encoded.hold(context.region, index).slot, holder);
+    return hold.word != nullptr ? member.adopt(hold) : Storage();
+  };
+  Storage spill;
+  if (encoded.is_spilled()) {
+    spill = copy(0);
+    if (!spill) return std::nullopt;
+    encoded = MessageView(spill.data());
+  }
+  const Emptied emptied{scratch.storages};
+  for (std::uint32_t index = 0; index < encoded.label.hold_count; ++index) {
+    if (!scratch.storages.emplace_back(copy(index))) return std::nullopt;
+  }
+  return decode(scratch, encoded, std::move(spill));
+}
+
+}  // namespace tensorlease::detail

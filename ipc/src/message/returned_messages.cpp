@@ -1,0 +1,45 @@
+// SPDX-License-Identifier: Apache-2.0
+#include "message/returned_messages.hpp"
+
+#include "queue/queue_state.hpp"
+#include "tensorlease/ipc/domain_state.hpp"
+#include "tensorlease/ipc/redelivery.hpp"
+#include "topic/subscriber.hpp"
+
+namespace tensorlease::detail {
+
+void ReturnedMessages::push(Message message) {
+  std::vector<Message> inherited;  // dropped after the gate
+  const ForkGate gate;
+  if (owner_.exchange(member_.self()) != member_.self()) inherited.swap(messages_);
+  messages_.push_back(std::move(message));
+  count_ = messages_.size();
+}
+
+std::optional<Message> ReturnedMessages::pop() noexcept {
+  if (!is_pending()) return std::nullopt;
+  std::vector<Message> inherited;  // dropped after the gate
+  std::optional<Message> message;
+  const ForkGate gate;
+  if (owner_ != member_.self()) inherited.swap(messages_);
+  if (!messages_.empty()) {
+    message = std::move(messages_.back());
+    messages_.pop_back();
+  }
+  count_ = messages_.size();
+  return message;
+}
+
+void Redelivery::give_back(const Queue& queue, Message message) {
+  queue.state_->give_back(std::move(message));
+}
+
+void Redelivery::give_back(const Subscription& subscription, Message message) {
+  subscription.state_->give_back(std::move(message));
+}
+
+void Redelivery::send_again() {
+  for (const std::shared_ptr<QueueState>& queue : DomainState::open_queues()) queue->send_again();
+}
+
+}  // namespace tensorlease::detail

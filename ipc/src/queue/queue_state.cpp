@@ -1,0 +1,187 @@
+// SPDX-License-Identifier: Apache-2.0
+#include "queue/queue_state.hpp"
+
+#include <cstring>
+
+#include "tensorlease/core/text.hpp"
+
+namespace tensorlease::detail {
+
+namespace {
+
+constexpr std::size_t default_capacity = 64;
+constexpr std::uint32_t first_unbounded_level = 32;
+static_assert(first_unbounded_level << (QueueBody::max_levels - 1) == Queue::max_capacity);
+
+std::string describe_capacity(std::size_t capacity) {
+  return capacity == Queue::unbounded ? "unbounded" : std::to_string(capacity);
+}
+
+void check_range(const QueueOptions& options) {
+  const std::size_t capacity = options.capacity.value_or(default_capacity);
+  if (capacity == 0 || (capacity > Queue::max_capacity && capacity != Queue::unbounded)) {
+    throw InvalidArgument(cat("the capacity is ", capacity, ", but must be from 1 to ",
+                              Queue::max_capacity, ", or unbounded"));
+  }
+  check_sender_count(options.senders);
+}
+
+void check_same(const QueueOptions& options, const Ring& ring) {
+  QueueStats stats;
+  ring.count(stats);
+  if (options.capacity && *options.capacity != stats.capacity) {
+    throw InvalidArgument(cat("it exists with capacity ", describe_capacity(stats.capacity),
+                              ", not ", describe_capacity(*options.capacity)));
+  }
+  check_same_ending(options.senders, ring.body().senders, options.temporary,
+                    ring.body().temporary != 0);
+}
+
+}  // namespace
+
+OpenObject open_queue(Member& member, std::string_view name, const QueueOptions& options) {
+  check_range(options);
+  const Region& region = member.region();
+  const bool unbounded = options.capacity == Queue::unbounded;
+  const auto cells = static_cast<std::uint32_t>(
+      unbounded ? first_unbounded_level : options.capacity.value_or(default_capacity));
+  const auto senders = static_cast<std::uint32_t>(options.senders.value_or(0));
+  const bool temporary = options.temporary.value_or(false);
+
+  const ObjectSpec recipe{.control_size = cells * sizeof(Cell) + senders * sizeof(SharedWord),
+                          .permanent = !temporary,
+                          .format_control =
+                              [&](std::byte* control) {
+                                Ring::format_cells(control, cells);
+                                std::memset(control + cells * sizeof(Cell), 0,
+                                            senders * sizeof(SharedWord));
+                              },
+                          .format_body =
+                              [&](std::uint32_t object, std::uint64_t control_offset) {
+                                const Ring ring(region, object);
+                                ring.body().cells.overwrite(cells);
+                                ring.body().unbounded.overwrite(unbounded ? 1 : 0);
+                                ring.body().senders.overwrite(senders);
+                                ring.body().temporary.overwrite(temporary ? 1 : 0);
+                                ring.format_body(region.offset_of(region.heap) + control_offset);
+                              }};
+  OpenObject object = open_object(member, member.context(), ObjectKind::queue, name, recipe);
+  check_same(options, Ring(region, object.id));
+  return object;
+}
+
+QueueState::QueueState(Member& member, OpenObject object)
+    : member_(member),
+      control_storage_(std::move(object.control)),
+      ring_(member.region(), object.id),
+      end_(member, {ring_.body().closed, senders(), ring_.body().readable, ring_.body().writable}),
+      name_(read_text(member.region().objects[object.id].name)) {}
+
+bool QueueState::send(const Message& message, Timeout timeout) {
+  return within(member_, timeout, [&](const Context& context) {
+    end_.check_open();
+    OutgoingMessage encoded(member_, context, message);
+    end_.count_as_sender(context.self);
+    return place(context, encoded);
+  });
+}
+
+bool QueueState::place(const Context& context, OutgoingMessage& encoded) {
+  const HoldWord self = context.self;
+  Ring::Claim claim;
+  bool slept = false;
+  const auto try_claim = [&] {
+    end_.check_open();
+    Ring::Outcome outcome{};
+    while ((outcome = ring_.claim_to_write(self, claim)) == Ring::Outcome::needs_level) {
+      ring_.add_level(member_, context, claim.position);
+    }
+    return outcome == Ring::Outcome::claimed;
+  };
+  if (!try_claim() &&
+      !waiter_.wait(ring_.body().writable, CallDeadline::left(), slept, try_claim)) {
+    return false;
+  }
+
+  // A receiver reads the flag and then the stamp, and this is the other order. So either it waits
+  // for this cell, or the send fails.
+  critical_window();
+  if (end_.is_marked_closed()) {
+    ring_.vacate(claim);
+    ring_.body().readable.notify();
+    end_.check_open();
+  }
+  encoded.place(claim.cell->encoded, claim.holder);
+  ring_.publish(claim);
+  if (slept) ring_.body().writable.pass_on();
+  return true;
+}
+
+std::optional<Message> QueueState::receive(Timeout timeout) {
+  member_.check_joined();
+  const HoldWord self = member_.self();
+  IncomingMessage encoded(member_);
+  std::optional<Message> returned;
+  Ring::Claim claim;
+  Ring::Outcome outcome{};
+  bool slept = false;
+  waiter_.wait(ring_.body().readable, timeout, slept, [&] {
+    if (returned_.is_pending()) returned = returned_.pop();
+    if (returned) return true;
+    outcome = ring_.claim_to_read(self, claim);
+    if (outcome != Ring::Outcome::none) return outcome == Ring::Outcome::claimed;
+    if (!end_.is_closed(false)) return false;
+    outcome = ring_.claim_to_read(self, claim);
+    return outcome != Ring::Outcome::busy;
+  });
+  if (returned) return returned;
+  if (outcome != Ring::Outcome::claimed) {
+    // Others that slept behind the last busy cell of a closed queue have nothing left to wake them.
+    if (slept && end_.is_marked_closed()) ring_.body().readable.notify_all();
+    return std::nullopt;
+  }
+
+  encoded.take(claim.cell->encoded);
+  ring_.vacate(claim);
+  ring_.advance_head(claim);
+  if (slept) ring_.body().readable.pass_on();
+  return encoded.unpack();
+}
+
+bool QueueState::ended() {
+  member_.check_joined();
+  return returned_.size() == 0 && end_.is_closed(true) && ring_.is_drained(member_.self());
+}
+
+void QueueState::give_back(Message message) {
+  returned_.push(std::move(message));
+  ring_.body().readable.notify_all();
+}
+
+void QueueState::send_again() noexcept {
+  const Uninterruptible cannot_throw;
+  while (const std::optional<Message> message = returned_.pop()) {
+    try {
+      within(member_, shortest_lock_wait, [&](const Context& context) {
+        OutgoingMessage encoded(member_, context, *message);
+        return place(context, encoded);
+      });
+    } catch (const std::exception&) {
+      continue;  // the message ends with its receiver
+    }
+  }
+}
+
+std::span<SharedWord> QueueState::senders() const noexcept {
+  std::byte* after_cells =
+      StorageAccess::local(control_storage_)->data + ring_.body().cells * sizeof(Cell);
+  return {reinterpret_cast<SharedWord*>(after_cells), ring_.body().senders.get()};
+}
+
+QueueStats QueueState::count() const noexcept {
+  QueueStats stats;
+  ring_.count(stats);
+  return stats;
+}
+
+}  // namespace tensorlease::detail

@@ -1,0 +1,54 @@
+// SPDX-License-Identifier: Apache-2.0
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "channel/stream_end.hpp"
+#include "channel/waiter.hpp"
+#include "message/returned_messages.hpp"
+#include "queue/ring.hpp"
+#include "tensorlease/core/named_object.hpp"
+#include "tensorlease/queue.hpp"
+
+namespace tensorlease::detail {
+
+/// Opens a queue's named object, making it if need be, and checks `options` against it.
+OpenObject open_queue(Member& member, std::string_view name, const QueueOptions& options);
+
+/// What this process's handles to one queue share: the waiting, and its part in ending the stream.
+/// Thread-safe.
+class QueueState {
+ public:
+  QueueState(Member& member, OpenObject object);
+  ~QueueState() { send_again(); }
+  QueueState(const QueueState&) = delete;
+  QueueState& operator=(const QueueState&) = delete;
+
+  bool send(const Message& message, Timeout timeout);
+  std::optional<Message> receive(Timeout timeout);
+  bool ended();
+  /// See `Redelivery`.
+  void give_back(Message message);
+  void send_again() noexcept;
+
+  [[nodiscard]] StreamEnd& end() noexcept { return end_; }
+  [[nodiscard]] const std::string& name() const noexcept { return name_; }
+  [[nodiscard]] QueueStats count() const noexcept;
+  [[nodiscard]] std::size_t size() const noexcept { return count().depth + returned_.size(); }
+
+ private:
+  /// Waits for room until the `CallDeadline`.
+  bool place(const Context& context, OutgoingMessage& encoded);
+  [[nodiscard]] std::span<SharedWord> senders() const noexcept;
+
+  Member& member_;
+  Storage control_storage_;  // also keeps the member alive
+  Ring ring_;
+  StreamEnd end_;
+  std::string name_;
+  Waiter waiter_;
+  ReturnedMessages returned_{member_};
+};
+
+}  // namespace tensorlease::detail

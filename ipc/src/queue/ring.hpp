@@ -1,0 +1,149 @@
+// SPDX-License-Identifier: Apache-2.0
+// A queue's shared state, and the steps on it that never wait.
+//
+// Each cell is stamped with a lap, a state and a member. On lap n it goes
+//
+//   empty(n) -CAS-> writing(n, sender) -> full(n) -CAS-> reading(n, receiver) -> empty(n + 1)
+//
+// Head and tail are only hints: whoever finds one pointing at a taken cell advances it. If a cell's
+// member dies, anyone CASes the stamp to reading(n, self), releases the cell's holds, and empties
+// it.
+//
+// An unbounded queue is a series of rings, or levels, each twice the last. A sender that would take
+// a level's last empty cell stamps it `moved` instead, and everyone who reaches it goes on to the
+// next level. Levels stay until the queue ends, so a slow member never looks at freed memory.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstdint>
+
+#include "message/encoded_message.hpp"
+#include "tensorlease/core/region.hpp"
+#include "tensorlease/stats.hpp"
+
+namespace tensorlease::detail {
+
+/// | lap: 32 bits | the low bits of the member's epoch: 17 | its id: 12 | state: 3 |
+class Stamp {
+ public:
+  enum class State : std::uint8_t { empty, writing, full, reading, moved };
+
+  constexpr Stamp() noexcept = default;
+  constexpr Stamp(std::uint32_t lap, State state, HoldWord member = {}) noexcept
+      : bits_((std::uint64_t{lap} << 32) | mark_of(member) | static_cast<std::uint8_t>(state)) {}
+
+  [[nodiscard]] constexpr std::uint32_t lap() const noexcept {
+    return static_cast<std::uint32_t>(bits_ >> 32);
+  }
+  [[nodiscard]] constexpr State state() const noexcept { return static_cast<State>(bits_ & 7); }
+  [[nodiscard]] constexpr std::uint32_t member_id() const noexcept {
+    return (bits_ >> 3) % max_members;
+  }
+  [[nodiscard]] constexpr bool is_busy() const noexcept {
+    return state() == State::writing || state() == State::reading;
+  }
+  friend constexpr bool operator==(Stamp, Stamp) noexcept = default;
+
+ private:
+  static constexpr std::uint32_t mark_of(HoldWord member) noexcept {
+    return static_cast<std::uint32_t>((member.serial() * max_members + member.id()) << 3);
+  }
+
+  std::uint64_t bits_ = 0;
+};
+static_assert(std::atomic<Stamp>::is_always_lock_free);
+
+struct alignas(cache_line) Cell {
+  std::atomic<Stamp> stamp;
+  MessageBytes encoded;
+};
+static_assert(sizeof(Cell) == 256);
+
+struct Level {
+  std::atomic<std::uint64_t> offset;  ///< of its cells in the file; 0 until it exists
+  Guarded<std::uint64_t> first_serial;
+  Guarded<std::uint64_t> messages_before;
+};
+
+/// The body of a queue's named object. Its control storage holds level 0, then a word per declared
+/// sender.
+struct QueueBody {
+  static constexpr std::uint32_t max_levels = 20;
+
+  Guarded<std::uint32_t> cells;  ///< in level 0
+  Guarded<std::uint32_t> unbounded;
+  Guarded<std::uint32_t> senders;
+  Guarded<std::uint32_t> temporary;
+  std::atomic<std::uint32_t> closed;
+  std::array<Level, max_levels> levels;
+  // | level: 5 bits | messages before this one in that level: 59 bits |
+  // Two lines apart, because processors fetch lines in pairs.
+  alignas(cache_line) std::atomic<std::uint64_t> tail;
+  alignas(cache_line) EventCount readable;
+  alignas(cache_line) std::atomic<std::uint64_t> head;
+  alignas(cache_line) EventCount writable;
+};
+static_assert(sizeof(QueueBody) <= sizeof(ObjectRecord::body));
+
+/// A view of one queue. The caller must have its named object open or hold the cold lock, except
+/// for `count`.
+class Ring {
+ public:
+  /// A cell that the caller has stamped.
+  struct Claim {
+    Cell* cell = nullptr;
+    std::uint64_t position = 0;
+    std::uint32_t lap = 0;
+    HoldWord holder;  ///< who holds the storages of a message in it
+  };
+  enum class Outcome : std::uint8_t {
+    claimed,
+    none,        ///< no room, or no message
+    busy,        ///< a live member is in the middle of the cell that is needed
+    needs_level  ///< call `add_level`
+  };
+
+  Ring(const Region& region, std::uint32_t object) noexcept;
+
+  [[nodiscard]] QueueBody& body() const noexcept { return body_; }
+  static void format_cells(std::byte* cells, std::uint64_t count) noexcept;
+  /// Fills in all of a body but its options, of which `cells` must be set.
+  void format_body(std::uint64_t cells_offset) const noexcept;
+
+  Outcome claim_to_write(HoldWord self, Claim& claim) const noexcept;
+  void publish(const Claim& claim) const noexcept;
+  Outcome claim_to_read(HoldWord self, Claim& claim) const noexcept;
+  /// Empties a cell that was read, or one that will not be written after all.
+  void vacate(const Claim& claim) const noexcept;
+  void advance_head(const Claim& claim) const noexcept;
+  /// Whether no message waits or is being written.
+  [[nodiscard]] bool is_drained(HoldWord self) const noexcept;
+
+  /// Makes the level after the one at `position`, unless someone else has.
+  void add_level(Member& member, const Context& context, std::uint64_t position) const;
+  /// Releases the holds of every cell that a dead member was in the middle of, and empties it. It
+  /// searches the cells or the domain's holds, whichever are fewer. A dead member's cell that has
+  /// no holds and that others have passed may thus be left to whoever reaches it next.
+  void repair_all(HoldWord self) const noexcept;
+  void count(QueueStats& stats) const noexcept;
+
+ private:
+  [[nodiscard]] std::uint64_t cells_in(std::uint32_t level) const noexcept {
+    return std::uint64_t{body_.cells} << level;
+  }
+  [[nodiscard]] std::uint32_t count_levels() const noexcept;
+  [[nodiscard]] Claim locate(std::uint64_t position) const noexcept;
+  Outcome find_message(HoldWord self, Claim& claim) const noexcept;
+  void pass(std::atomic<std::uint64_t>& end, std::uint64_t position, Stamp stamp) const noexcept;
+  [[nodiscard]] bool outlast(HoldWord self, const Claim& at, Stamp stamp) const noexcept;
+  [[nodiscard]] bool repair(HoldWord self, Claim at, Stamp stamp) const noexcept;
+  void repair_if_busy(HoldWord self, std::uint64_t position) const noexcept;
+  void repair_cells_with_holds(HoldWord self, std::uint32_t levels) const noexcept;
+
+  const Region& region_;
+  std::uint32_t object_;
+  QueueBody& body_;
+};
+
+}  // namespace tensorlease::detail

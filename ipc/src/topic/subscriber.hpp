@@ -1,0 +1,52 @@
+// SPDX-License-Identifier: Apache-2.0
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <optional>
+
+#include "message/returned_messages.hpp"
+#include "topic/topic_state.hpp"
+
+namespace tensorlease::detail {
+
+/// A seat in a topic, and the waiting to read from it. Thread-safe.
+class Subscriber {
+ public:
+  explicit Subscriber(std::shared_ptr<TopicState> topic);
+  ~Subscriber() { close(); }
+  Subscriber(const Subscriber&) = delete;
+  Subscriber& operator=(const Subscriber&) = delete;
+
+  std::optional<Message> receive(Timeout timeout);
+  /// See `Redelivery`.
+  void give_back(Message message);
+  void close() noexcept;
+  bool ended();
+  std::size_t unread();
+
+  [[nodiscard]] const std::string& name() const noexcept { return topic_->name(); }
+
+ private:
+  class Visit;
+
+  void check_own() const;
+  [[nodiscard]] bool is_closed() const noexcept { return (visits_.load() & closed) != 0; }
+  std::optional<Message> take(const Context& context);
+  bool is_at_end(bool probe_senders) noexcept;
+
+  static constexpr std::uint32_t closed = 1;
+  static constexpr std::uint32_t one_visit = 2;
+
+  std::shared_ptr<TopicState> topic_;
+  const Log& log_;
+  HoldWord owner_;  // in a forked child, this is not its own word
+  Seat* seat_;
+  // The seat is given up only when no thread is using it, since its next owner may come at once.
+  std::atomic<std::uint32_t> visits_{0};
+  std::atomic<bool> has_left_{false};
+  Waiter waiter_;
+  ReturnedMessages returned_{topic_->member()};
+};
+
+}  // namespace tensorlease::detail

@@ -1,0 +1,183 @@
+// SPDX-License-Identifier: Apache-2.0
+#include "arrays/ndarrays.hpp"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+
+namespace tensorlease::python {
+
+namespace {
+
+// The leading fields of `PyArray_Descr`.
+struct NumpyDtype {
+  PyObject head;
+  PyTypeObject* scalar_type;
+  char kind;
+  char code;
+  char byte_order;
+  char unused;
+  int type_number;
+};
+
+// The leading fields of `PyArrayObject`.
+struct NumpyArray {
+  static constexpr unsigned is_row_major = 0x1;
+  static constexpr unsigned is_writable = 0x400;
+  static constexpr unsigned warns_on_write = 0x80000000;
+
+  PyObject head;
+  std::byte* data;
+  int ndim;
+  const std::int64_t* shape;
+  const std::int64_t* strides;
+  PyObject* base;
+  PyObject* dtype;
+  unsigned flags;
+};
+
+// The functions that this file uses, from numpy's table of them.
+struct NumpyApi {
+  NumpyApi() {
+    static constinit Import find("tensorlease._arrays", "numpy_api");
+    void** table = static_cast<void**>(PyCapsule_GetPointer(find().ptr(), nullptr));
+    if (table == nullptr) throw nb::python_error();
+    constexpr unsigned newest_abi = 0x02000000;
+    if (reinterpret_cast<unsigned (*)()>(table[0])() > newest_abi) {
+      throw nb::import_error("this version of tensorlease knows numpy 1 and 2 only");
+    }
+    array_type = static_cast<PyTypeObject*>(table[2]);
+    dtype_type = static_cast<PyTypeObject*>(table[3]);
+    dtype_from_number = reinterpret_cast<decltype(dtype_from_number)>(table[45]);
+    new_array = reinterpret_cast<decltype(new_array)>(table[94]);
+    set_base = reinterpret_cast<decltype(set_base)>(table[282]);
+  }
+
+  PyTypeObject* array_type;
+  PyTypeObject* dtype_type;
+  PyObject* (*dtype_from_number)(int);
+  // This takes the reference to `dtype`, and `set_base` that to `base`, even if they fail.
+  PyObject* (*new_array)(PyTypeObject*, PyObject* dtype, int ndim, const std::int64_t* shape,
+                         const std::int64_t* strides, void* data, unsigned flags, PyObject*);
+  int (*set_base)(PyObject* array, PyObject* base);
+  nb::object metadata = checked(PyUnicode_InternFromString("metadata"));
+  nb::object names = checked(PyUnicode_InternFromString("names"));
+  nb::object flags = checked(PyUnicode_InternFromString("flags"));
+  nb::object itemsize = checked(PyUnicode_InternFromString("itemsize"));
+};
+
+const NumpyApi& numpy_api() {
+  // A guard on the initialisation would deadlock, as an import lets go of the GIL.
+  static constinit const NumpyApi* loaded = nullptr;
+  if (loaded == nullptr) loaded = new NumpyApi;
+  return *loaded;
+}
+
+constexpr std::uint8_t uint8_type_number = 2;
+
+// The dtype that a tensor would have, unless numpy's has more to it.
+std::optional<DType> tensor_dtype(nb::handle dtype) {
+  const NumpyApi& api = numpy_api();
+  const auto& fields = *reinterpret_cast<const NumpyDtype*>(dtype.ptr());
+  if (!std::in_range<std::uint8_t>(fields.type_number)) return std::nullopt;
+  const auto known = dtype_of_type_number(static_cast<std::uint8_t>(fields.type_number));
+  if (!known || checked(api.dtype_from_number(fields.type_number)).is(dtype)) return known;
+  constexpr char swapped = std::endian::native == std::endian::little ? '>' : '<';
+  const bool is_plain = fields.byte_order != swapped && dtype.attr(api.metadata).is_none() &&
+                        dtype.attr(api.names).is_none();
+  return is_plain ? known : std::nullopt;
+}
+
+// The size of an item, unless items are or contain pointers.
+std::optional<std::int64_t> size_of_plain_item(nb::handle dtype) {
+  const NumpyApi& api = numpy_api();
+  // The flags are NPY_ITEM_HASOBJECT, NPY_LIST_PICKLE and NPY_ITEM_IS_POINTER.
+  if ((nb::cast<std::int64_t>(dtype.attr(api.flags)) & 7) != 0) return std::nullopt;
+  return nb::cast<std::int64_t>(dtype.attr(api.itemsize));
+}
+
+nb::object new_ndarray(nb::object dtype, Dims shape, const std::int64_t* byte_strides, void* data,
+                       nb::handle base, bool read_only) {
+  const NumpyApi& api = numpy_api();
+  nb::object array = checked(api.new_array(
+      api.array_type, dtype.release().ptr(), static_cast<int>(shape.size()), shape.data(),
+      byte_strides, data, read_only || data == nullptr ? 0 : NumpyArray::is_writable, nullptr));
+  if (api.set_base(array.ptr(), base.inc_ref().ptr()) != 0) throw nb::python_error();
+  return array;
+}
+
+}  // namespace
+
+std::optional<DType> dtype_of_type_number(std::uint8_t type_number) noexcept {
+  static constexpr std::array<std::optional<DType>, 16> by_number{
+      boolean, int8,  uint8,  int16,   uint16,  int32,        uint32,    int64,
+      uint64,  int64, uint64, float32, float64, std::nullopt, complex64, complex128};
+  constexpr std::uint8_t float16_type_number = 23;
+  if (type_number == float16_type_number) return float16;
+  return type_number < by_number.size() ? by_number[type_number] : std::nullopt;
+}
+
+std::optional<NdarrayElements> ndarray_elements(nb::handle array) {
+  // Loading the table runs Python code, which might change the array after it was read.
+  numpy_api();
+  const auto& fields = *reinterpret_cast<const NumpyArray*>(array.ptr());
+  const nb::object dtype = nb::borrow(fields.dtype);
+  const std::optional<DType> typed = tensor_dtype(dtype);
+  const std::optional<std::int64_t> item_size =
+      typed ? std::optional<std::int64_t>(typed->bits / 8) : size_of_plain_item(dtype);
+  if (!item_size) return std::nullopt;
+
+  const unsigned access = fields.flags & (NumpyArray::is_writable | NumpyArray::warns_on_write);
+  Elements elements{fields.data,
+                    uint8,
+                    {fields.shape, fields.shape + fields.ndim},
+                    {fields.strides, fields.strides + fields.ndim},
+                    access != NumpyArray::is_writable};
+  if ((fields.flags & NumpyArray::is_row_major) != 0) {
+    // Numpy leaves any value in the strides that nothing depends on.
+    std::int64_t stride = *item_size;
+    for (int dim = fields.ndim; dim-- > 0;) {
+      elements.strides[dim] = stride;
+      stride *= std::max<std::int64_t>(elements.shape[dim], 1);
+    }
+  }
+  const auto counts_items = [size = *item_size](std::int64_t stride) { return stride % size == 0; };
+  if (typed && std::ranges::all_of(elements.strides, counts_items)) {
+    elements.dtype = *typed;
+    for (std::int64_t& stride : elements.strides) stride /= *item_size;
+    const int type_number = reinterpret_cast<const NumpyDtype*>(dtype.ptr())->type_number;
+    return NdarrayElements{std::move(elements), static_cast<std::uint8_t>(type_number), false};
+  }
+  if (elements.shape.size() == Tensor::max_ndim) return std::nullopt;
+  elements.shape.push_back(*item_size);
+  elements.strides.push_back(1);
+  return NdarrayElements{std::move(elements), uint8_type_number, true};
+}
+
+nb::object make_ndarray(const Tensor& tensor, std::uint8_t type_number, nb::handle base,
+                        bool read_only) {
+  DimList strides(tensor.strides().begin(), tensor.strides().end());
+  for (std::int64_t& stride : strides) stride *= tensor.dtype().bits / 8;
+  return new_ndarray(checked(numpy_api().dtype_from_number(type_number)), tensor.shape(),
+                     strides.data(), tensor.data(), base, read_only);
+}
+
+nb::object ndarray_from_bytes(nb::handle bytes, nb::handle dtype) {
+  const NumpyApi& api = numpy_api();
+  if (!Py_IS_TYPE(bytes.ptr(), api.array_type) ||
+      !PyObject_TypeCheck(dtype.ptr(), api.dtype_type)) {
+    throw nb::type_error("expected a numpy array and a numpy dtype");
+  }
+  const std::optional<std::int64_t> item_size = size_of_plain_item(dtype);
+  const auto& fields = *reinterpret_cast<const NumpyArray*>(bytes.ptr());
+  const int last = fields.ndim - 1;
+  if (last < 0 || fields.base == nullptr || item_size != fields.shape[last] ||
+      (fields.shape[last] > 1 && fields.strides[last] != 1)) {
+    throw nb::value_error("the array's last dimension is not the bytes of one item of that dtype");
+  }
+  return new_ndarray(nb::borrow(dtype), {fields.shape, static_cast<std::size_t>(last)},
+                     fields.strides, fields.data, fields.base,
+                     (fields.flags & NumpyArray::is_writable) == 0);
+}
+
+}  // namespace tensorlease::python

@@ -1,0 +1,67 @@
+// SPDX-License-Identifier: Apache-2.0
+#include "bindings/daemon_threads.hpp"
+
+#include <Python.h>
+#include <pthread.h>
+#include <unistd.h>
+#include <unwind.h>
+
+#include <memory>
+#include <new>
+
+// NOLINTBEGIN(readability-identifier-naming): the C library and the linker chose these names
+extern "C" {
+// What `pthread_cleanup_push` once stood for. Unlike that macro, they are tied to no block.
+void _pthread_cleanup_push(_pthread_cleanup_buffer* buffer, void (*routine)(void*), void* argument);
+void _pthread_cleanup_pop(_pthread_cleanup_buffer* buffer, int execute);
+
+_Unwind_Reason_Code __real___gxx_personality_v0(int version, _Unwind_Action actions,
+                                                _Unwind_Exception_Class kind,
+                                                _Unwind_Exception* exception,
+                                                _Unwind_Context* context);
+}
+// NOLINTEND(readability-identifier-naming)
+
+namespace tensorlease::python {
+
+namespace {
+
+void park_if_finalizing(void* /*unused*/) {
+#if PY_VERSION_HEX >= 0x030D0000
+  while (Py_IsFinalizing() != 0) pause();
+#else
+  while (_Py_IsFinalizing() != 0) pause();
+#endif
+}
+
+// `pthread_exit` runs a cleanup handler that is not on the stack before it unwinds any frame.
+class CleanupHandler {
+ public:
+  CleanupHandler() noexcept {
+    if (buffer_) _pthread_cleanup_push(buffer_.get(), park_if_finalizing, nullptr);
+  }
+  ~CleanupHandler() {
+    if (buffer_) _pthread_cleanup_pop(buffer_.get(), 0);
+  }
+  CleanupHandler(const CleanupHandler&) = delete;
+  CleanupHandler& operator=(const CleanupHandler&) = delete;
+
+ private:
+  std::unique_ptr<_pthread_cleanup_buffer> buffer_{new (std::nothrow) _pthread_cleanup_buffer};
+};
+
+}  // namespace
+
+void park_this_thread_at_exit() noexcept { static const thread_local CleanupHandler handler; }
+
+}  // namespace tensorlease::python
+
+// The linker makes this the routine that the unwinder asks about each frame of this module.
+// NOLINTNEXTLINE(readability-identifier-naming)
+extern "C" _Unwind_Reason_Code __wrap___gxx_personality_v0(int version, _Unwind_Action actions,
+                                                           _Unwind_Exception_Class kind,
+                                                           _Unwind_Exception* exception,
+                                                           _Unwind_Context* context) {
+  if ((actions & _UA_FORCE_UNWIND) != 0) tensorlease::python::park_if_finalizing(nullptr);
+  return __real___gxx_personality_v0(version, actions, kind, exception, context);
+}

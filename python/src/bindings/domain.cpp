@@ -1,0 +1,298 @@
+// SPDX-License-Identifier: Apache-2.0
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+
+#include <cmath>
+#include <cstring>
+
+#include "arrays/devices.hpp"
+#include "bindings/bindings.hpp"
+#include "bindings/gil.hpp"
+#include "tensorlease/ipc/queue_hint.hpp"
+
+namespace tensorlease::python {
+
+namespace {
+
+using namespace nb::literals;
+
+constexpr double default_seconds = std::chrono::duration<double>(default_timeout).count();
+
+// The process stays in its default domain until it ends.
+const Domain* chosen_default = nullptr;
+
+// Calls a method of `domain` that takes a name, and so the heap's lock.
+template <typename Method, typename... Options>
+auto by_name(const Domain& domain, Method method, nb::handle name, const Options&... options) {
+  return may_wait([&, key = name_of(name)] { return (domain.*method)(key, options...); });
+}
+
+void adopt_default(const Domain& domain) {
+  if (chosen_default == nullptr) chosen_default = new Domain(domain);
+}
+
+// Unlike opening it, this starts no thread in a forked child.
+Domain default_domain() {
+  if (chosen_default == nullptr) adopt_default(without_gil(Domain::open_default));
+  return *chosen_default;
+}
+
+void open_domain(Domain* self, nb::handle name, std::optional<std::string_view> backing,
+                 nb::handle capacity, std::optional<double> timeout) {
+  if (name.is_none() && (backing || !capacity.is_none())) {
+    throw InvalidArgument(
+        "the default domain takes its options from TENSORLEASE_BACKING and TENSORLEASE_CAPACITY");
+  }
+  DomainOptions options{.timeout = to_timeout(timeout)};
+  if (!capacity.is_none()) options.capacity = to_count(capacity, "the capacity");
+  if (backing) {
+    if (backing != "shm" && backing != "memfd") {
+      throw InvalidArgument("the backing is '" + std::string(*backing) + "', not 'shm' or 'memfd'");
+    }
+    options.backing = backing == "shm" ? Backing::shm : Backing::memfd;
+  }
+  const std::string address = name.is_none() ? default_domain().name() : name_of(name);
+  new (self) Domain(without_gil([&] { return Domain::open(address, options); }));
+}
+
+template <Tensor (Domain::*allocate)(Dims, DType) const>
+nb::object create(const Domain& self, nb::handle shape, nb::handle dtype) {
+  const auto [type, library] = parse_dtype(dtype);
+  const DimList sizes = parse_shape(shape);
+  Tensor tensor;
+  {
+    const WithoutGil unlocked(takes_long(sizes, type));
+    tensor = (self.*allocate)(dims(sizes), type);
+  }
+  return make_array(std::move(tensor), library);
+}
+
+nb::object empty(const Domain& self, nb::handle shape, nb::handle dtype, nb::handle device) {
+  if (device.is_none()) return create<&Domain::empty>(self, shape, dtype);
+  const std::pair<DType, Library> parsed = parse_dtype(dtype);
+  const std::optional<int> gpu = parse_device(device, parsed.second);
+  if (!gpu) return create<&Domain::empty>(self, shape, dtype);
+  if (parsed.second == Library::numpy) throw InvalidArgument("numpy has no arrays on a GPU");
+  const DimList sizes = parse_shape(shape);
+  const cuda::Stream stream = stream_of(parsed.second, *gpu);
+  return make_array(
+      without_gil([&] { return cuda::empty(self, dims(sizes), parsed.first, *gpu, stream); }),
+      parsed.second);
+}
+
+nb::object copy(const Domain& self, nb::handle array, nb::handle device) {
+  Tensor tensor = copy_array(self, array, device);
+  Library library = library_of(array).value_or(Library::tensorlease);
+  if (library == Library::numpy && tensor.storage().on_device()) library = Library::tensorlease;
+  return make_array(std::move(tensor), library);
+}
+
+nb::object share(const Domain& self, nb::handle array) {
+  return make_array(share_array(self, array), Library::tensorlease);
+}
+
+nb::object copy_bytes(const Domain& self, std::uintptr_t address, std::int64_t size) {
+  Tensor tensor;
+  {
+    const WithoutGil unlocked(takes_long(size));
+    tensor = self.copy(reinterpret_cast<const void*>(address), {size}, uint8);
+  }
+  return make_array(std::move(tensor), Library::torch);
+}
+
+bool collect(const Domain& self, double timeout) {
+  return without_gil([&, patience = to_timeout(timeout)] { return cuda::collect(self, patience); });
+}
+
+PyQueue open_queue(const Domain& self, nb::handle name, nb::handle capacity, nb::handle senders,
+                   std::optional<bool> temporary) {
+  QueueOptions options{.temporary = temporary};
+  if (nb::isinstance<nb::float_>(capacity) && nb::cast<double>(capacity) == INFINITY) {
+    options.capacity = Queue::unbounded;
+  } else if (!capacity.is_none()) {
+    options.capacity = to_count(capacity, "the capacity");
+  }
+  if (!senders.is_none()) options.senders = to_count(senders, "the number of senders");
+  return {self, by_name(self, &Domain::queue, name, options)};
+}
+
+std::optional<PyQueue> find_queue(const Domain& self, nb::handle name) {
+  const std::optional<Queue> queue = by_name(self, &Domain::find_queue, name);
+  return queue ? std::optional(PyQueue{self, *queue}) : std::nullopt;
+}
+
+PyTopic open_topic(const Domain& self, nb::handle name, std::optional<std::string_view> policy,
+                   nb::handle capacity, nb::handle senders, std::optional<bool> temporary) {
+  TopicOptions options{.temporary = temporary};
+  if (policy) {
+    options.policy = policy == "latest" ? TopicPolicy::latest : TopicPolicy::wait;
+    if (*policy != name_policy(*options.policy)) {
+      throw InvalidArgument("the policy is '" + std::string(*policy) + "', not 'wait' or 'latest'");
+    }
+  }
+  if (!capacity.is_none()) options.capacity = to_count(capacity, "the capacity");
+  if (!senders.is_none()) options.senders = to_count(senders, "the number of senders");
+  return {self, by_name(self, &Domain::topic, name, options)};
+}
+
+std::optional<PyTopic> find_topic(const Domain& self, nb::handle name) {
+  const std::optional<Topic> topic = by_name(self, &Domain::find_topic, name);
+  return topic ? std::optional(PyTopic{self, *topic}) : std::nullopt;
+}
+
+nb::bytes make_ticket(const Domain& self, nb::handle array, const PyScope* scope) {
+  const Tensor tensor = shared_view(array);
+  const std::string ticket = may_wait(
+      [&] { return scope == nullptr ? self.ticket(tensor) : self.ticket(tensor, scope->scope); });
+  return nb::bytes(ticket.data(), ticket.size());
+}
+
+nb::object redeem_ticket(const nb::bytes& ticket, std::optional<double> timeout) {
+  const std::string_view bytes(ticket.c_str(), ticket.size());
+  const Timeout patience = to_timeout(timeout);
+  return make_array(without_gil([&] { return redeem(bytes, patience); }), Library::tensorlease);
+}
+
+void check_no_leaks(const Domain& self, double timeout) {
+  nb::module_::import_("gc").attr("collect")();
+  const Timeout patience = to_timeout(timeout);
+  const WithoutGil unlocked;
+  self.check_no_leaks(patience);
+}
+
+nb::object convert(const Stats& stats) {
+  const nb::module_ types = nb::module_::import_("tensorlease._stats");
+  const auto usage = [&](Usage used) { return types.attr("Usage")(used.storages, used.bytes); };
+  nb::list members;
+  for (const MemberStats& member : stats.members) {
+    members.append(types.attr("MemberStats")(
+        member.id, member.pid, decode_name(member.command), usage(member.held), usage(member.limbo),
+        usage(member.device_held), usage(member.device_limbo), usage(member.device_mapped)));
+  }
+  nb::list queues;
+  for (const QueueStats& queue : stats.queues) {
+    queues.append(types.attr("QueueStats")(
+        decode_name(queue.name),
+        queue.capacity == Queue::unbounded ? std::nullopt : std::optional(queue.capacity),
+        queue.depth, queue.sent, queue.received, queue.closed, usage(queue.held),
+        usage(queue.device_held)));
+  }
+  nb::list scopes;
+  for (const ScopeStats& scope : stats.scopes) {
+    scopes.append(types.attr("ScopeStats")(decode_name(scope.name), scope.tickets,
+                                           usage(scope.held), usage(scope.device_held)));
+  }
+  nb::list topics;
+  for (const TopicStats& topic : stats.topics) {
+    nb::list subscribers;
+    for (const SubscriberStats& subscriber : topic.subscribers) {
+      subscribers.append(types.attr("SubscriberStats")(subscriber.pid, subscriber.unread));
+    }
+    topics.append(types.attr("TopicStats")(
+        decode_name(topic.name), name_policy(topic.policy), topic.capacity, topic.depth, topic.sent,
+        topic.closed, usage(topic.held), usage(topic.device_held), subscribers));
+  }
+  nb::list catalog;
+  for (const EntryStats& entry : stats.catalog) {
+    catalog.append(types.attr("EntryStats")(decode_name(entry.name), entry.version,
+                                            usage(entry.held), usage(entry.device_held)));
+  }
+  return types.attr("Stats")(
+      decode_name(stats.name), stats.backing == Backing::shm ? "shm" : "memfd", stats.capacity,
+      stats.committed_bytes, stats.registry_bytes, usage(stats.held), usage(stats.limbo),
+      usage(stats.device_held), usage(stats.device_limbo), usage(stats.device_mapped), members,
+      queues, scopes, topics, catalog);
+}
+
+}  // namespace
+
+std::string name_of(nb::handle name) {
+  PyObject* encoded = nullptr;
+  if (PyUnicode_FSConverter(name.ptr(), &encoded) == 0) throw nb::python_error();
+  const auto bytes = nb::steal<nb::bytes>(encoded);
+  return {bytes.c_str(), bytes.size()};
+}
+
+std::size_t to_count(nb::handle number, const char* what) {
+  const Py_ssize_t value = PyNumber_AsSsize_t(number.ptr(), nullptr);
+  if (value == -1 && PyErr_Occurred() != nullptr) throw nb::python_error();
+  if (value < 0)
+    throw InvalidArgument(std::string(what) + " is " + std::to_string(value) +
+                          ", but cannot be negative");
+  return value;
+}
+
+void bind_domain(nb::module_& module) {
+  static constinit Import reduce_scope("tensorlease._serialization.pickling", "reduce_scope");
+  nb::class_<PyScope>(module, "Scope", nb::is_final())
+      .def_prop_ro("name", [](const PyScope& self) { return decode_name(self.scope.name()); })
+      .def_prop_ro("domain", [](const PyScope& self) { return self.domain; })
+      .def("__reduce__", [](nb::handle self) { return reduce_scope(self); });
+
+  using Self = const Domain&;
+  static constinit Import reduce("tensorlease._serialization.pickling", "reduce_domain");
+  nb::class_<Domain>(module, "Domain", nb::is_final())
+      .def("__init__", open_domain, "name"_a = nb::none(), nb::kw_only(), "backing"_a = nb::none(),
+           "capacity"_a = nb::none(), "timeout"_a.none() = default_seconds)
+      .def_static(
+          "join",
+          [](nb::handle name, std::optional<double> timeout) {
+            return without_gil([address = name_of(name), patience = to_timeout(timeout)] {
+              return Domain::join(address, patience);
+            });
+          },
+          "name"_a, "timeout"_a.none() = default_seconds)
+      .def_prop_ro("name", [](Self self) { return decode_name(self.name()); })
+      .def("empty", empty, "shape"_a, "dtype"_a, nb::kw_only(), "device"_a = nb::none())
+      .def("zeros", create<&Domain::zeros>, "shape"_a, "dtype"_a)
+      .def("copy", copy, "array"_a, nb::kw_only(), "device"_a = nb::none())
+      .def("share", share, "array"_a)
+      .def("collect", collect, "timeout"_a = 1.)
+      .def("queue", open_queue, "name"_a, nb::kw_only(), "capacity"_a = nb::none(),
+           "senders"_a = nb::none(), "temporary"_a = nb::none())
+      .def("find_queue", find_queue, "name"_a)
+      .def(
+          "remove_queue",
+          [](Self self, nb::handle name) { return by_name(self, &Domain::remove_queue, name); },
+          "name"_a)
+      .def("topic", open_topic, "name"_a, nb::kw_only(), "policy"_a = nb::none(),
+           "capacity"_a = nb::none(), "senders"_a = nb::none(), "temporary"_a = nb::none())
+      .def("find_topic", find_topic, "name"_a)
+      .def(
+          "remove_topic",
+          [](Self self, nb::handle name) { return by_name(self, &Domain::remove_topic, name); },
+          "name"_a)
+      .def("catalog",
+           [](Self self) {
+             return PyCatalog{self, self.catalog()};
+           })
+      .def(
+          "scope",
+          [](Self self, nb::handle name) {
+            return PyScope{self, by_name(self, &Domain::scope, name)};
+          },
+          "name"_a)
+      .def("_ticket", make_ticket, "array"_a, "scope"_a.none())
+      .def("trim", [](Self self) { return without_gil([&] { return self.trim(); }); })
+      .def("check_no_leaks", check_no_leaks, "timeout"_a = 1.)
+      .def("stats", [](Self self) { return convert(self.stats()); })
+      .def(
+          "__eq__", [](Self self, Self other) { return self == other; }, nb::is_operator())
+      .def("__hash__", [](Self self) { return std::hash<std::string>{}(self.name()) >> 1; })
+      .def("__repr__",
+           [](Self self) {
+             return nb::str("tensorlease.Domain({!r})").format(decode_name(self.name()));
+           })
+      .def("__reduce__", [](nb::handle self) { return reduce(self); })
+      .def("_is_default",
+           [](Self self) { return chosen_default != nullptr && *chosen_default == self; })
+      .def("_may_have_queue", detail::may_have_queue, "name"_a)
+      .def("_adopt_as_default", adopt_default)
+      .def("_copy_bytes", copy_bytes, "address"_a, "size"_a);
+
+  module.def("redeem", redeem_ticket, "ticket"_a, "timeout"_a.none() = default_seconds);
+  module.def("_default_domain", default_domain);
+}
+
+}  // namespace tensorlease::python

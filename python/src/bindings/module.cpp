@@ -1,0 +1,58 @@
+// SPDX-License-Identifier: Apache-2.0
+#include "bindings/bindings.hpp"
+
+namespace tensorlease::python {
+
+namespace {
+
+template <typename Kind>
+bool raise_if(const Error* error, const char* name) {
+  if (dynamic_cast<const Kind*>(error) == nullptr) return false;
+  const nb::object type = nb::module_::import_("tensorlease._errors").attr(name);
+  const nb::object raised = type(decode_name(error->what()));
+  if constexpr (std::is_same_v<Kind, TimeoutError>) raised.attr("_is_from_member") = true;
+  PyErr_SetObject(type.ptr(), raised.ptr());
+  return true;
+}
+
+void translate(const std::exception_ptr& thrown, void* /*payload*/) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const Error& error) {
+    static_cast<void>(raise_if<InvalidArgument>(&error, "InvalidArgumentError") ||
+                      raise_if<OutOfMemory>(&error, "OutOfMemoryError") ||
+                      raise_if<LimitError>(&error, "LimitError") ||
+                      raise_if<TimeoutError>(&error, "DeadlineError") ||
+                      raise_if<ClosedError>(&error, "ClosedError") ||
+                      raise_if<TicketError>(&error, "TicketError") ||
+                      raise_if<DomainError>(&error, "DomainError") ||
+                      raise_if<NotExportable>(&error, "NotExportableError") ||
+                      raise_if<ProducerGone>(&error, "ProducerGoneError") ||
+                      raise_if<DeviceError>(&error, "DeviceError") ||
+                      raise_if<LeakError>(&error, "LeakError") || raise_if<Error>(&error, "Error"));
+  }
+}
+
+}  // namespace
+
+}  // namespace tensorlease::python
+
+// NOLINTNEXTLINE(readability-identifier-naming,performance-unnecessary-value-param)
+NB_MODULE(_native, module) {
+  namespace python = tensorlease::python;
+  // Objects that are still alive at exit are normal here: nothing depends on a destructor.
+  nanobind::set_leak_warnings(false);
+  nanobind::register_exception_translator(python::translate);
+  module.attr("__version__") = TENSORLEASE_VERSION;
+  python::bind_tensor(module);
+  python::bind_streams(module);
+  python::bind_queue(module);
+  python::bind_topic(module);
+  python::bind_catalog(module);
+  python::bind_domain(module);
+  python::bind_raw(module);
+  for (const char* name :
+       {"Catalog", "Domain", "Queue", "Scope", "Subscription", "Tensor", "Topic"}) {
+    module.attr(name).attr("__module__") = "tensorlease";
+  }
+}

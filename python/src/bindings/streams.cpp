@@ -1,0 +1,82 @@
+// SPDX-License-Identifier: Apache-2.0
+#include "bindings/streams.hpp"
+
+#include <array>
+
+#include "bindings/bindings.hpp"
+
+namespace tensorlease::python {
+
+namespace {
+
+[[noreturn]] void raise(Import& type) {
+  PyErr_SetNone(type.get().ptr());
+  throw nb::python_error();
+}
+
+// `_call[function, argument, ...]`, which is `function(argument, ...)`.
+struct CallBySubscript {};
+
+PyObject* call_by_subscript(PyObject* /*self*/, PyObject* call) noexcept {
+  if (!PyTuple_Check(call)) return PyObject_CallNoArgs(call);
+  const Py_ssize_t size = PyTuple_GET_SIZE(call);
+  if (size == 0) return PyErr_Format(PyExc_TypeError, "there is no function to call");
+  PyObject** items = PySequence_Fast_ITEMS(call);
+  return PyObject_Vectorcall(items[0], items + 1, size - 1, nullptr);
+}
+
+}  // namespace
+
+void raise_full() {
+  static constinit Import full("queue", "Full");
+  raise(full);
+}
+
+void raise_empty() {
+  static constinit Import empty("queue", "Empty");
+  raise(empty);
+}
+
+bool is_timeout() {
+  static constinit Import deadline_error("tensorlease._errors", "DeadlineError");
+  try {
+    throw;
+  } catch (const nb::python_error& error) {
+    return error.matches(deadline_error.get()) && error.value().attr("_is_from_member").is(Py_True);
+  } catch (const std::exception& error) {
+    return dynamic_cast<const TimeoutError*>(&error) != nullptr;
+  }
+}
+
+bool is_interruption() {
+  static constinit Import is_from_handler("tensorlease._signals", "is_from_handler");
+  static constinit Import send_again_at_exit("tensorlease._signals", "send_again_at_exit");
+  const auto raised_by_handler = [] {
+    try {
+      throw;
+    } catch (const nb::python_error& error) {
+      return is_from_handler(error.value()).is(Py_True);
+    } catch (const std::exception&) {
+      return false;
+    }
+  };
+  try {
+    if (!is_timeout() && !raised_by_handler()) return false;
+    send_again_at_exit();
+  } catch (const nb::python_error&) {
+    // Another handler has raised. Its exception is dropped for the first, and the message is kept.
+  }
+  return true;
+}
+
+void bind_streams(nb::module_& module) {
+  static const std::array<PyType_Slot, 2> slots{{
+      {Py_mp_subscript, reinterpret_cast<void*>(call_by_subscript)},
+      {0, nullptr},
+  }};
+  const nb::class_<CallBySubscript> type(module, "_CallBySubscript", nb::type_slots(slots.data()));
+  module.attr("_call") = CallBySubscript();
+  module.def("_send_again", [] { may_wait(detail::Redelivery::send_again); });
+}
+
+}  // namespace tensorlease::python

@@ -1,0 +1,196 @@
+// SPDX-License-Identifier: Apache-2.0
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <array>
+#include <atomic>
+
+#include "arrays/dlpack_abi.hpp"
+#include "bindings/bindings.hpp"
+#include "bindings/gil.hpp"
+#include "codec/pickled.hpp"
+
+namespace tensorlease::python {
+
+namespace {
+
+using namespace nb::literals;
+using IntPair = std::pair<int, int>;
+
+nb::tuple to_tuple(Dims values) {
+  nb::list list;
+  for (const std::int64_t value : values) list.append(value);
+  return nb::tuple(list);
+}
+
+IntPair dlpack_device(const PyTensor& self) {
+  if (!self.tensor().storage().on_device()) return {detail::dl_cpu, 0};
+  return {detail::dl_cuda, cuda::device_of(self.tensor())};
+}
+
+std::string name_device(const PyTensor& self) {
+  const auto [kind, number] = dlpack_device(self);
+  return kind == detail::dl_cpu ? "cpu" : "cuda:" + std::to_string(number);
+}
+
+// None and 1 are the default stream. So is -1, with which a consumer asks for no ordering.
+cuda::Stream parse_stream(const Tensor& tensor, std::optional<std::intptr_t> stream) {
+  if (!stream || *stream == -1) return nullptr;
+  if (!tensor.storage().on_device()) throw nb::buffer_error("a host tensor takes no stream");
+  if (*stream <= 0) throw nb::buffer_error("a DLPack stream is -1, 1, 2 or a stream's handle");
+  return *stream == 1 ? nullptr : reinterpret_cast<cuda::Stream>(*stream);
+}
+
+nb::object export_dlpack(const PyTensor& self, std::optional<std::intptr_t> stream_number,
+                         std::optional<IntPair> max_version, std::optional<IntPair> device,
+                         std::optional<bool> copy) {
+  Tensor tensor = self.tensor();
+  const cuda::Stream stream = parse_stream(tensor, stream_number);
+  if (device && *device != dlpack_device(self)) {
+    throw nb::buffer_error("the tensor cannot be exported to another device");
+  }
+  const bool copied = copy.value_or(false);
+  const bool read_only = self.read_only && !copied;
+  if (copied) {
+    const Domain domain = Domain::of(tensor.storage());
+    const WithoutGil unlocked(takes_long(tensor.nbytes()));
+    tensor = tensor.storage().on_device()
+                 ? cuda::copy(domain, tensor, cuda::device_of(tensor), stream)
+                 : domain.copy(tensor);
+  }
+  if (max_version && max_version->first >= 1) {
+    return make_capsule(
+        std::move(tensor),
+        (read_only ? dl::Versioned::read_only : 0) | (copied ? dl::Versioned::is_copied : 0),
+        stream);
+  }
+  if (read_only) throw nb::buffer_error("DLPack before 1.0 cannot mark a tensor read-only");
+  return make_capsule(std::move(tensor), std::nullopt, stream);
+}
+
+std::string describe(const PyTensor& self) {
+  return std::string("tensorlease.Tensor(shape=") +
+         nb::repr(to_tuple(self.tensor().shape())).c_str() + ", dtype='" +
+         to_string(self.tensor().dtype()) +
+         (self.tensor().storage().on_device() ? "', on a GPU)" : "')");
+}
+
+bool wait(const PyTensor& self, std::optional<double> timeout) {
+  const Timeout patience = to_timeout(timeout);
+  return !self.tensor().storage().on_device() ||
+         may_wait([&] { return cuda::wait(self.tensor(), patience); });
+}
+
+// The bytes from `address`, if they are all in one shared storage.
+nb::object find_bytes(std::uintptr_t address, std::size_t size) {
+  const auto* start = reinterpret_cast<const std::byte*>(address);
+  const Storage storage = detail::LentTensor::find(start);
+  if (!storage) return nb::none();
+  const auto offset = static_cast<std::size_t>(start - storage.data());
+  if (size > storage.size() - offset) return nb::none();
+  return make_array({storage, uint8, {static_cast<std::int64_t>(size)}, {}, offset},
+                    Library::tensorlease);
+}
+
+Tensor lent_view(nb::handle array, const Elements& elements) {
+  Tensor tensor = elements.view().find_lent();
+  if (!tensor) {
+    throw InvalidArgument("this " + kind_of(array) +
+                          " is not in shared memory; Domain.copy makes one that is");
+  }
+  return tensor;
+}
+
+}  // namespace
+
+DimList parse_shape(nb::handle shape) {
+  const auto to_size = [](nb::handle size) -> std::int64_t {
+    const Py_ssize_t value = PyNumber_AsSsize_t(size.ptr(), PyExc_ValueError);
+    if (value == -1 && PyErr_Occurred() != nullptr) throw nb::python_error();
+    return value;
+  };
+  if (PySequence_Check(shape.ptr()) == 0) return {to_size(shape)};
+  DimList sizes;
+  for (const nb::handle size : shape) {
+    // A sequence may have no end.
+    if (sizes.size() > 16 * Tensor::max_ndim) {
+      throw InvalidArgument("the shape has over " + std::to_string(sizes.size() - 1) +
+                            " dimensions, but the limit is " + std::to_string(Tensor::max_ndim));
+    }
+    sizes.push_back(to_size(size));
+  }
+  return sizes;
+}
+
+Tensor shared_view(nb::handle array) {
+  if (nb::isinstance<PyTensor>(array)) return own_tensor(array).tensor();
+  return lent_view(array, foreign_elements(array).first);
+}
+
+void bind_tensor(nb::module_& module) {
+  static const std::array<PyType_Slot, 3> slots{{
+      {Py_bf_getbuffer, reinterpret_cast<void*>(get_buffer)},
+      {Py_bf_releasebuffer, reinterpret_cast<void*>(release_buffer)},
+      {0, nullptr},
+  }};
+  using Self = const PyTensor&;
+  nb::class_<PyTensor>(module, "Tensor", nb::type_slots(slots.data()), nb::is_final())
+      .def_prop_ro("shape", [](Self self) { return to_tuple(self.tensor().shape()); })
+      .def_prop_ro("strides", [](Self self) { return to_tuple(self.tensor().strides()); })
+      .def_prop_ro("dtype", [](Self self) { return to_string(self.tensor().dtype()); })
+      .def_prop_ro("nbytes", [](Self self) { return self.tensor().nbytes(); })
+      .def_prop_ro("domain", [](Self self) { return Domain::of(self.tensor().storage()); })
+      .def_ro("read_only", &PyTensor::read_only)
+      .def("data_ptr",
+           [](Self self) { return reinterpret_cast<std::uintptr_t>(self.tensor().data()); })
+      .def("torch", [](Self self) { return make_array(self.tensor(), Library::torch); })
+      .def("numpy",
+           [](Self self) { return make_array(self.tensor(), Library::numpy, self.read_only); })
+      .def("__dlpack__", export_dlpack, nb::kw_only(), "stream"_a = nb::none(),
+           "max_version"_a = nb::none(), "dl_device"_a = nb::none(), "copy"_a = nb::none())
+      .def("__dlpack_device__", dlpack_device)
+      .def_prop_ro("device", name_device)
+      .def("wait", wait, "timeout"_a = nb::none())
+      .def("__repr__", describe)
+      .def(
+          "_fetch_add",
+          [](Self self, std::int64_t index, std::int64_t amount) {
+            return std::atomic_ref(*self.tensor().select(0, index).data<std::int64_t>())
+                .fetch_add(amount);
+          },
+          "index"_a, "amount"_a);
+
+  module.def(
+      "from_dlpack",
+      [](nb::handle array) {
+        if (nb::isinstance<PyTensor>(array)) {
+          own_tensor(array);
+          return nb::borrow(array);
+        }
+        const auto [elements, owner] = foreign_elements(array);
+        return make_array(lent_view(array, elements), Library::tensorlease, elements.read_only);
+      },
+      "array"_a);
+  module.def(
+      "_pin",
+      [](nb::handle array, const std::vector<int>& devices) {
+        return make_pinned_capsule(shared_view(array), devices);
+      },
+      "array"_a, "devices"_a);
+  module.def("_find_bytes", find_bytes, "address"_a, "size"_a);
+  module.def(
+      "_is_lent",
+      [](std::uintptr_t address) {
+        return static_cast<bool>(detail::LentTensor::find(reinterpret_cast<const void*>(address)));
+      },
+      "address"_a);
+  module.def(
+      "_read_only",
+      [](Self tensor) { return make_array(tensor.tensor(), Library::tensorlease, true); },
+      "tensor"_a);
+  bind_pickling(module);
+}
+
+}  // namespace tensorlease::python

@@ -1,0 +1,105 @@
+// SPDX-License-Identifier: Apache-2.0
+#include "codec/manifest.hpp"
+
+#include "arrays/ndarrays.hpp"
+
+namespace tensorlease::python::manifest {
+
+namespace {
+
+const Tensor& read_tensor(const Message& message, Reader& in) {
+  return message.begin()[static_cast<std::ptrdiff_t>(in.get_index(message.size()))].tensor;
+}
+
+Tensor read_view(const Tensor& row, DType dtype, Reader& in) {
+  const std::size_t offset = in.get_index(row.nbytes() + 1);
+  DimList shape;
+  DimList strides;
+  for (std::size_t left = in.get_index(Tensor::max_ndim + 1); left > 0; --left) {
+    shape.push_back(in.get_signed());
+    strides.push_back(in.get_signed());
+  }
+  return {row.storage(), dtype, dims(shape), dims(strides), row.byte_offset() + offset};
+}
+
+// Makes numpy arrays. Neighbours on one storage share a base, which is larger than a small array.
+class NdarrayReader {
+ public:
+  nb::object read(const Message& message, Reader& in, std::uint8_t flags, bool read_only) {
+    const bool is_within = (flags & is_within_tensor) != 0;
+    const Tensor& tensor = is_within ? read_byte_row(message, in) : read_tensor(message, in);
+    const auto type_number = in.get<std::uint8_t>();
+    const std::optional<DType> dtype = dtype_of_type_number(type_number);
+    if (!dtype || tensor.storage().on_device() || (!is_within && *dtype != tensor.dtype())) {
+      in.fail();
+    }
+    const nb::handle base = base_for(tensor.storage(), read_only);
+    if (!is_within) return make_ndarray(tensor, type_number, base, read_only);
+    return make_ndarray(read_view(tensor, *dtype, in), type_number, base, read_only);
+  }
+
+ private:
+  nb::handle base_for(const Storage& storage, bool read_only) {
+    if (base_.is_valid()) {
+      const PyTensor& last = own_tensor(base_);
+      if (last.tensor().storage() == storage && last.read_only == read_only) return base_;
+    }
+    const auto size = static_cast<std::int64_t>(storage.size());
+    base_ = make_array({storage, uint8, {size}}, Library::tensorlease, read_only);
+    return base_;
+  }
+
+  nb::object base_;
+};
+
+nb::object read_on_torch_storage(const Tensor& tensor, Reader& in) {
+  static constinit Import rebuild("tensorlease._torch.tensors", "rebuild_shared_tensor");
+  if (tensor.storage().on_device()) in.fail();
+  const std::size_t offset = in.get_index(tensor.byte_offset() + 1);
+  const std::size_t size = in.get_index(tensor.storage().size() - offset + 1);
+  // The view must lie within that storage, on an element of its own type.
+  const std::int64_t bits = tensor.dtype().element_bits();
+  std::int64_t last = 0;
+  for (std::size_t dim = 0; dim < tensor.ndim() && tensor.numel() != 0; ++dim) {
+    last += (tensor.shape()[dim] - 1) * tensor.strides()[dim];
+  }
+  const auto first_bit = static_cast<std::int64_t>(tensor.byte_offset() - offset) * 8;
+  if (first_bit % bits != 0 || std::cmp_greater(first_bit + (last + 1) * bits, size * 8)) in.fail();
+  return rebuild(make_array(tensor, Library::torch),
+                 reinterpret_cast<std::uintptr_t>(tensor.storage().data() + offset), size);
+}
+
+}  // namespace
+
+const Tensor& read_byte_row(const Message& message, Reader& in) {
+  const Tensor& row = read_tensor(message, in);
+  if (row.dtype() != uint8 || row.ndim() != 1 || !row.is_contiguous() ||
+      row.storage().on_device()) {
+    in.fail();
+  }
+  return row;
+}
+
+std::vector<nb::object> read_arrays(const Message& message, Reader& in, Access access) {
+  std::vector<nb::object> arrays;
+  arrays.reserve(message.size());
+  NdarrayReader ndarrays;
+  while (!in.rest.empty()) {
+    const auto flags = in.get<std::uint8_t>();
+    const auto library = static_cast<Library>(flags & library_mask);
+    const bool read_only = access == Access::read_only || (flags & is_read_only) != 0;
+    const int place = flags & ~(library_mask | is_read_only);
+    if (library == Library::numpy && (place == 0 || place == is_within_tensor)) {
+      arrays.push_back(ndarrays.read(message, in, flags, read_only));
+    } else if (library == Library::torch && place == has_torch_storage) {
+      arrays.push_back(read_on_torch_storage(read_tensor(message, in), in));
+    } else if (library < Library::numpy && place == 0) {
+      arrays.push_back(make_array(read_tensor(message, in), library, read_only));
+    } else {
+      in.fail();
+    }
+  }
+  return arrays;
+}
+
+}  // namespace tensorlease::python::manifest

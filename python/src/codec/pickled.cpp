@@ -1,0 +1,132 @@
+// SPDX-License-Identifier: Apache-2.0
+#include "codec/pickled.hpp"
+
+#include <algorithm>
+#include <memory>
+
+namespace tensorlease::python {
+
+namespace {
+
+enum class Part : std::uint8_t {
+  in_body,
+  in_tensor,
+  note,  // for a relay, which reads the payload only; no part of the pickle
+};
+
+// What a pickler writes to, and asks about each object that is not of a built-in type. A traceback
+// can keep it for longer than its message is being encoded, and it then refuses every call.
+class PickleSink {
+ public:
+  struct Target {
+    Cargo& cargo;
+    Writer& out;
+    nb::object fetch_array = {};
+    nb::tuple special_types = {};
+    nb::object reduce_special = {};
+  };
+
+  // Python code runs within a call, so another thread could otherwise outlast the target.
+  [[nodiscard]] Target& target() const {
+    if (target_ == nullptr || thread_ != PyThread_get_thread_ident()) {
+      throw nb::value_error("this thread is not encoding that message");
+    }
+    return *target_;
+  }
+  void attach(Target* target) noexcept { target_ = target; }
+
+  void configure(nb::object fetch_array, nb::tuple special_types, nb::object reduce_special) const {
+    Target& to = target();
+    to.fetch_array = std::move(fetch_array);
+    to.special_types = std::move(special_types);
+    to.reduce_special = std::move(reduce_special);
+  }
+
+  void write(nb::handle data) const {
+    Target& to = target();
+    Py_buffer view;
+    if (PyObject_GetBuffer(data.ptr(), &view, PyBUF_ANY_CONTIGUOUS) != 0) throw nb::python_error();
+    const std::unique_ptr<Py_buffer, void (*)(Py_buffer*)> release(&view, PyBuffer_Release);
+    const std::string_view bytes(static_cast<const char*>(view.buf), view.len);
+    if (bytes.size() < Cargo::long_bytes) {
+      to.out.put(Part::in_body);
+      to.out.put_text(bytes);
+    } else {
+      const std::uint32_t index = to.cargo.add_bytes(bytes);
+      to.out.put(Part::in_tensor);
+      to.out.put_size(index);
+    }
+  }
+
+  // The pickler's `reducer_override`. For most objects it runs no Python code.
+  [[nodiscard]] nb::object reduce(nb::handle object) const {
+    Target& to = target();
+    if (const std::optional<Cargo::Added> added = to.cargo.add(object)) {
+      const nb::object arguments =
+          added->is_bytes ? nb::make_tuple(added->index, nb::object(object.attr("dtype")))
+                          : nb::make_tuple(added->index);
+      return nb::make_tuple(to.fetch_array, arguments);
+    }
+    for (const nb::handle type : to.special_types) {
+      if (PyType_Check(type.ptr()) != 0 &&
+          PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(type.ptr())) != 0) {
+        return to.reduce_special(object);
+      }
+    }
+    return nb::not_implemented();
+  }
+
+ private:
+  Target* target_ = nullptr;
+  unsigned long thread_ = PyThread_get_thread_ident();
+};
+
+}  // namespace
+
+nb::object write_pickle(nb::handle object, Cargo& cargo, nb::handle channel_name, Writer& out) {
+  static constinit Import dump("tensorlease._serialization.pickling", "dump");
+  PickleSink::Target target{cargo, out};
+  const nb::object sink = nb::cast(PickleSink());
+  const auto detach = [](PickleSink* attached) { attached->attach(nullptr); };
+  const std::unique_ptr<PickleSink, decltype(detach)> attached(nb::inst_ptr<PickleSink>(sink));
+  attached->attach(&target);
+  nb::object sending =
+      dump(object, sink, cargo.domain(), cargo.sharing() == Sharing::in_place, channel_name);
+  if (const nb::bytes note(sending.attr("note")); note.size() != 0) {
+    out.put(Part::note);
+    out.put_text({note.c_str(), note.size()});
+  }
+  return sending;
+}
+
+nb::object read_pickle(std::string_view body, const Message& message,
+                       std::span<const nb::object> arrays) {
+  nb::list parts;
+  for (Reader in{body}; !in.rest.empty();) {
+    const auto part = in.get<Part>();
+    if (part == Part::in_body) {
+      parts.append(make_bytes(in.get_text()));
+    } else if (part == Part::in_tensor) {
+      parts.append(make_array(manifest::read_byte_row(message, in), Library::tensorlease, true));
+    } else if (part == Part::note) {
+      in.get_text();
+    } else {
+      in.fail();
+    }
+  }
+  nb::list array_list;
+  for (const nb::object& array : arrays) array_list.append(array);
+  static constinit Import load("tensorlease._serialization.pickling", "load");
+  const bool is_short = parts.size() == 1 && nb::isinstance<nb::bytes>(parts[0]);
+  return load(is_short ? nb::object(parts[0]) : nb::object(parts), array_list);
+}
+
+void bind_pickling(nb::module_& module) {
+  nb::class_<PickleSink>(module, "_PickleSink", nb::is_final())
+      .def("configure", &PickleSink::configure)
+      .def("write", &PickleSink::write)
+      .def("reduce", &PickleSink::reduce);
+  module.def("_ndarray_from_bytes", ndarray_from_bytes);
+}
+
+}  // namespace tensorlease::python

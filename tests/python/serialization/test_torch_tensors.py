@@ -1,0 +1,215 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Every kind of torch tensor, on every route."""
+
+import pickle
+import warnings
+
+import pytest
+import torch
+from support import PATIENCE, run, through
+
+import tensorlease.multiprocessing as mp
+from tensorlease._torch import tensors as _torch_sharing
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:.*(beta state|prototype stage|experimental|deprecated|implicitly disabled)"
+)
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+class Weight(torch.nn.Parameter):
+    pass
+
+
+@pytest.fixture(params=["native", "queue", "pipe"])
+def send(request):
+    """Sends an object, has another process send it back, and returns it."""
+    if request.param == "pipe":
+        here, there = mp.Pipe()
+        put, get = here.send, lambda: here.poll(PATIENCE) and here.recv()
+        echo = lambda: there.send(there.recv())  # noqa: E731
+    else:
+        queue = mp.Queue() if request.param == "queue" else request.getfixturevalue("queue")
+        put, get = queue.put, lambda: queue.get(timeout=PATIENCE)
+        echo = lambda: queue.put(get())  # noqa: E731
+
+    def send(obj):
+        put(obj)
+        run(echo)
+        return get()
+
+    return send
+
+
+def test_shapes_and_dtypes(send):
+    base = torch.arange(120.0).reshape(2, 3, 4, 5)
+    channels_last = base.contiguous(memory_format=torch.channels_last)
+    sent = [base[0, 0].t(), base[1, 1, 1].expand(3, 5), channels_last, base[1, 2, 3, 4]]
+    sent += [torch.empty(0, 4), base[:, :0], torch._efficientzerotensor(3)]
+    for got, tensor in zip(send(sent), sent, strict=True):
+        assert torch.equal(got, tensor)
+
+    names = "bfloat16 float16 bool complex32 complex128 uint16 uint64 float8_e5m2 float8_e4m3fn"
+    names += " float8_e8m0fnu float4_e2m1fn_x2 bits8 bits16 uint4"
+    raw = (torch.arange(32) % 2).to(torch.uint8)
+    sent = [
+        raw.clone().view(getattr(torch, name)) for name in names.split() if hasattr(torch, name)
+    ]
+    for got, tensor in zip(send(sent), sent, strict=True):
+        assert got.dtype == tensor.dtype and torch.equal(got.view(torch.uint8), raw)
+
+
+def test_conjugate_and_negated_views_keep_their_sign(send):
+    z = torch.tensor([1 + 2j])
+    conjugate, imaginary = send([z.conj(), z.conj().imag])
+    assert (conjugate.item(), imaginary.item()) == (1 - 2j, -2)
+    leaf = send(z.conj().requires_grad_())
+    assert leaf.item() == 1 - 2j and leaf.requires_grad and leaf.is_leaf
+
+
+def test_quantized(send):
+    values = torch.rand(2, 3)
+    scales, zero_points = torch.tensor([0.1, 0.02]), torch.tensor([0, 3])
+    sent = [
+        torch.quantize_per_tensor(values, 0.1, 3, torch.qint8),
+        torch.quantize_per_channel(values, scales, zero_points, 0, torch.quint8),
+    ]
+    for got, tensor in zip(send(sent), sent, strict=True):
+        assert got.qscheme() == tensor.qscheme()
+        assert torch.equal(got.dequantize(), tensor.dequantize())
+
+
+def test_sparse(send):
+    dense = torch.eye(4)
+    repeated = torch.sparse_coo_tensor([[0, 0]], [1.0, 2.0], (3,))
+    sent = [dense.to_sparse(), repeated, dense.to_sparse_csr(), dense.to_sparse_csc()]
+    sent += [dense.to_sparse_bsr((2, 2)), dense.to_sparse_bsc((2, 2))]
+    sent += [dense.to_sparse().requires_grad_(), dense.to_sparse_csr().requires_grad_()]
+    received = send(sent)
+    for got, tensor in zip(received, sent, strict=True):
+        assert (got.layout, got.requires_grad) == (tensor.layout, tensor.requires_grad)
+        assert got.is_leaf and torch.equal(got.to_dense(), tensor.to_dense())
+    assert received[0].is_coalesced() and not received[1].is_coalesced()
+
+
+@pytest.mark.parametrize("layout", [torch.strided, torch.jagged])
+def test_nested(send, layout):
+    parts = [torch.rand(2, 3), torch.rand(4, 3)]
+    got = send(torch.nested.nested_tensor(parts, layout=layout))
+    assert got.is_nested and got.layout == layout
+    assert all(map(torch.equal, got.unbind(), parts))
+
+
+def test_meta_and_inference(send):
+    with torch.inference_mode():
+        inferred = torch.ones(2)
+    meta, got = send([torch.empty(4, 6, device="meta")[1:].t(), inferred])
+    assert meta.is_meta and (meta.shape, meta.stride(), meta.storage_offset()) == (
+        (6, 3),
+        (1, 6),
+        6,
+    )
+    assert not got.is_inference() and got.tolist() == [1, 1]
+
+
+def test_leaves_and_parameters(send):
+    leaf = torch.ones(2, requires_grad=True)
+    leaf.sum().backward()
+    counter = torch.nn.Parameter(torch.tensor([3]), requires_grad=False)
+    got_leaf, parameter, got_counter = send([leaf, torch.nn.Parameter(torch.ones(2)), counter])
+    assert got_leaf.requires_grad and got_leaf.is_leaf and got_leaf.grad is None
+    assert type(parameter) is type(got_counter) is torch.nn.Parameter
+    assert parameter.requires_grad and not got_counter.requires_grad and got_counter.item() == 3
+
+
+def test_subclasses_keep_their_type_and_attributes(send):
+    tagged, weight = torch.ones(2).as_subclass(Tagged), Weight(torch.ones(2))
+    tagged.tag, tagged.itself, weight.tag = "a", tagged, "b"
+    got_tagged, got_weight = send([tagged, weight])
+    del tagged.itself
+    assert (type(got_tagged), got_tagged.tag, got_tagged.tolist()) == (Tagged, "a", [1, 1])
+    assert got_tagged.itself is got_tagged and got_tagged.is_shared()
+    assert (type(got_weight), got_weight.tag, got_weight.requires_grad) == (Weight, "b", True)
+
+
+def test_a_model_trains_after_crossing(send):
+    model = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.BatchNorm1d(3))
+    got, batch = send(model), torch.rand(4, 3)
+    assert torch.equal(got(batch), model(batch))
+    got(batch).sum().backward()
+    torch.optim.SGD(got.parameters(), lr=0.1).step()
+
+
+def test_bare_storages(send):
+    storage = torch.arange(4, dtype=torch.uint8).untyped_storage()
+    got, empty = send([storage, torch.UntypedStorage()])
+    assert got.tolist() == [0, 1, 2, 3] and got.is_shared() and empty.nbytes() == 0
+    with pytest.raises(RuntimeError, match="meta storage"):
+        send(torch.UntypedStorage(3, device="meta"))
+
+
+def test_what_cannot_cross_is_refused_at_the_call(send):
+    with pytest.raises(RuntimeError, match="non-leaf"):
+        send([torch.ones(2), torch.ones(2, requires_grad=True) * 2])
+    with pytest.raises((pickle.PicklingError, AttributeError), match="lambda"):
+        send([torch.ones(2), lambda: None])
+    if torch.backends.mkldnn.is_available():
+        with pytest.raises(RuntimeError, match="mkldnn"):
+            send(torch.ones(2).to_mkldnn())
+    assert send("next") == "next"
+
+
+def test_hooks_are_dropped_with_a_warning(queue):
+    leaf = torch.ones(2, requires_grad=True)
+    leaf.register_hook(print)
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        assert not through(queue, leaf)._backward_hooks
+    assert "hook" in str(seen[0].message)
+
+
+@pytest.mark.parametrize("resize", ["resize_", "resize_as_"])
+def test_a_refused_resize_leaves_the_tensor_as_it_was(send, resize):
+    tensor = send(torch.ones(4))
+    with pytest.raises(RuntimeError, match="not resizable"):
+        getattr(tensor, resize)(100_000 if resize == "resize_" else torch.empty(100_000))
+    assert tensor.tolist() == [1] * 4
+    assert tensor.resize_(2, 1).tolist() == [[1], [1]]
+    assert torch.ones(2).resize_(50).shape == (50,)
+
+
+class TestWithoutSwappingStorages:
+    """Torch 2.10 cannot move a storage that has several views."""
+
+    @pytest.fixture(autouse=True)
+    def old_torch(self, monkeypatch):
+        monkeypatch.setattr(_torch_sharing, "can_swap", False)
+        monkeypatch.setattr(torch.UntypedStorage, "_swap_data_ptr_", None, raising=False)
+        monkeypatch.setattr(torch.Tensor, "share_memory_", torch.Tensor.share_memory_)
+        _torch_sharing.move_into_default_domain()
+
+    @staticmethod
+    def add_one_in_a_child(tensor):
+        queue = mp.Queue()
+        queue.put(tensor)
+        run(lambda: queue.get(timeout=PATIENCE).detach().add_(1))
+
+    @pytest.mark.parametrize("wrap", [lambda x: x, torch.nn.Parameter])
+    def test_a_lone_tensor_moves_to_the_domain(self, wrap):
+        tensor = wrap(torch.zeros(3))
+        self.add_one_in_a_child(tensor)
+        assert tensor.tolist() == [1] * 3 and _torch_sharing._is_ours(tensor.untyped_storage())
+
+    def test_a_tensor_with_views_is_shared_by_torch(self):
+        tensor = torch.zeros(3)
+        view = tensor[1:]
+        self.add_one_in_a_child(view)
+        assert tensor.tolist() == [0, 1, 1] and tensor.is_shared()
+        assert not _torch_sharing._is_ours(tensor.untyped_storage())
+
+    def test_a_model_is_shared(self):
+        model = torch.nn.Linear(2, 2).share_memory()
+        assert _torch_sharing._is_ours(model.weight.untyped_storage())

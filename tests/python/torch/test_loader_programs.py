@@ -1,0 +1,60 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The loader's example and the chart of its benchmark."""
+
+import gzip
+import json
+import random
+import runpy
+import struct
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import loading
+import pytest
+
+pytestmark = loading.more_workers_than_cores
+
+ROOT = Path(__file__).parents[3]
+EXAMPLE, CHART = "examples/train_fashion_mnist.py", "bench/loader/chart.py"
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    def run(program, *arguments):
+        monkeypatch.setattr(sys, "argv", [program, *map(str, arguments)])
+        runpy.run_path(str(ROOT / program), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
+
+
+def test_the_example_has_equal_losses_with_both_loaders(run, tmp_path):
+    rng = random.Random(0)
+    images = struct.pack(">4I", 0x803, 200, 28, 28) + rng.randbytes(200 * 28 * 28)
+    labels = struct.pack(">2I", 0x801, 200) + bytes(rng.choices(range(10), k=200))
+    (tmp_path / "train-images-idx3-ubyte.gz").write_bytes(gzip.compress(images))
+    (tmp_path / "train-labels-idx1-ubyte.gz").write_bytes(gzip.compress(labels))
+    *epochs, verdict = run(EXAMPLE, "--epochs=2", "--data", tmp_path).splitlines()
+    assert [line.split()[0] for line in epochs] == ["torch"] * 2 + ["tensorlease"] * 2
+    assert "equal" in verdict
+
+
+def test_the_example_says_what_data_it_lacks(run, tmp_path):
+    with pytest.raises(SystemExit, match="train-images-idx3"):
+        run(EXAMPLE, "--data", tmp_path)
+
+
+def test_the_charts_bars_are_in_proportion(run, tmp_path):
+    path = tmp_path / "rows.json"
+    others = [{"name": "A<B, file_system", "value": 20}]
+    row = {"suite": "loader", "case": "images", "ours": 400, "peer": 40, "references": others}
+    path.write_text(json.dumps([row, row | {"case": "shared-list"}]))
+    chart = ElementTree.fromstring(run(CHART, path))
+    widths = [float(bar.get("width")) for bar in chart.findall("{*}rect[@class]")]
+    assert [width / widths[0] for width in widths] == [1, 0.1, 0.05]
+    assert {"400 (10.0x)", "A<B"} <= set(chart.itertext())
+
+    path.write_text("[]")
+    with pytest.raises(SystemExit, match="none of the loader suite's rates"):
+        run(CHART, path)
