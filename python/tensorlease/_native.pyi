@@ -286,7 +286,7 @@ class Domain:
 
 @final
 class _CallBySubscript:
-    def __getitem__(self, call: object) -> Any: ...
+    def __getitem__(self, call: object, /) -> Any: ...
 
 _call: _CallBySubscript
 """`_call[function, argument, ...]` calls the function, and no signal handler runs after it."""
@@ -295,19 +295,19 @@ class _Raw:
     """A message that has not been decoded."""
 
     @staticmethod
-    def get(source: Queue | Subscription, timeout: float) -> _Raw | None:
+    def get(source: Queue | Subscription, timeout: float, /) -> _Raw | None:
         """None at the end of the stream. Raises `queue.Empty`."""
     @staticmethod
     def wait(
-        catalog: Catalog, name: str, newer_than: int, timeout: float
+        catalog: Catalog, name: str, newer_than: int, timeout: float, /
     ) -> tuple[int, _Raw] | None:
         """An entry and its version, or None after `timeout`."""
     @staticmethod
-    def assemble(description: bytes, pieces: list[Tensor], domain: Domain) -> _Raw: ...
-    def split(self, domain: Domain) -> tuple[bytes, list[Tensor]]:
+    def assemble(description: bytes, pieces: list[Tensor], domain: Domain, /) -> _Raw: ...
+    def split(self, domain: Domain, /) -> tuple[bytes, list[Tensor]]:
         """A description, with the payload in it, and the rows of bytes that the tensors reach."""
-    def put(self, sink: Queue | Topic, timeout: float) -> None: ...
-    def publish(self, catalog: Catalog, name: str) -> None: ...
+    def put(self, sink: Queue | Topic, timeout: float, /) -> None: ...
+    def publish(self, catalog: Catalog, name: str, /) -> None: ...
 
 def from_dlpack(array: object) -> Tensor:
     """A `Tensor` over an array that is in shared memory. It never copies: others raise."""
