@@ -1,0 +1,66 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Today's package and command accept everything that a pinned release did."""
+
+import ast
+import pickle
+
+import command_surface
+import pytest
+import python_surface
+import signatures
+import stored_pickles
+from releases import COMMAND, RELEASES, pinned_lines
+
+each_release = pytest.mark.parametrize("release", RELEASES)
+
+
+def test_a_release_is_pinned():
+    assert RELEASES
+
+
+@each_release
+def test_python_names_and_signatures_remain(release):
+    problems = list(
+        filter(None, map(python_surface.problem_with, pinned_lines(release, "python.txt")))
+    )
+    assert not problems, "\n".join(problems)
+
+
+@each_release
+def test_the_commands_flags_and_json_fields_remain(release):
+    today = set(command_surface.extract(COMMAND))
+    missing = [line for line in pinned_lines(release, "command.txt") if line not in today]
+    assert not missing, "\n".join(["these no longer hold:", *missing])
+
+
+@each_release
+def test_stored_pickles_load(release):
+    """A pickle names its class's module. If the class moves, that module must still offer it."""
+    values = stored_pickles.values()
+    for line in pinned_lines(release, "pickles.txt"):
+        name, data = line.split(" ", 1)
+        loaded = pickle.loads(ast.literal_eval(data))
+        assert (type(loaded), repr(loaded)) == (type(values[name]), repr(values[name]))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "is_accepted"),
+    [
+        ("(a, b=1)", "(a, b=1, c=2, *, d=3)", True),
+        ("(a, /, *, b)", "(renamed, b=1)", True),
+        ("(*args, **kwargs)", "(*rest, a=1, **options)", True),
+        ("(a)", "(a, b)", False),
+        ("(a)", "(a, *, b)", False),
+        ("(a)", "(renamed)", False),
+        ("(a)", "(a, /)", False),
+        ("(a)", "(*, a)", False),
+        ("(a, b)", "(b, a)", False),
+        ("(a=1)", "(a=2)", False),
+        ("(a=1)", "(a)", False),
+        ("(*, a=1)", "()", False),
+        ("(*args)", "(a=1, *args)", False),
+        ("(**kwargs)", "()", False),
+    ],
+)
+def test_a_signature_may_only_grow(old, new, is_accepted):
+    assert signatures.accepts(signatures.parse(new), signatures.parse(old)) == is_accepted
