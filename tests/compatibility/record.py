@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import command_surface
+import cpp_surface
 import python_surface
 import stored_pickles
 from releases import BUILD, COMMAND, PINNED
@@ -40,6 +41,12 @@ def main(checkout):
     write("python.txt", python_surface.extract())
     write("command.txt", command_surface.extract(COMMAND))
     write("pickles.txt", stored_pickles.extract())
+
+    headers = sorted(checkout.glob("*/include/tensorlease/*.hpp"))
+    include_folders = {header.parents[1] for header in headers}
+    for header in headers:
+        if lines := cpp_surface.extract(header, include_folders):
+            write(f"headers/{header.stem}.cpp", lines, comment="//")
 
     checksums = []
     for name in git("ls-files", "--", *FROZEN).splitlines():

@@ -33,14 +33,18 @@ def test_the_commands_flags_and_json_fields_remain(release):
     assert not missing, "\n".join(["these no longer hold:", *missing])
 
 
-@each_release
-def test_stored_pickles_load(release):
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        pytest.param(*line.split(" ", 1), id=f"{release}-{line.split()[0]}")
+        for release in RELEASES
+        for line in pinned_lines(release, "pickles.txt")
+    ],
+)
+def test_a_stored_pickle_loads(name, data):
     """A pickle names its class's module. If the class moves, that module must still offer it."""
-    values = stored_pickles.values()
-    for line in pinned_lines(release, "pickles.txt"):
-        name, data = line.split(" ", 1)
-        loaded = pickle.loads(ast.literal_eval(data))
-        assert (type(loaded), repr(loaded)) == (type(values[name]), repr(values[name]))
+    loaded, expected = pickle.loads(ast.literal_eval(data)), stored_pickles.values()[name]
+    assert (type(loaded), repr(loaded)) == (type(expected), repr(expected))
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,77 @@
+// SPDX-License-Identifier: Apache-2.0
+// tests/compatibility/pin wrote this from 0.1.0, commit 5669abf.
+#include <tensorlease/tensorlease.hpp>
+
+#include "checks.hpp"
+
+void use_tensorlease_header() {
+  using tensorlease::StorageId;
+  using tensorlease::Storage;
+  using tensorlease::DType;
+  using tensorlease::boolean;
+  using tensorlease::int8;
+  using tensorlease::int16;
+  using tensorlease::int32;
+  using tensorlease::int64;
+  using tensorlease::uint8;
+  using tensorlease::uint16;
+  using tensorlease::uint32;
+  using tensorlease::uint64;
+  using tensorlease::float16;
+  using tensorlease::float32;
+  using tensorlease::float64;
+  using tensorlease::bfloat16;
+  using tensorlease::complex32;
+  using tensorlease::complex64;
+  using tensorlease::complex128;
+  using tensorlease::float8_e3m4;
+  using tensorlease::float8_e4m3;
+  using tensorlease::float8_e4m3b11fnuz;
+  using tensorlease::float8_e4m3fn;
+  using tensorlease::float8_e4m3fnuz;
+  using tensorlease::float8_e5m2;
+  using tensorlease::float8_e5m2fnuz;
+  using tensorlease::float8_e8m0fnu;
+  using tensorlease::float6_e2m3fn;
+  using tensorlease::float6_e3m2fn;
+  using tensorlease::float4_e2m1fn;
+  using tensorlease::to_string;
+  using tensorlease::dtype_of;
+  using tensorlease::Dims;
+  using tensorlease::Tensor;
+  using tensorlease::Message;
+  using tensorlease::Timeout;
+  using tensorlease::default_timeout;
+  using tensorlease::Backing;
+  using tensorlease::TopicPolicy;
+  using tensorlease::DomainOptions;
+  using tensorlease::Catalog;
+  using tensorlease::QueueOptions;
+  using tensorlease::Queue;
+  using tensorlease::Usage;
+  using tensorlease::MemberStats;
+  using tensorlease::QueueStats;
+  using tensorlease::SubscriberStats;
+  using tensorlease::TopicStats;
+  using tensorlease::EntryStats;
+  using tensorlease::ScopeStats;
+  using tensorlease::Stats;
+  using tensorlease::Scope;
+  using tensorlease::redeem;
+  using tensorlease::TopicOptions;
+  using tensorlease::Subscription;
+  using tensorlease::Topic;
+  using tensorlease::Domain;
+  using tensorlease::Error;
+  using tensorlease::InvalidArgument;
+  using tensorlease::OutOfMemory;
+  using tensorlease::LimitError;
+  using tensorlease::TimeoutError;
+  using tensorlease::ClosedError;
+  using tensorlease::TicketError;
+  using tensorlease::DomainError;
+  using tensorlease::LeakError;
+  using tensorlease::DeviceError;
+  using tensorlease::NotExportable;
+  using tensorlease::ProducerGone;
+}
