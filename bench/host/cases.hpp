@@ -3,7 +3,7 @@
 
 #include "support/suite.hpp"
 
-// docs/benchmarks.md gives the method of each.
+// docs/reference/benchmarks.md gives the method of each.
 namespace bench {
 
 Measurement handoff_small();

@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """Draws the loader suite's rates as an SVG bar chart.
 
-scripts/bench loader --json | python3 bench/loader/chart.py > docs/loader.svg
+scripts/bench loader --json | python3 bench/loader/chart.py > docs/reference/loader.svg
 """
 
 import argparse

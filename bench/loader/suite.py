@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Our DataLoader against torch's and SPDL's. docs/benchmarks.md describes the cases."""
+"""Our DataLoader against torch's and SPDL's. docs/reference/benchmarks.md describes the cases."""
 
 from functools import cache, partial
 

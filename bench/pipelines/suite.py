@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""One producer for many consumers. docs/benchmarks.md describes the cases."""
+"""One producer for many consumers. docs/reference/benchmarks.md describes the cases."""
 
 import relay
 import rows

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""The Python package against torch.multiprocessing. docs/benchmarks.md describes the cases."""
+"""The Python package against torch.multiprocessing. See docs/reference/benchmarks.md."""
 
 from functools import cache, partial
 

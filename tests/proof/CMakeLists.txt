@@ -1,5 +1,6 @@
 # SPDX-License-Identifier: Apache-2.0
-# The checks of docs/crash-safety.md. Sanitizers add nothing to either, and defeat the stepping.
+# The checks of docs/internals/crash-safety.md. Sanitizers add nothing to either, and defeat the
+# stepping.
 if(NOT CMAKE_BUILD_TYPE STREQUAL "Release" OR CMAKE_CXX_FLAGS MATCHES "-fsanitize")
   return()
 endif()
