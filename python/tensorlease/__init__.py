@@ -32,7 +32,6 @@ from tensorlease._native import (
     __version__,
     from_dlpack,
 )
-from tensorlease._serialization import pickling as _pickling  # noqa: F401  (registers reducers)
 from tensorlease._serving.client import ServedLoader
 from tensorlease._serving.server import serve
 from tensorlease._shared_list import SharedList
@@ -46,6 +45,7 @@ from tensorlease._stats import (
     TopicStats,
     Usage,
 )
+from tensorlease._torch import registration as _registration  # noqa: F401  (registers reducers)
 from tensorlease._transfers import redeem
 
 __all__ = [

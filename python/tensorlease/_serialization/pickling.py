@@ -1,10 +1,9 @@
 # SPDX-License-Identifier: Apache-2.0
 """Pickling: the general route of a message, and handles that travel to other processes."""
 
-import functools
 import os
 import pickle
-import sys
+from collections.abc import Callable
 from multiprocessing import context
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
@@ -63,30 +62,29 @@ _ARRIVAL = _Arrival([])
 _REMEMBER_ARRIVAL = pickle.NEXT_BUFFER + pickle.MEMOIZE + pickle.POP
 
 
+_copy_reducers: dict[Callable[[], tuple[type, ...]], Callable[[object], Any]] = {}
+
+
+def register_copy_reducer(
+    find_types: Callable[[], tuple[type, ...]], reduce: Callable[[object], Any]
+) -> None:
+    """Has the copy policy call `reduce` for instances of the types that `find_types` returns.
+
+    The types are looked up for each message, since their library may be imported at any time.
+    """
+    _copy_reducers[find_types] = reduce
+
+
 class _Pickler(pickle.Pickler):
     """Takes tensors apart until they are plain, as a native queue needs them."""
 
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, SentByReference):
             return obj._reduce_by_reference()
-        from tensorlease._torch import reducers as _torch_reducers
-
-        return _torch_reducers.reduce_by_copy(obj)
-
-
-def _special_types(in_place: bool) -> tuple[type, ...]:
-    """The types that the pickler's own `reducer_override` is asked about."""
-    if in_place:
-        override = getattr(ForkingPickler, "reducer_override", None)
-        return () if override is None else getattr(override, "types", (object,))
-    torch = sys.modules.get("torch")
-    return (SentByReference,) if torch is None else _special_types_with(torch)
-
-
-@functools.cache
-def _special_types_with(torch: Any) -> tuple[type, ...]:
-    events = torch.Event, torch.cuda.Event
-    return SentByReference, torch.Tensor, torch.UntypedStorage, torch.TypedStorage, *events
+        for reduce in _copy_reducers.values():
+            if (reduction := reduce(obj)) is not NotImplemented:
+                return reduction
+        return NotImplemented
 
 
 def dump(
@@ -94,8 +92,15 @@ def dump(
 ) -> _transport.Sending:
     """For the native module: pickles an object into `sink`, which takes its plain arrays."""
     pickler: Any = (ForkingPickler if in_place else _Pickler)(sink, 5)
+    reduce = getattr(pickler, "reducer_override", None)
+    if in_place:
+        types = () if reduce is None else getattr(reduce, "types", (object,))
+    else:
+        types = (SentByReference,)
+        for find_types in _copy_reducers:
+            types += find_types()
     pickler.memo = {id(_ARRIVAL): (0, _ARRIVAL)}
-    sink.configure(_ARRIVAL, _special_types(in_place), getattr(pickler, "reducer_override", id))
+    sink.configure(_ARRIVAL, types, reduce or id)
     pickler.reducer_override = sink.reduce
     sending = _transport.Sending(domain, channel)
     sending.run(pickler.dump, obj)
