@@ -1,9 +1,22 @@
+# tensorlease_compile_layer(TARGET)
+#
+# Lets a target, and nothing that links it, include the src/ of the current folder.
+function(tensorlease_compile_layer target)
+  target_include_directories(${target} PRIVATE src)
+  # Each file is compiled alone, so its private names need not be unique in the target. The release
+  # preset does without the precompiled headers, which would hide a missing include.
+  set_target_properties(${target} PROPERTIES UNITY_BUILD OFF)
+  target_precompile_headers(${target} PRIVATE <algorithm> <atomic> <chrono> <functional> <map>
+    <memory> <mutex> <optional> <span> <string> <vector>)
+endfunction()
+
 # tensorlease_add_layer(NAME source...)
 #
-# Makes the object library tensorlease_NAME from a layer's folder. Whatever links the layer can
-# include its include/ and internal/. Only the layer itself can include its src/.
+# Makes the object library tensorlease_NAME. Whatever links it can include the include/ and the
+# internal/ of the current folder.
 function(tensorlease_add_layer name)
   add_library(tensorlease_${name} OBJECT ${ARGN})
-  target_include_directories(tensorlease_${name} PUBLIC include internal PRIVATE src)
+  tensorlease_compile_layer(tensorlease_${name})
+  target_include_directories(tensorlease_${name} PUBLIC include internal)
   target_compile_options(tensorlease_${name} PRIVATE -fno-semantic-interposition)
 endfunction()

@@ -14,15 +14,15 @@ endif()
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
+tensorlease_compile_layer(_native)
 # The module links the shared library, so of the internal headers it can use what that exports.
-target_include_directories(_native PRIVATE src ../core/internal ../ipc/internal)
+target_include_directories(_native PRIVATE ../core/internal ../ipc/internal)
 target_link_libraries(_native PRIVATE tensorlease::tensorlease Boost::headers ${CMAKE_DL_LIBS})
 target_compile_definitions(_native PRIVATE "TENSORLEASE_VERSION=\"${PROJECT_VERSION}\"")
 # GCC 12 sees overreads in Boost's small_vector that cannot happen.
 target_compile_options(_native PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-stringop-overread>)
 target_compile_options(nanobind-static PRIVATE -w)
-# Each file has its own `put` and `take`, which would be ambiguous in one unit.
-set_target_properties(_native nanobind-static PROPERTIES UNITY_BUILD OFF)
+set_target_properties(nanobind-static PROPERTIES UNITY_BUILD OFF)
 # src/bindings/daemon_threads.cpp says why the personality routine is wrapped.
 target_link_options(_native PRIVATE LINKER:--wrap=__gxx_personality_v0)
 
