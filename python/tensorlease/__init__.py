@@ -4,7 +4,7 @@
 Importing this package starts no thread, and imports neither torch nor numpy.
 """
 
-from tensorlease import _signals as _signals  # so that no signal can interrupt its import
+from tensorlease import _callbacks as _callbacks  # the native module needs these first
 from tensorlease._arrays import CatalogEntry, Message, is_shared
 from tensorlease._errors import (
     ClosedError,

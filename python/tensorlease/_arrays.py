@@ -1,13 +1,12 @@
 # SPDX-License-Identifier: Apache-2.0
 """Arrays of any library, without importing one that the program has not."""
 
-import importlib
 import re
 import sys
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from tensorlease import _native, _threads
+from tensorlease import _native
 from tensorlease._errors import InvalidArgumentError
 
 # The values of the native module's `Library`.
@@ -81,10 +80,3 @@ def number_device(device: object, for_torch: bool) -> int | None:
     if not re.fullmatch("cuda:[0-9]{1,4}", name):
         raise InvalidArgumentError(f"the device is {device!r}, not 'cpu', 'cuda' or 'cuda:N'")
     return int(name.removeprefix("cuda:"))
-
-
-def numpy_api() -> object:
-    """For the native module: the capsule of numpy's C functions."""
-    numpy = _threads.import_whole("numpy")
-    core = "core" if numpy.__version__.startswith("1.") else "_core"
-    return importlib.import_module(f"numpy.{core}._multiarray_umath")._ARRAY_API

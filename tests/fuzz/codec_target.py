@@ -12,12 +12,13 @@ import sys
 import numpy as np
 
 import tensorlease
-from tensorlease._serialization import pickling as _pickling
+from tensorlease import _callbacks
 
 # Importing torch under the sanitizers takes longer than the whole run.
 sys.modules["torch"] = None
 # A pickle can call anything, so its parts are only read.
-_pickling.load = lambda parts, arrays: [parts, arrays]
+_callbacks.CALLBACKS["load_pickle"] = lambda parts, arrays: [parts, arrays]
+tensorlease._native._register_callbacks(**_callbacks.CALLBACKS)
 
 _domain = tensorlease.Domain(f"fuzz-{os.getpid()}")
 _queue = _domain.queue("messages")

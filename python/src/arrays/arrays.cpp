@@ -104,21 +104,19 @@ std::size_t find_implementation_word(nb::handle tensor) {
 // What this module uses of torch. It is made once and kept for good.
 struct Torch {
   Torch() {
-    static constinit Import import_whole("tensorlease._threads", "import_whole");
-    const nb::object bridge = import_whole("tensorlease._torch.tensors");
-    const nb::module_ torch = nb::module_::import_("torch");
+    const nb::handle torch = callbacks::torch_module.get();
     tensor_type = torch.attr("Tensor");
     to_dlpack = torch.attr("to_dlpack");
     from_dlpack = torch.attr("from_dlpack");
     uint8 = torch.attr("uint8");
     int8 = torch.attr("int8");
-    implementation_word = find_implementation_word(bridge.attr("sample_tensor")());
+    implementation_word = find_implementation_word(callbacks::sample_tensor());
     storage_size = find_torch_getter("aoti_torch_get_storage_size");
     storage_offset = find_torch_getter("aoti_torch_get_storage_offset");
     for (const char* name : {"is_conj", "is_neg", "has_names"}) {
       if (nb::hasattr(tensor_type, name)) oddities.push_back(tensor_type.attr(name));
     }
-    if (const nb::object capsule = bridge.attr("exchange_api")();
+    if (const nb::object capsule = callbacks::exchange_api();
         PyCapsule_IsValid(capsule.ptr(), dl::Exchange::capsule_name) != 0) {
       exchange = static_cast<const dl::Exchange*>(
           PyCapsule_GetPointer(capsule.ptr(), dl::Exchange::capsule_name));
@@ -239,8 +237,7 @@ bool fits_its_storage(nb::handle tensor, const Elements& elements) {
   if (api.implementation_word == 0 || api.storage_size == nullptr ||
       api.storage_offset == nullptr || api.storage_size(handle, &size) != 0 ||
       api.storage_offset(handle, &last) != 0) {
-    static constinit Import fits("tensorlease._torch.tensors", "fits_its_storage");
-    return fits(tensor).is(Py_True);
+    return callbacks::fits_its_storage(tensor).is(Py_True);
   }
   for (std::size_t dim = 0; dim < elements.shape.size(); ++dim) {
     std::int64_t step = 0;
@@ -356,8 +353,7 @@ bool takes_long(const DimList& shape, DType dtype) noexcept {
 
 cuda::Stream stream_of(Library library, int device) {
   if (library != Library::torch) return nullptr;
-  static constinit Import current("tensorlease._torch.cuda", "current_stream");
-  return static_cast<cuda::Stream>(PyLong_AsVoidPtr(current(device).ptr()));
+  return static_cast<cuda::Stream>(PyLong_AsVoidPtr(callbacks::current_stream(device).ptr()));
 }
 
 std::optional<Library> library_of(nb::handle object) {
@@ -401,8 +397,7 @@ std::pair<Elements, nb::object> foreign_elements(nb::handle array) {
     if (is_imported("torch") &&
         PyObject_TypeCheck(array.ptr(),
                            reinterpret_cast<PyTypeObject*>(torch().tensor_type.ptr())) != 0) {
-      static constinit Import check("tensorlease._torch.tensors", "check_exportable");
-      check(array);
+      callbacks::check_exportable(array);
     }
     // Given no stream, a CUDA producer makes the default stream wait for its work.
     try {
@@ -435,8 +430,7 @@ nb::object make_array(Tensor tensor, Library library, bool read_only) {
   nb::inst_mark_ready(own);
   if (library == Library::tensorlease) return own;
   // Given an object whose buffer is refused, numpy would make an array of that one object.
-  static constinit Import as_array("numpy", "asarray");
-  return as_array(checked(PyMemoryView_FromObject(own.ptr())));
+  return callbacks::numpy_asarray(checked(PyMemoryView_FromObject(own.ptr())));
 }
 
 nb::object make_capsule(Tensor tensor, std::optional<std::uint64_t> flags, cuda::Stream stream) {
@@ -468,7 +462,6 @@ nb::object make_pinned_capsule(Tensor tensor, const std::vector<int>& devices) {
 std::pair<DType, Library> parse_dtype(nb::handle dtype) {
   // Asking numpy for a name takes microseconds. The keys are few, and are kept for good.
   static const nb::handle parsed = nb::dict().release();
-  static constinit Import name_dtype("tensorlease._arrays", "name_dtype");
   const nb::tuple key = nb::make_tuple(dtype.type(), dtype);
   // An argument of any other type may have no hash, and is not remembered.
   const bool may_be_dtype =
@@ -479,7 +472,7 @@ std::pair<DType, Library> parse_dtype(nb::handle dtype) {
   if (may_be_dtype) entry = nb::borrow(PyDict_GetItemWithError(parsed.ptr(), key.ptr()));
   if (PyErr_Occurred() != nullptr) throw nb::python_error();
   if (!entry.is_valid()) {
-    const nb::object named = name_dtype(dtype);
+    const nb::object named = callbacks::parse_dtype(dtype);
     const std::string name(utf8(nb::object(named[0])).value_or(""));
     const auto* known = std::ranges::find(
         known_types, name, [](const KnownType& type) { return to_string(type.dtype); });

@@ -13,11 +13,10 @@
 #include <utility>
 #include <vector>
 
+#include "callbacks.hpp"
 #include "tensorlease/dlpack.hpp"
 
 namespace tensorlease::python {
-
-namespace nb = nanobind;
 
 /// `tensorlease.Tensor`.
 struct PyTensor {
@@ -109,27 +108,6 @@ std::optional<std::string_view> utf8(nb::handle text);
 /// The name of an object's type, and its `repr`, for the text of an error.
 std::string kind_of(nb::handle object);
 std::string repr_of(nb::handle object);
-
-/// A module's attribute, imported on first use and kept for good.
-class Import {
- public:
-  constexpr Import(const char* module, const char* name) noexcept : module_(module), name_(name) {}
-  nb::handle get() {
-    if (object_ == nullptr) {
-      object_ = nb::object(nb::module_::import_(module_).attr(name_)).release().ptr();
-    }
-    return object_;
-  }
-  template <typename... Arguments>
-  nb::object operator()(Arguments&&... arguments) {
-    return get()(std::forward<Arguments>(arguments)...);
-  }
-
- private:
-  const char* module_;
-  const char* name_;
-  PyObject* object_ = nullptr;
-};
 
 /// Names are any bytes. Those that are not UTF-8 are escaped as in file names.
 inline nb::object decode_name(std::string_view name) {

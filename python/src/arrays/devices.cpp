@@ -14,8 +14,7 @@ namespace {
 Tensor copy_beside(const Domain& domain, nb::handle array, const Elements& elements) {
   if (elements.device && library_of(array) == Library::torch) {
     // Torch's own copy needs no wait, and leaves out the gaps between the elements.
-    static constinit Import copy("tensorlease._torch.cuda", "copy_to_pool");
-    return foreign_elements(copy(array, domain)).first.view().find_lent();
+    return foreign_elements(callbacks::copy_to_pool(array, domain)).first.view().find_lent();
   }
   const bool is_long = elements.device || takes_long(elements.shape, elements.dtype);
   const nb::object owner = is_long ? owner_of_elements(array) : nb::object();
@@ -37,8 +36,7 @@ std::shared_ptr<void> consume(nb::handle capsule) {
 
 std::optional<int> parse_device(nb::handle device, Library library) {
   if (device.is_none()) return std::nullopt;
-  static constinit Import parse("tensorlease._arrays", "number_device");
-  return nb::cast<std::optional<int>>(parse(device, library == Library::torch));
+  return nb::cast<std::optional<int>>(callbacks::parse_device(device, library == Library::torch));
 }
 
 Tensor copy_array(const Domain& domain, nb::handle array, nb::handle device) {
@@ -64,8 +62,7 @@ Tensor share_array(const Domain& domain, nb::handle array) {
     throw InvalidArgument("private host memory cannot be shared where it is; use Domain.copy");
   }
   const bool is_torch = library_of(array) == Library::torch;
-  static constinit Import lend("tensorlease._torch.cuda", "lend");
-  if (is_torch) capsule = lend(array, domain);
+  if (is_torch) capsule = callbacks::lend_gpu_tensor(array, domain);
   std::shared_ptr<void> keep_alive = consume<dl::Versioned>(capsule);
   if (!keep_alive) keep_alive = consume<dl::Legacy>(capsule);
   const WithoutGil unlocked;

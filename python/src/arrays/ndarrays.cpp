@@ -39,8 +39,8 @@ struct NumpyArray {
 // The functions that this file uses, from numpy's table of them.
 struct NumpyApi {
   NumpyApi() {
-    static constinit Import find("tensorlease._arrays", "numpy_api");
-    void** table = static_cast<void**>(PyCapsule_GetPointer(find().ptr(), nullptr));
+    void** table =
+        static_cast<void**>(PyCapsule_GetPointer(callbacks::numpy_api.get().ptr(), nullptr));
     if (table == nullptr) throw nb::python_error();
     constexpr unsigned newest_abi = 0x02000000;
     if (reinterpret_cast<unsigned (*)()>(table[0])() > newest_abi) {

@@ -13,8 +13,7 @@ namespace {
 using namespace nb::literals;
 
 nb::object convert(const Catalog::Entry& entry) {
-  static constinit Import type("tensorlease._arrays", "CatalogEntry");
-  return type(entry.version, decode(entry.message, Access::read_only));
+  return callbacks::catalog_entry_type(entry.version, decode(entry.message, Access::read_only));
 }
 
 std::uint64_t publish(const PyCatalog& self, nb::handle name, nb::handle object) {
@@ -43,8 +42,8 @@ nb::object wait(const PyCatalog& self, nb::handle name, nb::handle newer_than,
   const nb::str text(known == 0 ? "nothing was published as {!r} within {} s"
                                 : "catalog entry {0!r} got no version above {2} within {1} s");
   // A `TimeoutError` of C++ would say that a member was in the way.
-  static constinit Import deadline_error("tensorlease._errors", "DeadlineError");
-  PyErr_SetObject(deadline_error.get().ptr(), text.format(decode_name(key), timeout, known).ptr());
+  PyErr_SetObject(callbacks::errors.get().attr("DeadlineError").ptr(),
+                  text.format(decode_name(key), timeout, known).ptr());
   throw nb::python_error();
 }
 
@@ -70,7 +69,6 @@ std::uint64_t version(const PyCatalog& self, nb::handle name) {
 
 void bind_catalog(nb::module_& module) {
   using Self = const PyCatalog&;
-  static constinit Import reduce("tensorlease._serialization.pickling", "reduce_catalog");
   nb::class_<PyCatalog>(module, "Catalog", nb::is_final())
       .def("_publish", publish, "name"_a, "obj"_a.none())
       .def("get", get, "name"_a)
@@ -81,8 +79,7 @@ void bind_catalog(nb::module_& module) {
       .def(
           "__contains__", [](Self self, nb::handle name) { return version(self, name) != 0; },
           "name"_a)
-      .def_prop_ro("domain", [](Self self) { return self.domain; })
-      .def("__reduce__", [](nb::handle self) { return reduce(self); });
+      .def_prop_ro("domain", [](Self self) { return self.domain; });
 }
 
 }  // namespace tensorlease::python

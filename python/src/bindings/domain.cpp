@@ -162,7 +162,7 @@ void check_no_leaks(const Domain& self, double timeout) {
 }
 
 nb::object convert(const Stats& stats) {
-  const nb::module_ types = nb::module_::import_("tensorlease._stats");
+  const nb::handle types = callbacks::stats_types.get();
   const auto usage = [&](Usage used) { return types.attr("Usage")(used.storages, used.bytes); };
   nb::list members;
   for (const MemberStats& member : stats.members) {
@@ -224,14 +224,11 @@ std::size_t to_count(nb::handle number, const char* what) {
 }
 
 void bind_domain(nb::module_& module) {
-  static constinit Import reduce_scope("tensorlease._serialization.pickling", "reduce_scope");
   nb::class_<PyScope>(module, "Scope", nb::is_final())
       .def_prop_ro("name", [](const PyScope& self) { return decode_name(self.scope.name()); })
-      .def_prop_ro("domain", [](const PyScope& self) { return self.domain; })
-      .def("__reduce__", [](nb::handle self) { return reduce_scope(self); });
+      .def_prop_ro("domain", [](const PyScope& self) { return self.domain; });
 
   using Self = const Domain&;
-  static constinit Import reduce("tensorlease._serialization.pickling", "reduce_domain");
   nb::class_<Domain>(module, "Domain", nb::is_final())
       .def("__init__", open_domain, "name"_a = nb::none(), nb::kw_only(), "backing"_a = nb::none(),
            "capacity"_a = nb::none(), "timeout"_a.none() = default_seconds)
@@ -284,7 +281,6 @@ void bind_domain(nb::module_& module) {
            [](Self self) {
              return nb::str("tensorlease.Domain({!r})").format(decode_name(self.name()));
            })
-      .def("__reduce__", [](nb::handle self) { return reduce(self); })
       .def("_is_default",
            [](Self self) { return chosen_default != nullptr && *chosen_default == self; })
       .def("_may_have_queue", detail::may_have_queue, "name"_a)

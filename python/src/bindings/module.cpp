@@ -8,7 +8,7 @@ namespace {
 template <typename Kind>
 bool raise_if(const Error* error, const char* name) {
   if (dynamic_cast<const Kind*>(error) == nullptr) return false;
-  const nb::object type = nb::module_::import_("tensorlease._errors").attr(name);
+  const nb::object type = callbacks::errors.get().attr(name);
   const nb::object raised = type(decode_name(error->what()));
   if constexpr (std::is_same_v<Kind, TimeoutError>) raised.attr("_is_from_member") = true;
   PyErr_SetObject(type.ptr(), raised.ptr());
@@ -44,6 +44,10 @@ NB_MODULE(_native, module) {
   nanobind::set_leak_warnings(false);
   nanobind::register_exception_translator(python::translate);
   module.attr("__version__") = TENSORLEASE_VERSION;
+  module.def("_register_callbacks", [](const nanobind::kwargs& objects) {
+    python::Callback::register_all(nullptr, objects);
+  });
+  module.def("_load_torch", [] { python::callbacks::torch_module.get(); });
   python::bind_tensor(module);
   python::bind_streams(module);
   python::bind_queue(module);

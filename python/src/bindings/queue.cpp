@@ -35,7 +35,6 @@ std::optional<std::size_t> capacity(const PyQueue& self) {
 
 void bind_queue(nb::module_& module) {
   using Self = const PyQueue&;
-  static constinit Import reduce("tensorlease._serialization.pickling", "reduce_queue");
   nb::class_<PyQueue> type(module, "Queue", nb::is_final());
   define_put(type, put);
   define_get(type, take, [](Self self) { return "queue \"" + self.queue.name() + "\" has ended"; });
@@ -49,7 +48,6 @@ void bind_queue(nb::module_& module) {
       .def_prop_ro("name", [](Self self) { return decode_name(self.queue.name()); })
       .def_prop_ro("capacity", capacity)
       .def_prop_ro("domain", [](Self self) { return self.domain; })
-      .def("__reduce__", [](nb::handle self) { return reduce(self); })
       .def("_in_place", [](Self self) {
         return PyQueue{self.domain, self.queue, Sharing::in_place};
       });

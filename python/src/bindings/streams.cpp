@@ -9,7 +9,7 @@ namespace tensorlease::python {
 
 namespace {
 
-[[noreturn]] void raise(Import& type) {
+[[noreturn]] void raise(Callback& type) {
   PyErr_SetNone(type.get().ptr());
   throw nb::python_error();
 }
@@ -27,42 +27,34 @@ PyObject* call_by_subscript(PyObject* /*self*/, PyObject* call) noexcept {
 
 }  // namespace
 
-void raise_full() {
-  static constinit Import full("queue", "Full");
-  raise(full);
-}
+void raise_full() { raise(callbacks::queue_full); }
 
-void raise_empty() {
-  static constinit Import empty("queue", "Empty");
-  raise(empty);
-}
+void raise_empty() { raise(callbacks::queue_empty); }
 
 bool is_timeout() {
-  static constinit Import deadline_error("tensorlease._errors", "DeadlineError");
   try {
     throw;
   } catch (const nb::python_error& error) {
-    return error.matches(deadline_error.get()) && error.value().attr("_is_from_member").is(Py_True);
+    return error.matches(callbacks::errors.get().attr("DeadlineError")) &&
+           error.value().attr("_is_from_member").is(Py_True);
   } catch (const std::exception& error) {
     return dynamic_cast<const TimeoutError*>(&error) != nullptr;
   }
 }
 
 bool is_interruption() {
-  static constinit Import is_from_handler("tensorlease._signals", "is_from_handler");
-  static constinit Import send_again_at_exit("tensorlease._signals", "send_again_at_exit");
   const auto raised_by_handler = [] {
     try {
       throw;
     } catch (const nb::python_error& error) {
-      return is_from_handler(error.value()).is(Py_True);
+      return callbacks::is_from_handler(error.value()).is(Py_True);
     } catch (const std::exception&) {
       return false;
     }
   };
   try {
     if (!is_timeout() && !raised_by_handler()) return false;
-    send_again_at_exit();
+    callbacks::send_again_at_exit();
   } catch (const nb::python_error&) {
     // Another handler has raised. Its exception is dropped for the first, and the message is kept.
   }

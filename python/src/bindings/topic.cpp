@@ -49,7 +49,6 @@ const char* name_policy(TopicPolicy policy) noexcept {
 void bind_topic(nb::module_& module) {
   bind_subscription(module);
   using Self = const PyTopic&;
-  static constinit Import reduce("tensorlease._serialization.pickling", "reduce_topic");
   nb::class_<PyTopic> type(module, "Topic", nb::is_final());
   define_put(type, put);
   type.def("subscribe",
@@ -64,8 +63,7 @@ void bind_topic(nb::module_& module) {
       .def_prop_ro("name", [](Self self) { return decode_name(self.topic.name()); })
       .def_prop_ro("policy", [](Self self) { return name_policy(self.topic.policy()); })
       .def_prop_ro("capacity", [](Self self) { return self.topic.capacity(); })
-      .def_prop_ro("domain", [](Self self) { return self.domain; })
-      .def("__reduce__", [](nb::handle self) { return reduce(self); });
+      .def_prop_ro("domain", [](Self self) { return self.domain; });
 }
 
 }  // namespace tensorlease::python

@@ -165,8 +165,7 @@ std::optional<Cargo::Place> Cargo::add_in_place(nb::handle array) {
       !before || before->device) {
     return std::nullopt;
   }
-  static constinit Import share("tensorlease._torch.tensors", "share_tensor");
-  const nb::object storage = share(array, domain_);
+  const nb::object storage = callbacks::share_tensor(array, domain_);
   if (storage.is_none()) return std::nullopt;
   if (nb::object vacated = storage[2]; !vacated.is_none()) vacated_.push_back(std::move(vacated));
   const auto* start = static_cast<std::byte*>(PyLong_AsVoidPtr(nb::object(storage[0]).ptr()));

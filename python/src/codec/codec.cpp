@@ -12,8 +12,6 @@ constexpr std::string_view magic = "\x89TLP";
 
 enum class Route : std::uint8_t { walked = 1, pickled = 2 };
 
-constinit Import message_type("tensorlease._arrays", "Message");
-
 Writer start_payload(Route route) {
   Writer out{std::string(magic)};
   out.put(route);
@@ -92,13 +90,13 @@ nb::object decode_bare(const Message& message, Access access) {
     tensors[decode_name(name)] =
         make_array(tensor, Library::tensorlease, access == Access::read_only);
   }
-  return message_type(tensors, make_bytes(message.payload()));
+  return callbacks::message_type(tensors, make_bytes(message.payload()));
 }
 
 }  // namespace
 
 Message encode(nb::handle object, const Domain& domain, Sharing sharing, Loans* loans) {
-  if (object.type().is(message_type.get())) return encode_bare(object, domain);
+  if (object.type().is(callbacks::message_type.get())) return encode_bare(object, domain);
   Cargo cargo(domain, sharing);
   // The reducer of a class that is written in Python may yet change the arrays.
   const bool names_last = PyDict_Check(object.ptr()) != 0 &&

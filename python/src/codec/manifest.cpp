@@ -53,7 +53,6 @@ class NdarrayReader {
 };
 
 nb::object read_on_torch_storage(const Tensor& tensor, Reader& in) {
-  static constinit Import rebuild("tensorlease._torch.tensors", "rebuild_shared_tensor");
   if (tensor.storage().on_device()) in.fail();
   const std::size_t offset = in.get_index(tensor.byte_offset() + 1);
   const std::size_t size = in.get_index(tensor.storage().size() - offset + 1);
@@ -65,8 +64,9 @@ nb::object read_on_torch_storage(const Tensor& tensor, Reader& in) {
   }
   const auto first_bit = static_cast<std::int64_t>(tensor.byte_offset() - offset) * 8;
   if (first_bit % bits != 0 || std::cmp_greater(first_bit + (last + 1) * bits, size * 8)) in.fail();
-  return rebuild(make_array(tensor, Library::torch),
-                 reinterpret_cast<std::uintptr_t>(tensor.storage().data() + offset), size);
+  return callbacks::rebuild_shared_tensor(
+      make_array(tensor, Library::torch),
+      reinterpret_cast<std::uintptr_t>(tensor.storage().data() + offset), size);
 }
 
 }  // namespace

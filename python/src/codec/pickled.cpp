@@ -84,14 +84,13 @@ class PickleSink {
 }  // namespace
 
 nb::object write_pickle(nb::handle object, Cargo& cargo, nb::handle channel_name, Writer& out) {
-  static constinit Import dump("tensorlease._serialization.pickling", "dump");
   PickleSink::Target target{cargo, out};
   const nb::object sink = nb::cast(PickleSink());
   const auto detach = [](PickleSink* attached) { attached->attach(nullptr); };
   const std::unique_ptr<PickleSink, decltype(detach)> attached(nb::inst_ptr<PickleSink>(sink));
   attached->attach(&target);
-  nb::object sending =
-      dump(object, sink, cargo.domain(), cargo.sharing() == Sharing::in_place, channel_name);
+  nb::object sending = callbacks::dump_pickle(object, sink, cargo.domain(),
+                                              cargo.sharing() == Sharing::in_place, channel_name);
   if (const nb::bytes note(sending.attr("note")); note.size() != 0) {
     out.put(Part::note);
     out.put_text({note.c_str(), note.size()});
@@ -116,9 +115,8 @@ nb::object read_pickle(std::string_view body, const Message& message,
   }
   nb::list array_list;
   for (const nb::object& array : arrays) array_list.append(array);
-  static constinit Import load("tensorlease._serialization.pickling", "load");
   const bool is_short = parts.size() == 1 && nb::isinstance<nb::bytes>(parts[0]);
-  return load(is_short ? nb::object(parts[0]) : nb::object(parts), array_list);
+  return callbacks::load_pickle(is_short ? nb::object(parts[0]) : nb::object(parts), array_list);
 }
 
 void bind_pickling(nb::module_& module) {

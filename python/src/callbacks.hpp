@@ -1,0 +1,85 @@
+// SPDX-License-Identifier: Apache-2.0
+// The table of every object that the native module needs from the Python package.
+//
+// The package's `_callbacks.py` fills the table when the package is imported. To add a callback,
+// add a line here and a line with the same name there.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <utility>
+
+namespace tensorlease::python {
+
+namespace nb = nanobind;
+
+/// A Python function, class or other object that the package registers under a name. The object is
+/// kept until the process ends. Every use needs the GIL.
+class Callback {
+ public:
+  /// A callback with a `loader` is registered on first use: the loader imports a large library, and
+  /// returns a dict of all the callbacks that name it.
+  explicit Callback(const char* name, Callback* loader = nullptr) noexcept
+      : name_(name), loader_(loader), next_(std::exchange(first, this)) {}
+
+  nb::handle get() {
+    if (object_ == nullptr) load();
+    return object_;
+  }
+  template <typename... Arguments>
+  nb::object operator()(Arguments&&... arguments) {
+    return get()(std::forward<Arguments>(arguments)...);
+  }
+
+  /// Registers the callbacks of `loader`, or those without a loader if it is null. Raises
+  /// `ImportError`, and registers nothing, unless `objects` has exactly their names.
+  static void register_all(const Callback* loader, const nb::dict& objects);
+
+ private:
+  void load();
+
+  static inline constinit Callback* first = nullptr;
+  const char* name_;
+  Callback* loader_;
+  Callback* next_;
+  PyObject* object_ = nullptr;
+};
+
+namespace callbacks {
+
+// The module that defines the exception classes, whose names are public.
+inline Callback errors{"errors"};
+inline Callback queue_full{"queue_full"};
+inline Callback queue_empty{"queue_empty"};
+inline Callback is_from_handler{"is_from_handler"};
+inline Callback send_again_at_exit{"send_again_at_exit"};
+
+inline Callback message_type{"message_type"};
+inline Callback catalog_entry_type{"catalog_entry_type"};
+inline Callback stats_types{"stats_types"};
+inline Callback parse_dtype{"parse_dtype"};
+inline Callback parse_device{"parse_device"};
+inline Callback dump_pickle{"dump_pickle"};
+inline Callback load_pickle{"load_pickle"};
+
+inline Callback load_numpy{"load_numpy"};
+inline Callback numpy_api{"numpy_api", &load_numpy};
+inline Callback numpy_asarray{"numpy_asarray", &load_numpy};
+
+inline Callback load_torch{"load_torch"};
+inline Callback torch_module{"torch_module", &load_torch};
+inline Callback sample_tensor{"sample_tensor", &load_torch};
+inline Callback exchange_api{"exchange_api", &load_torch};
+inline Callback fits_its_storage{"fits_its_storage", &load_torch};
+inline Callback check_exportable{"check_exportable", &load_torch};
+inline Callback share_tensor{"share_tensor", &load_torch};
+inline Callback rebuild_shared_tensor{"rebuild_shared_tensor", &load_torch};
+
+inline Callback load_torch_cuda{"load_torch_cuda"};
+inline Callback current_stream{"current_stream", &load_torch_cuda};
+inline Callback copy_to_pool{"copy_to_pool", &load_torch_cuda};
+inline Callback lend_gpu_tensor{"lend_gpu_tensor", &load_torch_cuda};
+
+}  // namespace callbacks
+
+}  // namespace tensorlease::python

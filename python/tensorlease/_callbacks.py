@@ -1,0 +1,74 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Gives the native module every object that it needs from this package.
+
+The names are those of the table in python/src/callbacks.hpp. The native module calls each `_load_*`
+function once, when it first needs one of the callbacks that the function returns, so that importing
+the package imports neither torch nor numpy.
+"""
+
+import importlib
+import queue
+
+from tensorlease import _arrays, _errors, _native, _signals, _stats, _threads
+from tensorlease._serialization import pickling
+
+
+def _load_numpy() -> dict[str, object]:
+    numpy = _threads.import_whole("numpy")
+    core = "core" if numpy.__version__.startswith("1.") else "_core"
+    api = importlib.import_module(f"numpy.{core}._multiarray_umath")._ARRAY_API
+    return {"numpy_api": api, "numpy_asarray": numpy.asarray}
+
+
+def _load_torch() -> dict[str, object]:
+    """Loads the support for torch. Lower layers trigger this with `_native._load_torch`."""
+    _threads.import_whole("tensorlease._torch.tensors")
+    from tensorlease._torch import tensors
+
+    return {
+        "torch_module": importlib.import_module("torch"),
+        "sample_tensor": tensors.sample_tensor,
+        "exchange_api": tensors.exchange_api,
+        "fits_its_storage": tensors.fits_its_storage,
+        "check_exportable": tensors.check_exportable,
+        "share_tensor": tensors.share_tensor,
+        "rebuild_shared_tensor": tensors.rebuild_shared_tensor,
+    }
+
+
+def _load_torch_cuda() -> dict[str, object]:
+    _native._load_torch()
+    from tensorlease._torch import cuda
+
+    return {
+        "current_stream": cuda.current_stream,
+        "copy_to_pool": cuda.copy_to_pool,
+        "lend_gpu_tensor": cuda.lend,
+    }
+
+
+CALLBACKS: dict[str, object] = {
+    "errors": _errors,
+    "queue_full": queue.Full,
+    "queue_empty": queue.Empty,
+    "is_from_handler": _signals.is_from_handler,
+    "send_again_at_exit": _signals.send_again_at_exit,
+    "message_type": _arrays.Message,
+    "catalog_entry_type": _arrays.CatalogEntry,
+    "stats_types": _stats,
+    "parse_dtype": _arrays.name_dtype,
+    "parse_device": _arrays.number_device,
+    "dump_pickle": pickling.dump,
+    "load_pickle": pickling.load,
+    "load_numpy": _load_numpy,
+    "load_torch": _load_torch,
+    "load_torch_cuda": _load_torch_cuda,
+}
+_native._register_callbacks(**CALLBACKS)
+
+# Pickling a handle needs no native code, so these methods are set without the table.
+_native.Domain.__reduce__ = pickling.reduce_domain  # type: ignore[method-assign,assignment]
+_native.Queue.__reduce__ = pickling.reduce_queue  # type: ignore[method-assign,assignment]
+_native.Topic.__reduce__ = pickling.reduce_topic  # type: ignore[method-assign,assignment]
+_native.Catalog.__reduce__ = pickling.reduce_catalog  # type: ignore[method-assign,assignment]
+_native.Scope.__reduce__ = pickling.reduce_scope  # type: ignore[method-assign,assignment]
