@@ -90,15 +90,15 @@ std::shared_ptr<DomainState> DomainState::open(const Address& address, const Dom
     if (std::optional<Answer> answer = ask(address, join, deadline)) {
       if (answer->fds.size() != 4) throw DomainError("its member's reply lacks the descriptors");
       critical_window();
-      FdStore::Ends fd_store{std::move(answer->fds[2]), std::move(answer->fds[3])};
+      SocketPair socket_pair{std::move(answer->fds[2]), std::move(answer->fds[3])};
       std::unique_ptr<ControlServer> stopped;
       const ForkGate gate;
       state = find(answer->reply.domain_id());
       if (state) {
         state->member_.restore_file(std::move(answer->fds[0]));
-        state->fd_store_.restore(std::move(fd_store));
+        for (const int end : {0, 1}) state->socket_pair_[end].restore(std::move(socket_pair[end]));
       } else {
-        enter(state, address, std::move(answer->fds[0]), std::move(fd_store), false,
+        enter(state, address, std::move(answer->fds[0]), std::move(socket_pair), false,
               options.timeout);
       }
       state->serve(std::move(answer->fds[1]), stopped);
@@ -116,7 +116,7 @@ std::shared_ptr<DomainState> DomainState::open(const Address& address, const Dom
     std::unique_ptr<ControlServer> stopped;
     const ForkGate gate;
     if (!state) {
-      enter(state, address, Region::create_file(plan), FdStore::create(), true, options.timeout);
+      enter(state, address, Region::create_file(plan), make_socket_pair(), true, options.timeout);
     }
     state->serve(std::move(listener), stopped);
     return state;
@@ -124,8 +124,8 @@ std::shared_ptr<DomainState> DomainState::open(const Address& address, const Dom
 }
 
 void DomainState::enter(std::shared_ptr<DomainState>& state, const Address& address, Fd file,
-                        FdStore::Ends fd_store, bool is_new, Timeout lock_timeout) {
-  state = std::make_shared<DomainState>(address, std::move(file), std::move(fd_store), is_new,
+                        SocketPair socket_pair, bool is_new, Timeout lock_timeout) {
+  state = std::make_shared<DomainState>(address, std::move(file), std::move(socket_pair), is_new,
                                         lock_timeout);
   state->member_.set_owner(state);
   open_domains().insert(open_domains().begin(), {state.get(), state});
@@ -138,11 +138,13 @@ bool DomainState::unlist_if_last(const std::shared_ptr<DomainState>& state) {
   return true;
 }
 
-DomainState::DomainState(Address address, Fd file, FdStore::Ends fd_store, bool is_new,
+DomainState::DomainState(Address address, Fd file, SocketPair socket_pair, bool is_new,
                          Timeout lock_timeout)
     : address_(std::move(address)),
-      fd_store_(std::move(fd_store)),
-      member_(std::move(file), is_new, lock_timeout, repair_objects) {}
+      socket_pair_(std::move(socket_pair)),
+      member_(std::move(file), is_new, lock_timeout, repair_objects) {
+  for (Fd& end : socket_pair_) end.let_children_inherit();
+}
 
 DomainState::~DomainState() {
   {
@@ -196,8 +198,7 @@ std::shared_ptr<TopicState> DomainState::share_topic(OpenObject object) {
 }
 
 bool DomainState::has_descriptors() const noexcept {
-  return member_.region().fd() >= 0 && fd_store_.ends()[0].get() >= 0 &&
-         fd_store_.ends()[1].get() >= 0;
+  return member_.region().fd() >= 0 && socket_pair_[0].get() >= 0 && socket_pair_[1].get() >= 0;
 }
 
 bool DomainState::is_serving() const {
@@ -221,7 +222,8 @@ void DomainState::sweep() noexcept {
   const Uninterruptible cannot_throw;
   member_.sweep();
   try {
-    fd_store_.sweep({member_.region(), member_.self(), Timeout{0}});
+    if (sweep_hook != nullptr)
+      sweep_hook(socket_pair_, {member_.region(), member_.self(), Timeout{0}});
   } catch (const std::exception&) {
     return;  // the next sweep tries again
   }
@@ -232,7 +234,7 @@ void DomainState::answer(const proto::Request& request, int listener, proto::Rep
   reply.set_domain_id(std::string(id()));
   switch (request.kind_case()) {
     case proto::Request::kJoin:
-      fds = {member_.region().fd(), listener, fd_store_.ends()[0].get(), fd_store_.ends()[1].get()};
+      fds = {member_.region().fd(), listener, socket_pair_[0].get(), socket_pair_[1].get()};
       return;
     case proto::Request::kStatus:
       return encode_stats(stats(), *reply.mutable_snapshot());

@@ -57,7 +57,7 @@ Actor::Actor(std::uint64_t capacity, const QueueOptions& options,
   plan.backing = Backing::memfd;
   plan.capacity = capacity;
   domain_ = std::make_shared<DomainState>(Address(domain_name), Region::create_file(plan),
-                                          detail::FdStore::create(), true, no_wait);
+                                          detail::make_socket_pair(), true, no_wait);
   member().set_owner(domain_);
   queue_.emplace(member(), open_queue(member(), "main", options));
   scope_ = open_object(member(), member().context(), ObjectKind::scope, "main", {}).control;
@@ -191,7 +191,7 @@ void Actor::pin_first_chunk() { pin_chunk(member().context(), 0).release(); }
 void Actor::join_again() {
   Fd file = Fd::from([this] { return dup(member().region().fd()); });
   second_ = std::make_unique<DomainState>(Address(domain_name), std::move(file),
-                                          detail::FdStore::create(), false, no_wait);
+                                          detail::make_socket_pair(), false, no_wait);
 }
 
 void Actor::fork_heir() const {

@@ -5,6 +5,7 @@
 
 #include <cerrno>
 
+#include "memory/fd_store.hpp"
 #include "tensorlease/core/text.hpp"
 
 namespace tensorlease::detail {
@@ -112,8 +113,7 @@ std::shared_ptr<Block> Block::allocate(DomainState& domain, const Gpu& gpu, std:
   const VmmChunk chunk = VmmChunk::create(gpu, size);
   block->range_.emplace(gpu, size).append(chunk);
   block->enrol(Route::fd_store, block->range_->base(), size);
-  domain.fd_store().deposit(domain.member().context(), {block->ref.exporter, block->ref.number},
-                            chunk.descriptor());
+  FdStore(domain).put({block->ref.exporter, block->ref.number}, chunk.descriptor());
   block->deposited_ = true;
   return block;
 }
@@ -173,7 +173,7 @@ void Block::enrol(Route route, CUdeviceptr base, std::uint64_t size) {
 Block::~Block() {
   try {
     if (deposited_ && loans == 0) {
-      domain_.fd_store().withdraw(domain_.member().context(), {ref.exporter, ref.number});
+      FdStore(domain_).erase({ref.exporter, ref.number});
     }
   } catch (const std::exception&) {
     // A sweep discards it once this member has gone.

@@ -3,6 +3,7 @@
 
 #include <thread>
 
+#include "memory/fd_store.hpp"
 #include "tensorlease/core/text.hpp"
 #include "tensorlease/ipc/control_client.hpp"
 
@@ -40,8 +41,7 @@ void Import::hold_record() {
 }
 
 void Import::map_deposit() {
-  const Fd descriptor =
-      domain_.fd_store().fetch(domain_.member().context(), {block_.exporter, block_.number});
+  const Fd descriptor = FdStore(domain_).get({block_.exporter, block_.number});
   if (!descriptor) throw ProducerGone("its block is no longer deposited in the domain");
   range_.emplace(gpu_, block_.size).append(VmmChunk::import(descriptor, block_.size));
 }

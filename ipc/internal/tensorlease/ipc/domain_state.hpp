@@ -11,7 +11,7 @@
 #include "tensorlease/domain.hpp"
 #include "tensorlease/ipc/address.hpp"
 #include "tensorlease/ipc/control_server.hpp"
-#include "tensorlease/ipc/fd_store.hpp"
+#include "tensorlease/ipc/frame.hpp"
 #include "tensorlease/stats.hpp"
 
 namespace tensorlease::detail {
@@ -42,7 +42,7 @@ class DomainState {
   /// If `state` is the last handle, sees to it that there will never be another.
   static bool unlist_if_last(const std::shared_ptr<DomainState>& state);
 
-  DomainState(Address address, Fd file, FdStore::Ends fd_store, bool is_new, Timeout lock_timeout);
+  DomainState(Address address, Fd file, SocketPair socket_pair, bool is_new, Timeout lock_timeout);
   ~DomainState();
   DomainState(const DomainState&) = delete;
   DomainState& operator=(const DomainState&) = delete;
@@ -50,7 +50,9 @@ class DomainState {
   [[nodiscard]] const std::string& name() const noexcept { return address_.name(); }
   [[nodiscard]] std::string_view id() const noexcept;
   [[nodiscard]] Member& member() noexcept { return member_; }
-  [[nodiscard]] const FdStore& fd_store() const noexcept { return fd_store_; }
+  /// A socket pair for the layers above. Every member has both ends from joining, so whatever is
+  /// sent into the pair stays there for as long as the domain has a member.
+  [[nodiscard]] const SocketPair& socket_pair() const noexcept { return socket_pair_; }
   [[nodiscard]] Address address_of(HoldWord member) const {
     return address_.of_member(id(), member.id());
   }
@@ -58,6 +60,10 @@ class DomainState {
   /// closed its descriptors. Nothing calls `sweep` there.
   [[nodiscard]] bool is_serving() const;
   void sweep() noexcept;
+  /// Every sweep calls this function, if it is set, with a context that waits for no lock. The
+  /// layer that uses the socket pair sets it when the library is loaded. Its exceptions are
+  /// ignored.
+  static inline void (*sweep_hook)(const SocketPair&, const Context&) = nullptr;
   /// Takes no lock.
   [[nodiscard]] Stats stats() const;
 
@@ -71,7 +77,7 @@ class DomainState {
   template <typename Matches>
   static std::shared_ptr<DomainState> find_if(Matches matches);
   static void enter(std::shared_ptr<DomainState>& state, const Address& address, Fd file,
-                    FdStore::Ends fd_store, bool is_new, Timeout lock_timeout);
+                    SocketPair socket_pair, bool is_new, Timeout lock_timeout);
   /// False if the program has closed one that newcomers need.
   [[nodiscard]] bool has_descriptors() const noexcept;
   /// A server that this replaces goes to `stopped`, to be joined once the gate is open.
@@ -80,7 +86,7 @@ class DomainState {
               std::vector<int>& fds) const;
 
   Address address_;
-  FdStore fd_store_;
+  SocketPair socket_pair_;
   Member member_;
   // The fork gate guards these.
   std::unique_ptr<ControlServer> server_;

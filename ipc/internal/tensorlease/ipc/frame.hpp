@@ -27,7 +27,8 @@ bool decode_frame(std::string_view bytes, std::size_t limit,
                   google::protobuf::MessageLite& message);
 
 /// Two connected, non-blocking sockets that keep the boundaries of messages.
-std::array<Fd, 2> make_socket_pair();
+using SocketPair = std::array<Fd, 2>;
+SocketPair make_socket_pair();
 
 enum class Transfer : std::uint8_t { moved, would_block, hung_up };
 

@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0
-#include "tensorlease/ipc/fd_store.hpp"
+// The descriptor store's lock, its entries, and its registration with the sweep.
+#include "memory/fd_store.hpp"
 
 #include <sys/ioctl.h>
 #include <sys/socket.h>
@@ -9,17 +10,17 @@
 
 #include "tensorlease/core/holds.hpp"
 #include "tensorlease/core/text.hpp"
-#include "tensorlease/ipc/frame.hpp"
 
 namespace tensorlease::detail {
 
 namespace {
 
 // Descriptors in flight count against each of the user's processes' RLIMIT_NOFILE, often 1024.
-constexpr int most_deposits = 512;
-// More than the kernel charges a socket for one deposit, so that moving one always finds room.
-constexpr int bytes_per_deposit = 1024;
+constexpr int max_entries = 512;
+// More than the kernel charges a socket for one entry, so that moving an entry always finds room.
+constexpr int bytes_per_entry = 1024;
 
+// A lock between processes. It is taken over from a holder that has died.
 class FdStoreLock {
  public:
   explicit FdStoreLock(const Context& context) : word_(context.region.header->fd_store_lock) {
@@ -42,6 +43,7 @@ class FdStoreLock {
   SharedWord& word_;
 };
 
+// Returns the owner and the tag of every device storage that is still held.
 std::set<std::pair<std::uint64_t, std::uint64_t>> blocks_in_use(const Region& region) {
   std::set<std::pair<std::uint64_t, std::uint64_t>> blocks;
   for (std::uint32_t slot = 1; slot < region.slots.used(); ++slot) {
@@ -56,26 +58,17 @@ std::set<std::pair<std::uint64_t, std::uint64_t>> blocks_in_use(const Region& re
 
 }  // namespace
 
-FdStore::Ends FdStore::create() {
-  Ends ends = make_socket_pair();
-  const int bytes = most_deposits * bytes_per_deposit;
-  setsockopt(ends[0].get(), SOL_SOCKET, SO_SNDBUF, &bytes, sizeof bytes);
-  return ends;
-}
-
-FdStore::FdStore(Ends ends) noexcept : ends_(std::move(ends)) {
-  for (Fd& end : ends_) end.let_children_inherit();
-}
-
-void FdStore::restore(Ends same) noexcept {
-  ends_[0].restore(std::move(same[0]));
-  ends_[1].restore(std::move(same[1]));
+// The build names this symbol to the linker, so that a static link cannot leave the sweep out.
+extern "C" [[gnu::constructor(101)]] void tensorlease_register_fd_store() {
+  DomainState::sweep_hook = [](const SocketPair& sockets, const Context& context) {
+    FdStore(sockets, context).sweep();
+  };
 }
 
 std::size_t FdStore::size() const {
   int bytes = 0;
-  if (ioctl(ends_[1].get(), FIONREAD, &bytes) != 0) {
-    throw_system_error("cannot count the deposited descriptors", errno);
+  if (ioctl(sockets_[1].get(), FIONREAD, &bytes) != 0) {
+    throw_system_error("cannot count the stored descriptors", errno);
   }
   return bytes / sizeof(Key);
 }
@@ -83,74 +76,76 @@ std::size_t FdStore::size() const {
 void FdStore::push(Key key, const Fd& descriptor) const {
   std::string_view bytes(reinterpret_cast<const char*>(&key), sizeof key);
   const int fd = descriptor.get();
-  if (send_some(ends_[0], bytes, {&fd, 1}) != Transfer::moved) {
-    throw_system_error("cannot deposit a descriptor", errno == ETOOMANYREFS ? EMFILE : errno);
+  if (send_some(sockets_[0], bytes, {&fd, 1}) != Transfer::moved) {
+    throw_system_error("cannot store a descriptor", errno == ETOOMANYREFS ? EMFILE : errno);
   }
 }
 
-Fd FdStore::rotate(const std::function<Verdict(Key)>& judge) const {
+Fd FdStore::rotate(const std::function<Action(Key)>& visit) const {
+  const FdStoreLock lock(context_);
   for (std::size_t left = size(); left > 0; --left) {
     std::string bytes;
     std::vector<Fd> fds;
-    if (receive_some(ends_[1], bytes, &fds, MSG_PEEK) != Transfer::moved || fds.size() != 1) {
-      throw_system_error("cannot read a deposited descriptor", errno);
+    if (receive_some(sockets_[1], bytes, &fds, MSG_PEEK) != Transfer::moved || fds.size() != 1) {
+      throw_system_error("cannot read a stored descriptor", errno);
     }
     Key key;
     bytes.copy(reinterpret_cast<char*>(&key), sizeof key);
-    const Verdict verdict = judge(key);
-    if (verdict == Verdict::stop) return std::move(fds[0]);
-    if (verdict == Verdict::keep) push(key, fds[0]);
+    const Action action = visit(key);
+    if (action == Action::stop) return std::move(fds[0]);
+    if (action == Action::keep) push(key, fds[0]);
     critical_window();
-    receive_some(ends_[1], bytes, nullptr);
+    receive_some(sockets_[1], bytes, nullptr);
   }
   return {};
 }
 
-void FdStore::deposit(const Context& context, Key key, const Fd& descriptor) const {
-  int room = 0;
+void FdStore::put(Key key, const Fd& descriptor) const {
+  // The kernel may grant another size than the one asked for.
+  int room = max_entries * bytes_per_entry;
   socklen_t length = sizeof room;
-  getsockopt(ends_[0].get(), SOL_SOCKET, SO_SNDBUF, &room, &length);
-  const std::size_t limit = std::min(room / bytes_per_deposit, most_deposits);
-  const FdStoreLock lock(context);
+  setsockopt(sockets_[0].get(), SOL_SOCKET, SO_SNDBUF, &room, length);
+  getsockopt(sockets_[0].get(), SOL_SOCKET, SO_SNDBUF, &room, &length);
+  const std::size_t limit = std::min(room / bytes_per_entry, max_entries);
+  const FdStoreLock lock(context_);
   if (size() >= limit) {
     throw LimitError(cat("the domain has reached its limit of ", limit, " blocks of pool memory"));
   }
   push(key, descriptor);
 }
 
-Fd FdStore::fetch(const Context& context, Key key) const {
-  const FdStoreLock lock(context);
-  return rotate([key](Key other) { return other == key ? Verdict::stop : Verdict::keep; });
+Fd FdStore::get(Key key) const {
+  return rotate([key](Key other) { return other == key ? Action::stop : Action::keep; });
 }
 
-void FdStore::withdraw(const Context& context, Key key) const {
-  const FdStoreLock lock(context);
-  rotate([key](Key other) { return other == key ? Verdict::discard : Verdict::keep; });
+void FdStore::erase(Key key) const {
+  rotate([key](Key other) { return other == key ? Action::erase : Action::keep; });
 }
 
-void FdStore::sweep(const Context& context) const {
-  const Region& region = context.region;
+void FdStore::sweep() const {
+  const Region& region = context_.region;
   Header& header = *region.header;
   const std::uint64_t departures = count_departures(region);
   const std::uint32_t tick = header.tick.load();
+  // Only a departure leaves work to do, and only one member does that work in each tick.
   if (header.fd_store_swept.load() == departures || header.fd_store_tick.exchange(tick) == tick)
     return;
 
   bool orphans_remain = false;
   if (size() != 0) {
-    // The scan sees all the storages only of those who had gone before it began.
+    // Read the epochs first: the scan is sure to see all the storages of a member only if that
+    // member had left before the scan began.
     std::vector<std::uint64_t> epochs;
     for (const MemberRecord& record : region.members.first(header.members_used.load())) {
       epochs.push_back(record.epoch.load());
     }
     const auto in_use = blocks_in_use(region);
-    const FdStoreLock lock(context);
     rotate([&](Key key) {
       const std::uint32_t id = key.owner.id();
-      if (id >= epochs.size() || epochs[id] <= key.owner.serial()) return Verdict::keep;
-      if (!in_use.contains({key.owner.bits(), key.tag})) return Verdict::discard;
+      if (id >= epochs.size() || epochs[id] <= key.owner.serial()) return Action::keep;
+      if (!in_use.contains({key.owner.bits(), key.tag})) return Action::erase;
       orphans_remain = true;
-      return Verdict::keep;
+      return Action::keep;
     });
   }
   if (!orphans_remain) header.fd_store_swept.store(departures);
