@@ -21,7 +21,7 @@ add_executable(bench_host
   host/stream.cpp)
 target_link_libraries(bench_host PRIVATE
   bench_support tensorlease::tensorlease iceoryx_posh::iceoryx_posh)
-# Each case has its own `rounds` and the like.
+# The files of the cases reuse private names such as `rounds`, so they cannot share a unit.
 set_target_properties(bench_host PROPERTIES UNITY_BUILD OFF)
 
 if(TARGET tensorlease_gpu_support)

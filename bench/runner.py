@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Finds the benchmark suites, runs them, and judges their rows against the targets."""
+"""Finds the benchmark suites, runs them, and compares their rows with the targets."""
 
 import argparse
 import json
@@ -28,7 +28,7 @@ def output_of(suite: str, *arguments: str) -> Iterator[str]:
             yield from process.stdout or ()
             status = process.wait()
         finally:
-            # SIGTERM and patience, so that it can stop what it started.
+            # Send SIGTERM and wait, so that the suite can stop the processes that it started.
             process.terminate()
             process.wait()
     if status != 0:
@@ -36,7 +36,7 @@ def output_of(suite: str, *arguments: str) -> Iterator[str]:
 
 
 def judge(suite: str, line: str) -> Row:
-    """Adds `suite`, `ratio` and `met` to a row as its suite printed it."""
+    """Parses a row that a suite printed, and adds `suite`, `ratio` and `met` to it."""
     try:
         row = {"suite": suite, "references": [], **json.loads(line)}
         ratio = row["ours"] / row["peer"]

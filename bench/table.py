@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """Lays out benchmark rows for a terminal or for Markdown.
 
-As a program, it turns the output of `scripts/bench --json` into Markdown.
+Run as a program, this module turns the output of `scripts/bench --json` into Markdown.
 """
 
 import json
@@ -16,7 +16,7 @@ HEADINGS = ["suite", "case", "ours", "peer", "peer is", "ratio", "target", "met"
 
 
 def figure(value: float) -> str:
-    """Three significant digits, without an exponent."""
+    """Formats a value with three significant digits, without an exponent."""
     return f"{Decimal(f'{value:#.3g}'):,f}"
 
 

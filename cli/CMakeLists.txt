@@ -7,7 +7,7 @@ if(NOT CLI11_FOUND OR NOT nlohmann_json_FOUND)
     "Or leave it out with -DTENSORLEASE_BUILD_CLI=OFF.")
 endif()
 
-# This library has all but the parsing of the command line, so that tests can link it.
+# This library has everything but the parsing of the command line, so that tests can link it.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
 list(FILTER sources EXCLUDE REGEX "/main.cpp$")
 add_library(tensorlease_commands STATIC ${sources})
@@ -23,7 +23,7 @@ target_include_directories(tensorlease_cli PRIVATE src)
 target_link_libraries(tensorlease_cli PRIVATE tensorlease_commands CLI11::CLI11)
 target_compile_definitions(tensorlease_cli PRIVATE "TENSORLEASE_VERSION=\"${PROJECT_VERSION}\"")
 set_target_properties(tensorlease_cli PROPERTIES OUTPUT_NAME tensorlease)
-# Without eager binding, each worker of a storm would bind the symbols again.
+# Without eager binding, each worker process of `tensorlease stress` would bind the symbols again.
 target_link_options(tensorlease_cli PRIVATE LINKER:-z,now)
 # These files run once, and optimising their templates would take longer than building the library.
 set_source_files_properties(src/json.cpp src/main.cpp PROPERTIES

@@ -1,4 +1,4 @@
-# Finds the system libraries, or stops with the line that installs them.
+# Finds the system libraries, or stops and prints the command that installs the missing ones.
 find_package(Threads REQUIRED)
 find_package(Boost 1.74 CONFIG QUIET)
 find_package(Protobuf QUIET)

@@ -19,7 +19,8 @@ foreach(layer IN LISTS layers)
   install(DIRECTORY ${layer}/include/tensorlease TYPE INCLUDE)
 endforeach()
 
-# The same objects with their internal headers, for code that looks inside. Never link both.
+# This static library has the same objects and their internal headers, for code that needs the
+# internals. A program must never link both libraries.
 add_library(tensorlease_internal STATIC EXCLUDE_FROM_ALL)
 target_link_libraries(tensorlease_internal PUBLIC ${objects})
 

@@ -1,4 +1,4 @@
-# Only the Toolkit's headers are needed: the driver is opened when it is first used.
+# The build needs only the CUDA Toolkit's headers, since the driver is loaded when it is first used.
 option(TENSORLEASE_CUDA "Share GPU tensors, if the CUDA Toolkit's headers are found" ON)
 set(TENSORLEASE_HAS_CUDA OFF)
 if(TENSORLEASE_CUDA)

@@ -2,13 +2,13 @@
 # shellcheck shell=bash
 # shellcheck disable=SC2034  # the scripts that source this file use its variables
 #
-# Shared by the scripts. Progress and errors go to standard error, so that a script's standard
-# output is its result alone.
+# This file has the functions that the scripts share. Progress and errors go to standard error, so
+# that a script's standard output is its result alone.
 
 root=$(CDPATH='' cd -- "$(dirname -- "${BASH_SOURCE[0]}")/.." && pwd -P)
 venv=$root/.venv
 
-# Debian packages, by what needs them.
+# These lists group the Debian packages by the part of the project that needs them.
 library_packages=(g++ cmake ninja-build libboost-dev libprotobuf-dev protobuf-compiler libcli11-dev
   nlohmann-json3-dev)
 example_packages=(zlib1g-dev)
@@ -38,12 +38,12 @@ help_or_refuse() {
   exit 0
 }
 
-# in_turn FILE COMMAND...: runs the command once no other script is in its turn for that file.
+# in_turn FILE COMMAND...: runs the command under an exclusive lock on FILE.
 in_turn() {
   { flock 8 && "${@:2}" 8<&-; } 8<"$1"
 }
 
-# need_packages PKG...: installs those that are missing.
+# need_packages PKG...: installs any of these Debian packages that are missing.
 need_packages() { in_turn "$root/scripts" install_packages "$@"; }
 
 install_packages() {
@@ -71,7 +71,7 @@ install_packages() {
     die "could not install ${missing[*]}"
 }
 
-# need_python GROUP...: makes .venv, with those of pyproject.toml's dependency groups in it.
+# need_python GROUP...: makes .venv, and installs these dependency groups of pyproject.toml in it.
 need_python() { in_turn "$root/pyproject.toml" install_python "$@"; }
 
 install_python() {
@@ -87,14 +87,14 @@ install_python() {
     python3 -m venv "$venv" || die "could not make $venv"
   fi
   say "installing the Python packages for: ${wanted[*]}"
-  # Older versions of pip know no groups.
+  # Versions of pip before 25.1 do not support dependency groups.
   "${pip[@]}" install --quiet 'pip>=25.1' >&2 || die "could not update pip"
   (cd "$root" && "${pip[@]}" install --quiet --no-compile "${wanted[@]/#/--group=}" >&2) ||
     die "could not install the Python packages"
   for group in "${wanted[@]}"; do cp "$root/pyproject.toml" "$venv/.has-$group"; done
 }
 
-# is_on PRESET VARIABLE: whether that variable is ON in the preset's build.
+# is_on PRESET VARIABLE: succeeds if the CMake variable is ON in the preset's build.
 is_on() { grep -qsxE "$2:[A-Z]+=ON" "$root/build/$1/CMakeCache.txt"; }
 
 # reconfigure PRESET OPTION...: sets options, which the preset's build then keeps.

@@ -6,18 +6,19 @@ if(NOT TARGET GTest::gmock)
 endif()
 include(GoogleTest)
 
-# The library does the work. Optimising the assertions would only slow the build.
+# The tests spend their time in the library. Optimising the assertions would only slow the build.
 add_compile_options(-O0)
 set(CMAKE_UNITY_BUILD ON)
 set(CMAKE_UNITY_BUILD_BATCH_SIZE 12)
 
 # tensorlease_add_test(NAME SOURCES file... [INTERNAL] [LABELS label...] [LIBRARIES library...])
 #
-# Builds the program NAME with the process harness and makes each of its tests a CTest test. It
-# links the shared library or, with INTERNAL, the static one that has the private headers.
+# Builds the program NAME with the process harness and makes each of its tests a CTest test. The
+# program links the shared library or, with INTERNAL, the static library that has the private
+# headers.
 #
-# Every test is labelled `cpu`. One that takes over about 2 s belongs in a suite whose name starts
-# with `Slow`, which adds the label `slow` and a longer time-out.
+# Every test is labelled `cpu`. A test that takes over about 2 s belongs in a suite whose name
+# starts with `Slow`, which adds the label `slow` and a longer time-out.
 function(tensorlease_add_test name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "INTERNAL" "" "SOURCES;LABELS;LIBRARIES")
   add_executable(${name} ${arg_SOURCES})

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0
-// On the simulated driver, counts the calls that a message of one tensor costs in steady state, at
-// both ends and on all their threads. On a real one, times the same messages.
+// This program measures a message of one GPU tensor in steady state. On the simulated driver it
+// counts the driver calls, at both ends and on all their threads. On a real driver it times the
+// messages.
 #include <algorithm>
 #include <array>
 #include <atomic>
@@ -35,7 +36,7 @@ struct Costs {
   std::atomic<std::int64_t> nanoseconds;
 };
 
-// Calls that open or close a handle, create an event, or block.
+// Counts the driver calls that open or close a handle, create an event, or block.
 std::int64_t slow_calls() {
   std::int64_t count = 0;
   for (const char* call :
@@ -48,8 +49,8 @@ std::int64_t slow_calls() {
   return count;
 }
 
-// Runs `step` for the warm-up and then for the messages that count.
-void charge(Costs& costs, const Barrier& barrier, const std::function<void()>& step) {
+// Runs `step` to warm up, then runs it for the measured messages and adds their cost to `costs`.
+void measure_steps(Costs& costs, const Barrier& barrier, const std::function<void()>& step) {
   const bool counts = sim::active();
   for (int i = 0; i < warm_up; ++i) step();
   barrier.wait();
@@ -59,14 +60,15 @@ void charge(Costs& costs, const Barrier& barrier, const std::function<void()>& s
   barrier.wait();
   costs.nanoseconds = now_ns() - start;
   if (!counts) return;
-  // What the background threads still have to do counts too.
+  // The sleep lets the background threads finish their work, whose calls count too.
   std::this_thread::sleep_for(50ms);
   costs.calls += sim::calls();
   costs.slow_calls += slow_calls();
 }
 
-// The two ends take turns. On the simulation, the producer's stream is held up until the consumer
-// has ordered its own, since a fence that has passed already costs the consumer nothing.
+// Sends the messages from a producer to a consumer, which answers each. On the simulated driver,
+// the producer's stream is paused until the consumer has ordered its own stream, since a fence that
+// has already passed costs the consumer nothing.
 void exchange(Source source, bool all_streams, Costs& costs) {
   const Barrier barrier(2);
   const std::string name = unique_name();
@@ -80,7 +82,7 @@ void exchange(Source source, bool all_streams, Costs& costs) {
     const auto segment = source == Source::chunks ? std::make_unique<gpu::Segment>(1) : nullptr;
     void* data = gpu::pointer(segment ? segment->get() : block.get());
     const bool held_up = sim::active();
-    charge(costs, barrier, [&] {
+    measure_steps(costs, barrier, [&] {
       if (held_up) sim::pause();
       tensors.send({{"t", source == Source::pool
                               ? cuda::empty(domain, {bytes}, tensorlease::uint8, 0, stream.get())
@@ -99,7 +101,7 @@ void exchange(Source source, bool all_streams, Costs& costs) {
     const auto tensors = domain.queue("tensors");
     const auto answers = domain.queue("answers");
     const gpu::Stream stream;
-    charge(costs, barrier, [&] {
+    measure_steps(costs, barrier, [&] {
       const tensorlease::Tensor tensor = tensors.receive().value().at("t");
       cuda::use_on(tensor, stream.get());
       if (all_streams) cuda::hold_for_all_streams(tensor);
@@ -135,7 +137,7 @@ Measurement count_calls(const Variant& variant) {
   return {{calls, slow}, measure};
 }
 
-// There is no peer here, so these are printed as plain figures.
+// Prints the times as plain figures, since this program has no peer to compare them with.
 int time_on_hardware() {
   for (const Variant& variant : variants) {
     const auto once = [&variant] {

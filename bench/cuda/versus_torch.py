@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""The hand-off of a CUDA tensor against torch.multiprocessing. It needs a real GPU."""
+"""Compares the hand-off of a CUDA tensor with torch.multiprocessing's, on a real GPU."""
 
 import sys
 from functools import partial
@@ -16,12 +16,12 @@ import torch
 
 
 def exchange(goes_first, end, count):
-    """Each end sends a tensor of its own, since torch cannot send on one that it received."""
+    """Each end sends its own tensor, since torch cannot forward a CUDA tensor that it received."""
     tensor = end.empty(suite.SMALL, device="cuda").fill_(count)
     for _ in range(count):
         if goes_first:
             end.send(tensor)
-        # Keeping the last one until the next has come lets torch keep the memory open.
+        # Keeping the last tensor until the next one arrives lets torch keep the memory open.
         received = end.receive()
         if not goes_first:
             end.send(tensor)

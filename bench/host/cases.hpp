@@ -1,9 +1,10 @@
 // SPDX-License-Identifier: Apache-2.0
+// This file declares the cases of the host suite.
 #pragma once
 
 #include "support/suite.hpp"
 
-// docs/reference/benchmarks.md gives the method of each.
+// docs/reference/benchmarks.md gives the method of each case.
 namespace bench {
 
 Measurement handoff_small();

@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// This case compares a queue's throughput with many senders and receivers, and with one of each.
 #include <algorithm>
 #include <mutex>
 
@@ -22,7 +23,8 @@ struct Totals {
   std::int64_t end_ns = 0;
 };
 
-/// Millions of messages a second through one queue with `pairs` senders and as many receivers.
+/// Returns the millions of messages a second that one queue carries with `pairs` senders and as
+/// many receivers.
 double message_rate(unsigned pairs) {
   const Shared<Totals> totals;
   const Mutex totals_mutex;
@@ -56,7 +58,7 @@ double message_rate(unsigned pairs) {
     totals->end_ns = now_ns();
   };
 
-  // One pair is fastest with a core each. A crowd is left to the scheduler.
+  // A single pair is fastest with a core each. With more pairs, the scheduler places the workers.
   std::vector<Worker> workers;
   for (unsigned index = 0; index < pairs; ++index) {
     workers.push_back({pairs == 1 ? Cores::first : Cores::both, [&, index] { sender(index); }});

@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// These cases time the hand-off of one tensor between two processes that poll.
 #include <memory>
 #include <utility>
 
@@ -25,8 +26,9 @@ void round_trip(Link& link, std::int64_t stamp) {
   check(link.receive() == stamp, "a hand-off delivered the wrong stamp");
 }
 
-/// Microseconds one way: half of a round trip. It runs for a time, not a number of trips, because
-/// on a busy machine each trip can wait for the scheduler.
+/// Returns the one-way latency in microseconds, which is half of a round trip. The loop runs for a
+/// fixed time, not a number of trips, because on a busy machine each trip can wait for the
+/// scheduler.
 double bounce(Link& link, std::int64_t duration_ns) {
   const std::int64_t start = now_ns();
   std::int64_t trips = 0;
@@ -75,7 +77,7 @@ Rows measure_small() {
 }
 
 Rows measure_large() {
-  // A domain for each size, so that neither side disturbs the other's heap.
+  // Each size has its own domain, so that neither side disturbs the other's heap.
   const std::string large = unique_name();
   const std::string small = unique_name();
   const auto times = interleave_pair(rounds, [&](End end) -> std::vector<Side> {

@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// This file runs iceoryx's daemon, and implements `Link` with iceoryx.
 #include "host/iceoryx.hpp"
 
 #include <fcntl.h>
@@ -26,7 +27,7 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr auto start_limit = 20s;
-constexpr auto notice_time = 2500ms;  // it drops a client after 1.5 s of silence
+constexpr auto notice_time = 2500ms;  // The daemon drops a client after 1.5 s of silence.
 constexpr std::size_t pool_chunks = 4 * link_capacity;
 
 class IceoryxLink final : public Link {
@@ -68,7 +69,7 @@ class IceoryxLink final : public Link {
   std::uint32_t bytes_;
 };
 
-/// iceoryx's socket for `name`.
+/// Returns the path of iceoryx's socket for `name`.
 std::string socket_path(const std::string& name) {
   return iox::platform::IOX_UDS_SOCKET_PATH_PREFIX + name;
 }
@@ -98,7 +99,8 @@ std::string contents(const Descriptor& file) {
 }
 
 void exec_daemon(const Descriptor& config, const Descriptor& log) {
-  // In a group of its own it gets no Ctrl-C from the terminal, and is stopped after the workers.
+  // In its own process group, the daemon gets no Ctrl-C from the terminal, so it can be stopped
+  // after the workers.
   setpgid(0, 0);
   sigset_t none;
   sigemptyset(&none);
@@ -134,7 +136,7 @@ Iceoryx::~Iceoryx() {
   // that a client was killed.
   if (std::uncaught_exceptions() > 0) std::this_thread::sleep_for(notice_time);
   daemon_.reset();
-  // A worker that was killed leaves these behind.
+  // A worker that was killed leaves its socket and its lock file behind.
   for (const End end : {End::near, End::far}) {
     unlink(socket_path(runtime_name(end)).c_str());
     unlink(lock_path(runtime_name(end)).c_str());

@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// This file declares the iceoryx peer, with which the hand-off is compared.
 #pragma once
 
 #include <cstdint>
@@ -11,8 +12,8 @@
 
 namespace bench {
 
-/// Runs an iox-roudi daemon of its own, with one pool of `bytes`-sized chunks. A machine can have
-/// only one such daemon, so the constructor throws if another is running.
+/// Runs a private iox-roudi daemon, with one pool of `bytes`-sized chunks. A machine can have only
+/// one such daemon, so the constructor throws if another is running.
 class Iceoryx {
  public:
   explicit Iceoryx(std::int64_t bytes);
@@ -20,7 +21,8 @@ class Iceoryx {
   Iceoryx& operator=(const Iceoryx&) = delete;
   ~Iceoryx();
 
-  /// A polling link. Call it once in each of two workers; it returns when both have.
+  /// Returns one end of a link that polls. Each of two workers calls this function once, and it
+  /// returns when both have called it.
   [[nodiscard]] std::unique_ptr<Link> link(End end) const;
 
  private:

@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// This file implements `Link` with tensorlease's queues, and with bare shared cache lines.
 #include "host/link.hpp"
 
 #include <linux/futex.h>
@@ -46,8 +47,10 @@ class BareLink final : public Link {
         waiting_(waiting) {}
 
   void send(std::int64_t stamp) override {
-    out_.stamp.store(stamp, std::memory_order_relaxed);    // published by the next store
-    out_.count.store(++sent_, std::memory_order_release);  // pairs with the load in `receive`
+    // The release store of `count` publishes the stamp.
+    out_.stamp.store(stamp, std::memory_order_relaxed);
+    // This store pairs with the acquire load in `receive`.
+    out_.count.store(++sent_, std::memory_order_release);
     if (waiting_ == Waiting::sleep) futex(out_, FUTEX_WAKE, 1);
   }
 

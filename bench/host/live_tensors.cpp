@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// These cases measure the memory and the time that each of a million live tensors costs.
 #include <sys/resource.h>
 
 #include <algorithm>
@@ -49,7 +50,7 @@ PerTensor keep_alive(std::int64_t count) {
     }
     barrier.wait();
   };
-  const auto object = [&] {
+  const auto consumer = [&] {
     const auto domain = open_with_few_descriptors(name);
     const auto queue = domain.queue("tensors");
     std::vector<tensorlease::Tensor> kept(count);
@@ -71,7 +72,7 @@ PerTensor keep_alive(std::int64_t count) {
                static_cast<double>(stats.committed_bytes) / tensors};
     barrier.wait();
   };
-  run_workers({{Cores::first, producer}, {Cores::second, object}});
+  run_workers({{Cores::first, producer}, {Cores::second, consumer}});
   return *result;
 }
 

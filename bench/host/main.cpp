@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// This program runs the host suite.
 #include "host/cases.hpp"
 #include "support/suite.hpp"
 

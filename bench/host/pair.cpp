@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// This file implements `interleave_pair`.
 #include "host/pair.hpp"
 
 #include <algorithm>

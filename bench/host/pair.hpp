@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// This file declares the runner for comparisons that need two processes.
 #pragma once
 
 #include <cstddef>

@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// These cases compare the memory committed with the memory held, for tensors of random sizes.
 #include <algorithm>
 #include <array>
 #include <cmath>
@@ -31,9 +32,9 @@ std::int64_t log_uniform(std::mt19937_64& random) {
       std::exp2(std::uniform_real_distribution(std::log2(smallest), std::log2(largest))(random)));
 }
 
-/// In bytes. Each allocation and release changes it under one mutex, so `held` is never ahead of or
-/// behind what the allocator sees.
-struct Ledger {
+/// These counters are in bytes. Each allocation and release changes them under one mutex, so `held`
+/// is never ahead of or behind what the allocator sees.
+struct HeapUsage {
   std::uint64_t held = 0;
   std::uint64_t peak_held = 0;
   std::uint64_t peak_committed = 0;
@@ -43,8 +44,8 @@ struct Ledger {
   }
 };
 
-Ledger churn(Distribution size_of, std::uint64_t seed) {
-  const Shared<Ledger> ledger;
+HeapUsage churn(Distribution size_of, std::uint64_t seed) {
+  const Shared<HeapUsage> usage;
   const Mutex mutex;
   const Barrier ready(2);
   const std::string name = unique_name();
@@ -57,9 +58,9 @@ Ledger churn(Distribution size_of, std::uint64_t seed) {
     for (std::int64_t index = 0; index < messages; ++index) {
       std::unique_lock lock(mutex);
       const auto tensor = stamped(domain, size_of(random), index);
-      ledger->held += tensor.nbytes();
-      ledger->peak_held = std::max(ledger->peak_held, ledger->held);
-      ledger->peak_committed = std::max(ledger->peak_committed, domain.stats().committed_bytes);
+      usage->held += tensor.nbytes();
+      usage->peak_held = std::max(usage->peak_held, usage->held);
+      usage->peak_committed = std::max(usage->peak_committed, domain.stats().committed_bytes);
       lock.unlock();
       queue.send({{tensor_name, tensor}});
     }
@@ -79,20 +80,20 @@ Ledger churn(Distribution size_of, std::uint64_t seed) {
       const std::scoped_lock lock(mutex);
       if (place.tensor) {
         check(stamp_of(place.tensor) == place.stamp, "a kept tensor was overwritten");
-        ledger->held -= place.tensor.nbytes();
+        usage->held -= place.tensor.nbytes();
       }
       place = std::move(arrived);
     }
   };
   run_workers({{Cores::first, producer}, {Cores::second, consumer}});
-  return *ledger;
+  return *usage;
 }
 
 Measurement worst_of_seeds(const char* name, Distribution size_of) {
   const auto measure = [=]() -> Rows {
-    std::array<Ledger, seeds.size()> ledgers;
-    std::ranges::transform(seeds, ledgers.begin(), [=](auto seed) { return churn(size_of, seed); });
-    const Ledger worst = std::ranges::max(ledgers, {}, &Ledger::ratio);
+    std::array<HeapUsage, seeds.size()> usages;
+    std::ranges::transform(seeds, usages.begin(), [=](auto seed) { return churn(size_of, seed); });
+    const HeapUsage worst = std::ranges::max(usages, {}, &HeapUsage::ratio);
     return {{.name = name,
              .unit = "MiB",
              .ours = static_cast<double>(worst.peak_committed) / mib,

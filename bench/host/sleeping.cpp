@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// These cases measure how fast a sleeping receiver wakes, and how much CPU an idle receiver uses.
 #include <sys/resource.h>
 
 #include <algorithm>
@@ -33,7 +34,7 @@ std::int64_t times_slept() {
   return usage.ru_nvcsw;
 }
 
-/// The median of the microseconds from the start of a send to the end of its receive.
+/// Returns the median time in microseconds from the start of a send to the end of its receive.
 double time_wakes(Link& link, Flag& waiting) {
   const std::int64_t slept_before = times_slept();
   std::vector<double> delays(wakes);
@@ -42,7 +43,8 @@ double time_wakes(Link& link, Flag& waiting) {
     const std::int64_t sent = link.receive();
     delay = static_cast<double>(now_ns() - sent) / 1e3;
   }
-  // A receiver that spun would look fast. Sleeping for most wakes makes the median a real wake.
+  // A receiver that spun would look fast. If it slept for most messages, the median is a real
+  // wake-up.
   check(times_slept() - slept_before > wakes / 2,
         "the receiver stayed awake for most messages: it spins too long, or the machine is busy");
   return median(delays);
@@ -82,7 +84,7 @@ Rows measure_wake() {
            .target = 1.3}};
 }
 
-/// Of all this process's threads.
+/// Returns the CPU time of all this process's threads.
 std::int64_t cpu_time_ns() {
   timespec time{};
   clock_gettime(CLOCK_PROCESS_CPUTIME_ID, &time);

@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// This file has the helpers that make and read the tensors of the host suite.
 #pragma once
 
 #include <cstdint>
@@ -26,7 +27,7 @@ inline std::int64_t stamp_of(const tensorlease::Tensor& tensor) {
   return *static_cast<const std::int64_t*>(tensor.data());
 }
 
-/// The next message of a stream that must not end yet.
+/// Returns the next message, or throws if the queue has ended.
 inline tensorlease::Message next_message(const tensorlease::Queue& queue) {
   return queue.receive().value();
 }

@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// These cases compare a stream of image batches with memset, and with a new file for each batch.
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
@@ -40,7 +41,8 @@ double gigabytes_per_second(std::size_t batches, std::int64_t start_ns) {
   return static_cast<double>(batches * batch_bytes) / static_cast<double>(now_ns() - start_ns);
 }
 
-/// Takes `step` for each batch, and stops the clock when the other end has finished too.
+/// Calls `step` for each batch, and returns the rate in GB/s. The clock stops when the other end
+/// has finished too.
 template <typename Step>
 double time_stream(std::size_t batches, const Barrier& finished, Step step) {
   const std::int64_t start = now_ns();
@@ -49,7 +51,7 @@ double time_stream(std::size_t batches, const Barrier& finished, Step step) {
   return gigabytes_per_second(batches, start);
 }
 
-/// Our stream, and its writes alone.
+/// Streams batches through a tensorlease queue, and times the same writes without the queue.
 class Recycled {
  public:
   explicit Recycled(const std::string& domain)
@@ -69,8 +71,8 @@ class Recycled {
     check_filled(next_message(queue_).at(tensor_name).data(), batch);
   }
 
-  /// Takes back as many storages as the last stream went through, and fills them in its order, so
-  /// that the caches help both sides alike.
+  /// Returns the rate of memset alone. It allocates as many storages as the last stream used, and
+  /// fills them in the same order, so that the caches help both sides alike.
   [[nodiscard]] double time_memset() const {
     std::vector<void*> distinct;
     std::vector<tensorlease::Tensor> held;
@@ -99,18 +101,18 @@ class Recycled {
   std::array<void*, recycled_batches> addresses_{};
 };
 
-/// One byte with one descriptor attached, to send or to receive into.
-class Envelope {
+/// This socket message is one byte with one descriptor attached. It can be sent or received into.
+class FdMessage {
  public:
-  Envelope() {
+  FdMessage() {
     header_.msg_iov = &body_;
     header_.msg_iovlen = 1;
     header_.msg_control = control_.data();
     header_.msg_controllen = control_.size();
   }
-  Envelope(const Envelope&) = delete;
-  Envelope& operator=(const Envelope&) = delete;
-  ~Envelope() = default;
+  FdMessage(const FdMessage&) = delete;
+  FdMessage& operator=(const FdMessage&) = delete;
+  ~FdMessage() = default;
 
   void send(int socket, int file) {
     cmsghdr* rights = CMSG_FIRSTHDR(&header_);
@@ -151,11 +153,11 @@ void produce_fresh(int socket, tensorlease::Backing backing, bool populate, std:
   void* data = map_batch(file, populate ? MAP_SHARED | MAP_POPULATE : MAP_SHARED);
   fill(data, batch);
   munmap(data, batch_bytes);
-  Envelope().send(socket, file.get());
+  FdMessage().send(socket, file.get());
 }
 
 void consume_fresh(int socket, std::size_t batch) {
-  const Descriptor file(Envelope().receive(socket), "receive a descriptor");
+  const Descriptor file(FdMessage().receive(socket), "receive a descriptor");
   void* data = map_batch(file, MAP_SHARED);
   check_filled(data, batch);
   munmap(data, batch_bytes);

@@ -18,7 +18,7 @@ CASES = {
 }
 WIDTH, TOP, GROUP, BAR = 760, 48, 78, 20
 BARS_LEFT, LONGEST_BAR = 290, 340
-# Its own background keeps it readable on a light page and on a dark one.
+# The chart has its own background, which keeps it readable on a light page and on a dark one.
 STYLE = """text { font: 13px sans-serif; fill: #1f2328 } .strong { font-weight: bold }
 .faint { fill: #59636e } .ours { fill: #0969da } .other { fill: #afb8c1 }"""
 

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Our DataLoader against torch's and SPDL's. docs/reference/benchmarks.md describes the cases."""
+"""Compares our DataLoader with torch's and SPDL's, as docs/reference/benchmarks.md describes."""
 
 from functools import cache, partial
 

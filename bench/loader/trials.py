@@ -1,12 +1,12 @@
 # SPDX-License-Identifier: Apache-2.0
-"""The loaders that are compared, and what is measured of one in a process of its own."""
+"""Makes the loaders that are compared, and measures them. Each trial runs in a new process."""
 
 import contextlib
 import time
 
 import torch
 from spdl.dataloader import get_pytorch_dataloader
-from usage import cpu_seconds, family, memory
+from usage import cpu_seconds, memory, process_tree
 from workloads import Repeated
 
 import tensorlease.torch
@@ -43,13 +43,13 @@ def _loader_for(side, workload):
 
 
 def stream(side, workload, seconds):
-    """Batches a second, and CPU seconds a sample, once the workers are under way."""
+    """Returns batches a second, and CPU seconds a sample, once the workers have warmed up."""
     with _loader_for(side, workload) as loader:
         for number, batch in enumerate(loader):
             workload.check(batch, number)
             count = number + 1 - WARM_UP_BATCHES
             if count == -WORKERS:
-                processes = family()
+                processes = process_tree()
             elif count == 0:
                 cpu, start = cpu_seconds(processes), time.monotonic()
             # Workers tend to finish together, so the clock stops after a batch from each.
@@ -60,7 +60,7 @@ def stream(side, workload, seconds):
 
 
 def first_batch(side, workload):
-    """Seconds from before the loader is made. Ours has to create its domain in them."""
+    """Returns the seconds to make a loader and get a batch, which for ours include a new domain."""
     start = time.monotonic()
     with _loader_for(side, workload) as loader:
         for batch in loader:
@@ -70,22 +70,25 @@ def first_batch(side, workload):
 
 
 def growth_over_a_pass(make_list, count):
-    """How much the summed PSS grows while 4 workers read every string, and the size of a copy."""
-    before = memory(family())
+    """Returns the growth of the summed PSS while 4 workers read every string, and one copy's
+    size."""
+    before = memory(process_tree())
     strings = make_list(f"train/n{n % 1000:08}/n{n % 1000:08}_{n:010}.JPEG" for n in range(count))
-    size = getattr(strings, "nbytes", None) or memory(family()) - before
+    size = getattr(strings, "nbytes", None) or memory(process_tree()) - before
     options = {"num_workers": 4, "batch_size": 1000, "persistent_workers": True}
     with loader_of(OURS, strings, collate_fn=len, **options) as loader:
         batches = iter(loader)
         seen = sum(next(batches) for _ in range(loader.num_workers))
-        before = memory(family())
+        before = memory(process_tree())
         if seen + sum(batches) != count:
             raise AssertionError("strings are missing")
-        return memory(family()) - before, size
+        return memory(process_tree()) - before, size
 
 
 def epochs(side, workload, count):
-    """Descriptors, processes and bytes after each epoch of a loop that keeps its old loaders."""
+    """Returns the descriptors, processes and memory in use after each epoch.
+
+    The loop keeps its old loaders alive."""
     dataset = Repeated(workload.dataset.samples, length=8 * workload.batch_size)
     options = {"batch_size": workload.batch_size, "collate_fn": workload.collate_fn}
     kept, history = [], []
@@ -96,7 +99,7 @@ def epochs(side, workload, count):
             for loader in (training, evaluation):
                 for number, batch in enumerate(loader):
                     workload.check(batch, number)
-            processes = family()
+            processes = process_tree()
             used = {"descriptors": sum(p.num_fds() for p in processes), "processes": len(processes)}
             if side == OURS:
                 shared = tensorlease.Domain().stats().committed_bytes

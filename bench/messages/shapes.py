@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Objects of many shapes, each about ten times the size of a large everyday message."""
+"""Makes objects of many shapes, each about ten times the size of a large everyday message."""
 
 import dataclasses
 import datetime

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""What a native queue costs for large objects, against pickle. Each shape has three rows.
+"""Compares a native queue's cost for large objects with pickle's. Each shape has three rows.
 
 time      `put` and `get`, against `pickle.dumps` and `pickle.loads`, in one process
 sender    how far `put` or `dumps` raises a new process's peak of resident memory, shared included
@@ -25,7 +25,7 @@ import tensorlease
 OURS, PICKLE = "native queue", "pickle"
 TARGET = 2
 MEMORY_ROUNDS = 3
-# Less than this is the noise of the allocators, and counts as this.
+# Growth below this many MiB is the allocators' noise, so a smaller figure is rounded up to it.
 LEAST_MIB = 1
 
 
@@ -34,7 +34,7 @@ def open_queue():
 
 
 def transport(side, queue):
-    """A function that sends an object, and one that receives it, given what the first returned."""
+    """Returns two functions: `send(obj)`, and `receive`, which takes what `send` returned."""
     if side == OURS:
         return queue.put, lambda _: queue.get_nowait()
     return partial(pickle.dumps, protocol=pickle.HIGHEST_PROTOCOL), pickle.loads
@@ -58,15 +58,15 @@ def resident_mib(field):
     return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
-def settled_mib(field):
+def trimmed_mib(field):
     ctypes.CDLL(None).malloc_trim(0)
     return resident_mib(field)
 
 
 def receiver_growth(receive, sent, domain):
-    before = settled_mib("RssAnon")
+    before = trimmed_mib("RssAnon")
     _result = receive(sent)
-    return settled_mib("RssAnon") - before + domain.stats().held.bytes / 2**20
+    return trimmed_mib("RssAnon") - before + domain.stats().held.bytes / 2**20
 
 
 def measure_memory(shape, side):
@@ -75,8 +75,8 @@ def measure_memory(shape, side):
     # The first message of its kind imports modules and maps the queue.
     receive(send([obj[0], {1}] if shape.startswith("small") else {1}))
     gc.freeze()
-    before = settled_mib("VmRSS")
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = trimmed_mib("VmRSS")
+    Path("/proc/self/clear_refs").write_text("5")  # This write resets the peak.
     sent = send(obj)
     peak = resident_mib("VmHWM") - before
     kept = in_new_process(receiver_growth, receive, sent, queue.domain)

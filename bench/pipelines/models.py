@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""The model that is shared, and the sources of its weights. As a program, it downloads it."""
+"""Loads the shared model and its weights. Run as a program, this module downloads the model."""
 
 import contextlib
 import os
@@ -36,7 +36,7 @@ def without_weights():
 
 
 def weights_of(model):
-    """Tied ones appear once."""
+    """Returns the model's weights by name. Tied weights appear once."""
     return {name: weight.detach() for name, weight in model.named_parameters()}
 
 
@@ -59,7 +59,9 @@ def _assign(model, weights):
 
 
 class Source:
-    """The publisher calls `start`, `publish` and `stop`, and the others `connect` and `attach`.
+    """A source gives weights to several processes.
+
+    The publisher calls `start`, `publish` and `stop`, and the readers call `connect` and `attach`.
 
     `connect` is given what `start` returned, and `attach` what `publish` returned.
     """
@@ -103,7 +105,8 @@ class RayStore(Source):
 
     def connect(self, address):
         self._ray = local_ray.join(address)
-        self._ray.get(self._ray.put(torch.ones(1).numpy()))  # the first makes it import much
+        # Ray imports many modules in its first call, which must not be measured.
+        self._ray.get(self._ray.put(torch.ones(1).numpy()))
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")
 
     def publish(self):

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Batches of 64 images from one rank to another, over loopback."""
+"""Measures sending batches of 64 images from one rank to another, over loopback."""
 
 import datetime
 import mmap
@@ -10,7 +10,7 @@ from functools import partial
 import sides
 import torch
 import torch.distributed as dist
-from processes import PATIENCE
+from processes import TIMEOUT
 from rows import row
 
 import tensorlease
@@ -19,12 +19,12 @@ from tensorlease.distributed import relay
 SHAPE = 64, 3, 224, 224
 BATCH_BYTES = 4 * torch.Size(SHAPE).numel()
 BATCHES = 2
-"""The sender sends this many in turn, each filled with its own number."""
+"""The sender sends this many batches in turn, each filled with its own number."""
 DEPTH = 2
 
 
 class Ranks:
-    """End 0 has `batches` and `send`, and end 1 has `receive`."""
+    """This link joins two ranks. End 0 has `batches` and `send`, and end 1 has `receive`."""
 
     def __init__(self, folder):
         self._store = os.path.join(folder, type(self).__name__)
@@ -36,7 +36,7 @@ class Ranks:
             store=dist.FileStore(self._store),
             rank=rank,
             world_size=2,
-            timeout=datetime.timedelta(seconds=PATIENCE),
+            timeout=datetime.timedelta(seconds=TIMEOUT),
         )
         self._connect(rank)
         if rank == 0:
@@ -60,7 +60,8 @@ class Bare(Ranks):
 
 
 class BareOnPages(Bare):
-    """Shared storages start on a page and torch's do not, which can slow the kernel's copies."""
+    """Uses page-aligned tensors, as shared storages are. Torch's alignment can slow kernel
+    copies."""
 
     def _empty(self):
         pages = mmap.mmap(-1, BATCH_BYTES, flags=mmap.MAP_PRIVATE)

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""One producer for many consumers. docs/reference/benchmarks.md describes the cases."""
+"""Measures one producer with many consumers. docs/reference/benchmarks.md describes the cases."""
 
 import relay
 import rows

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""3 trainers that all want the same photographs."""
+"""Measures the CPU time that loading takes for 3 trainers that all read the same photographs."""
 
 import contextlib
 import os
@@ -9,9 +9,9 @@ from functools import partial
 import torch
 import turns
 import workloads
-from processes import PATIENCE, Worker, call_all
+from processes import TIMEOUT, Worker, call_all
 from rows import row
-from usage import cpu_seconds, family
+from usage import cpu_seconds, process_tree
 
 import tensorlease.torch
 
@@ -19,7 +19,7 @@ TRAINERS = 3
 WORKERS = 2
 ROUNDS = 5
 BATCHES = 6
-"""What each trainer takes in a round."""
+"""Each trainer takes this many batches in a round."""
 
 OURS = "one served loader"
 SEPARATE = {
@@ -44,21 +44,21 @@ class Trainer:
 
 
 def cpu_at_rest(processes):
-    """Waits until the loaders have fetched as far ahead as they will."""
-    deadline, used = time.monotonic() + PATIENCE, None
+    """Waits until the loaders have finished prefetching, and returns the processes' CPU time."""
+    deadline, used = time.monotonic() + TIMEOUT, None
     while (before := used) != (used := cpu_seconds(processes)) and time.monotonic() < deadline:
         time.sleep(0.1)
     if before != used:
-        raise TimeoutError(f"the loaders were still busy after {PATIENCE} s")
+        raise TimeoutError(f"the loaders were still busy after {TIMEOUT} s")
     return used
 
 
 class Side:
     def __init__(self, stack, start_trainers):
-        others = family()
+        others = process_tree()
         self._trainers = start_trainers(stack)
         call_all(self._trainers, Trainer.take)
-        self._processes = [process for process in family() if process not in others]
+        self._processes = [process for process in process_tree() if process not in others]
         cpu_at_rest(self._processes)
 
     def cpu_of_a_round(self):
@@ -79,7 +79,7 @@ def start_served(workload, stack):
         loader = make_loader(workload, tensorlease.torch.DataLoader, WORKERS)
         tensorlease.serve(tensorlease.Domain(name), "jpeg", loader, trainers=TRAINERS, epochs=1)
 
-    # It returns once its trainers have left.
+    # `serve` returns once its trainers have left.
     stack.enter_context(Worker(serve))
     return start_trainers(
         workload, lambda: tensorlease.ServedLoader(tensorlease.Domain(name), "jpeg"), stack

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Publishing a shared tensor to 8 subscriber processes."""
+"""Measures publishing a shared tensor to 8 subscriber processes."""
 
 import collections
 from functools import partial
@@ -13,9 +13,9 @@ import tensorlease
 
 SUBSCRIBERS = 8
 DEPTH = 64
-"""How far a subscriber may fall behind. This is a topic's default."""
+"""A subscriber may fall this many messages behind, which is a topic's default."""
 TENSORS = 2
-"""The publisher sends this many in turn, each filled with its own number."""
+"""The publisher sends this many tensors in turn, each filled with its own number."""
 SMALL, LARGE = 4 << 10, 1 << 30
 
 OURS, OURS_LARGE = "ours at 4 KiB", "ours at 1 GiB"
@@ -23,7 +23,7 @@ IN_STEP = ", one at a time"
 
 
 class Link:
-    """End 0 is the publisher's, with `tensors` and `publish`. The others have `receive`."""
+    """End 0 is the publisher's, and has `tensors` and `publish`. The other ends have `receive`."""
 
     def __init__(self, size):
         self._numel = size // 4
@@ -131,7 +131,7 @@ def against_torch():
 
 def against_small():
     links = {OURS: partial(Topic, SMALL), OURS_LARGE: partial(Topic, LARGE)}
-    # The sides are close, and 9 processes on few cores vary much from round to round.
+    # The sides differ little, and 9 processes on a few cores vary much from round to round.
     times = seconds_per_message(links, rounds=31)
     return row(times[OURS_LARGE] * 1e6, times[OURS] * 1e6, OURS, MICROSECONDS, 1.2)
 

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""4 processes that run one model."""
+"""Measures the memory and the loading time of 4 processes that run the same model."""
 
 import contextlib
 import ctypes
@@ -17,7 +17,7 @@ import torch
 import turns
 from processes import Worker, call_all, in_new_process
 from rows import row
-from usage import family, memory
+from usage import memory, process_tree
 
 PROCESSES = 4
 ROUNDS = 3
@@ -37,7 +37,7 @@ class Reader:
         self._source.connect(address)
 
     def attach(self, published):
-        """Seconds until the model has its weights, until it has also run, and to run it again."""
+        """Returns the seconds to attach the weights, to attach them and run, and to run again."""
         start = time.monotonic()
         self._source.attach(self._model, published)
         attached = time.monotonic()
@@ -57,11 +57,11 @@ def return_freed_memory(_=None):
 
 def memory_in_use(workers):
     call_all(workers, return_freed_memory)
-    return memory(family())
+    return memory(process_tree())
 
 
 def trial(source, expected):
-    """The median reader's times, and the growth of all processes' PSS."""
+    """Returns the medians of the readers' times, and the growth of all processes' PSS."""
     with contextlib.ExitStack() as stack:
         publisher = stack.enter_context(Worker(lambda: source))
         address = publisher.call(methodcaller("start"))
@@ -99,8 +99,8 @@ def take_turns(sources, expected):
 
 @cache
 def measure():
-    """The weights' size, and each of a trial's figures by side."""
-    # This also leaves the forked processes nothing to import.
+    """Returns the weights' size and then, for each of a trial's figures, its value by side."""
+    # Running the model here also leaves the forked processes nothing to import.
     expected = models.logits_of(models.load_normally())
     return_freed_memory()
     gc.freeze()
@@ -114,7 +114,7 @@ def measure():
 
 
 def shown(figures, scale):
-    """The best private copy, and then the other ways to share."""
+    """Returns the figure of the best private copy, and then those of the other ways to share."""
     names = [min(PRIVATE, key=figures.get), MAPPED, RAY]
     return [(name, figures[name] * scale) for name in names if name in figures]
 

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""The transports that are compared.
+"""Defines a link for each of the transports that are compared.
 
 A link is made before its two processes fork. `open(index)` gives each of them an `End`, whose
 messages are a float32 torch tensor or a list of them.
@@ -17,7 +17,7 @@ from typing import NamedTuple
 import torch
 
 DEPTH = 8
-"""How many messages may be on their way."""
+"""This many messages may be in flight."""
 
 
 class End(NamedTuple):
@@ -27,7 +27,7 @@ class End(NamedTuple):
 
 
 class Queues:
-    """A queue for each direction."""
+    """This link has a queue for each direction."""
 
     def __init__(self, make_queue, empty=torch.empty):
         self._queues, self._empty = (make_queue(0), make_queue(1)), empty
@@ -53,13 +53,13 @@ def multiprocessing_queues(module, strategy="file_descriptor", simple=False, emp
 
 
 def empty_shared_by_torch(shape):
-    """As the workers of torch's DataLoader allocate their batches."""
+    """Allocates a shared tensor in the way that the workers of torch's DataLoader do."""
     storage = torch.UntypedStorage._new_shared(4 * torch.Size(shape).numel())
     return torch.empty(0).set_(storage).view(shape)
 
 
-# Transports of bytes carry each tensor after a header: how many tensors follow it, its number of
-# elements and of dimensions, and its shape.
+# A transport that carries bytes puts a header before each tensor. The header has the number of
+# tensors that follow, the numbers of elements and of dimensions, and the shape.
 _HEADER = struct.Struct("8q")
 _PADDING = [(0,) * (5 - ndim) for ndim in range(6)]
 
@@ -98,7 +98,7 @@ def _unpack(buffer):
 
 
 class Iceoryx2:
-    """Publish and subscribe with samples of a fixed size. The receiver polls."""
+    """This link publishes iceoryx2 samples of a fixed size. The receiver polls."""
 
     def __init__(self, size):
         self._size, self._name = size, f"tensorlease-bench-{os.getpid()}"
@@ -144,7 +144,7 @@ class Iceoryx2:
 
 
 class SharedMemoryRing:
-    """One segment of reused slots for each direction, with semaphores to count them.
+    """This link has a segment of reused slots for each direction, which semaphores count.
 
     A received tensor is valid only until the next receive.
     """
@@ -154,7 +154,7 @@ class SharedMemoryRing:
         self._segments = [shared_memory.SharedMemory(create=True, size=DEPTH * size) for _ in "ab"]
         for segment in self._segments:
             segment.unlink()
-        # Each receive frees the slot of the one before.
+        # Each receive frees the slot of the previous message.
         self._free = [multiprocessing.Semaphore(DEPTH - 1) for _ in "ab"]
         self._filled = [multiprocessing.Semaphore(0) for _ in "ab"]
 

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Ray's object store, between this process and one actor. It carries numpy arrays with no copy."""
+"""Times Ray's object store, which carries numpy arrays without a copy, to and from one actor."""
 
 import collections
 import contextlib

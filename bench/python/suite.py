@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""The Python package against torch.multiprocessing. See docs/reference/benchmarks.md."""
+"""Compares the Python package with torch.multiprocessing. See docs/reference/benchmarks.md."""
 
 from functools import cache, partial
 
@@ -18,7 +18,8 @@ ICEORYX, RING, RAY = "iceoryx2", "shared_memory ring", "Ray"
 STRATEGIES = ("file_descriptor", "file_system")
 
 SMALL, BATCH = (1024,), (64, 3, 224, 224)
-# A detection batch: 16 images with 7 annotations each, and 2 tensors for the batch.
+# These are the shapes of a detection batch: 7 annotations for each of 16 images, and 2 tensors for
+# the whole batch.
 MANY = [(12, 4), (12,), (12,), (12,), (1,), (2,), (2,)] * 16 + [(16, 2), (16,)]
 
 
@@ -44,7 +45,7 @@ def all_links(example):
 
 
 def with_ray(timer, least):
-    """Ray runs after the others, because its daemons are busy even while it is idle."""
+    """Times Ray after the other sides, because its daemons use the CPU even while it is idle."""
 
     def measure():
         with ray_store.actor() as (ray, receiver):
@@ -71,7 +72,7 @@ def pong(end, count):
 
 @cache
 def hand_offs():
-    """Seconds for a tensor to go one way."""
+    """Returns each side's seconds for a tensor to go one way."""
     example = torch.ones(SMALL)
     trips = sides.compare({n: (link, ping, pong) for n, link in all_links(example).items()}, 20)
     trips |= with_ray(lambda *ray: ray_store.time_round_trips(*ray[:2], example, ray[2]), 20)
@@ -98,7 +99,7 @@ def consume(end, count):
 
 
 def streams(shapes, least, in_place_links=(), lead_in=False):
-    """Seconds for each message of a stream of fresh ones."""
+    """Returns each side's seconds per message, for a stream of newly made messages."""
     make = partial(make_message, shapes)
     private = all_links(make(torch.empty, 0))
     compared = {n: (link, partial(produce, make, False), consume) for n, link in private.items()}
@@ -119,7 +120,7 @@ def best_of_torch(times, in_place=False):
 
 
 def row(times, ours, peer, target, references, unit):
-    """A time must be at most `target` times the peer's, and a rate at least."""
+    """Makes a row. A time must be at most `target` times the peer's, and a rate at least that."""
     is_time = unit == MICROSECONDS
     figures = {name: seconds * 1e6 if is_time else 1 / seconds for name, seconds in times.items()}
     better, others = "lower" if is_time else "higher", [(n, figures[n]) for n in references]

@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// This file defines an owner for a file descriptor.
 #pragma once
 
 #include <unistd.h>
@@ -7,7 +8,8 @@
 
 namespace bench {
 
-/// Owns the descriptor that `call` returned, or throws if that failed.
+/// Owns the descriptor that the system call `call` returned. The constructor throws if the call
+/// failed.
 class Descriptor {
  public:
   Descriptor(int descriptor, const char* call) : descriptor_(descriptor) {

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""A Ray cluster that reaches no other host."""
+"""Runs a Ray cluster that reaches no other host."""
 
 import contextlib
 import logging
@@ -10,16 +10,17 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
-# A process goes on using the first token that it read, so all its clusters need the same.
+# A process keeps using the first token that it read, so all its clusters need the same token.
 _SETTINGS = {
     "RAY_AUTH_TOKEN": secrets.token_hex(),
     "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this means loopback only
+    # On Linux too, this setting restricts Ray to loopback.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
 }
 
 
 def may_run():
-    """Whether loopback is the only network. If not, it says that Ray is left out."""
+    """Returns whether loopback is the only network. If not, prints that Ray is left out."""
     with open("/proc/net/route") as routes:
         is_offline = len(routes.readlines()) <= 1
     if not is_offline:
@@ -44,10 +45,10 @@ def join(address, **options):
 
 @contextlib.contextmanager
 def cluster():
-    """Runs Ray, on loopback and with nothing reported, for as long as the block."""
+    """Runs Ray for the length of the block, on loopback and without usage reports."""
     with tempfile.TemporaryDirectory() as home, mock.patch.dict(os.environ, HOME=home):
-        # Even with reporting off, Ray queries the metadata services of three clouds if this file
-        # is missing, and Google's if it has TPUs.
+        # Even with reporting off, Ray queries the metadata services of three clouds if this file is
+        # missing, and Google's service if Ray finds TPUs.
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         ray = join(
             "local",

@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// This file starts, pins and stops the worker processes of a benchmark.
 #include "support/process.hpp"
 
 #include <sched.h>
@@ -90,14 +91,14 @@ Child::Child(const std::function<void()>& body, int stop_signal) : stop_signal_(
 
   prctl(PR_SET_PDEATHSIG, stop_signal);
   if (getppid() != parent) _exit(1);
-  dup2(STDERR_FILENO, STDOUT_FILENO);  // standard output is for rows alone
+  dup2(STDERR_FILENO, STDOUT_FILENO);  // Standard output is reserved for rows.
   try {
     body();
   } catch (const std::exception& error) {
     std::cerr << "bench: " << error.what() << '\n';
     _exit(1);
   }
-  // Not `_exit`: iceoryx says goodbye to its daemon in a static destructor.
+  // `_exit` would skip the static destructor in which iceoryx disconnects from its daemon.
   std::exit(0);  // NOLINT(concurrency-mt-unsafe)
 }
 

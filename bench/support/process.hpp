@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// This file declares the worker processes of a benchmark, and the checks that they use.
 #pragma once
 
 #include <sys/types.h>
@@ -17,21 +18,22 @@ void check(bool ok, const char* failure);
 /// Throws `std::system_error` with `errno` unless `ok`.
 void check_call(bool ok, const char* call);
 
-/// A name that no other call and no other live process gets.
+/// Returns a name that no other call and no other live process gets.
 std::string unique_name();
 
-/// Thrown by `await_event` for SIGINT, SIGTERM, SIGHUP or SIGPIPE.
+/// `await_event` throws this type for SIGINT, SIGTERM, SIGHUP or SIGPIPE.
 struct Interrupted {
   int signal = 0;
 };
 
-/// Blocks those signals, here and in workers, so that destructors do the stopping.
+/// Blocks the signals of `Interrupted`, in this process and its workers. They then arrive as
+/// exceptions, so that destructors stop the children.
 void defer_interrupts();
 /// Sleeps until a child ends or `limit` passes, or throws `Interrupted`.
 void await_event(std::chrono::milliseconds limit);
 
-/// A forked process that runs `body`. It is sent `stop_signal` if this object or this process ends
-/// first, and killed if it ignores that.
+/// A child is a forked process that runs `body`. It is sent `stop_signal` if this object or this
+/// process ends first, and is killed if it ignores the signal.
 class Child {
  public:
   Child(const std::function<void()>& body, int stop_signal);
@@ -39,7 +41,7 @@ class Child {
   Child& operator=(const Child&) = delete;
   ~Child();
 
-  /// The wait status, once it has ended.
+  /// Returns the child's wait status, or nothing while the child runs.
   std::optional<int> status();
 
  private:
@@ -48,7 +50,7 @@ class Child {
   std::optional<int> status_;
 };
 
-/// Which of the first two cores that this process may use.
+/// Selects among the first two cores that this process may use.
 enum class Cores : std::uint8_t { first, second, both };
 
 struct Worker {
@@ -56,8 +58,8 @@ struct Worker {
   std::function<void()> body;
 };
 
-/// Runs each worker in a process of its own and waits for all. If one fails or they take too long,
-/// kills the rest and throws, so workers need no deadlines of their own.
+/// Runs each worker in its own process and waits for them all. If a worker fails or they take too
+/// long, this function kills the rest and throws, so workers need no deadlines of their own.
 void run_workers(const std::vector<Worker>& workers);
 
 }  // namespace bench

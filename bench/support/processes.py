@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Forked processes that do not outlive the benchmark."""
+"""Starts forked processes that do not outlive the benchmark."""
 
 import ctypes
 import multiprocessing
@@ -7,7 +7,7 @@ import os
 import signal
 import warnings
 
-PATIENCE = 120
+TIMEOUT = 120
 
 fork = multiprocessing.get_context("fork")
 
@@ -18,38 +18,38 @@ def end_with_parent(stop=signal.SIGKILL):
 
 
 def answer_from(connection):
-    if not connection.poll(PATIENCE):
-        raise TimeoutError(f"a process of the benchmark gave no answer in {PATIENCE} s")
+    if not connection.poll(TIMEOUT):
+        raise TimeoutError(f"a process of the benchmark gave no answer in {TIMEOUT} s")
     return connection.recv()
 
 
 class Worker:
-    """A process that calls the functions it is sent, for as long as the `with` block."""
+    """A worker is a process that calls the functions it is sent, until the `with` block ends."""
 
     def __init__(self, make_subject):
-        self._orders, theirs = fork.Pipe()
+        self._requests, theirs = fork.Pipe()
         self._process = fork.Process(target=self._serve, args=(make_subject, theirs))
         self._process.start()
         theirs.close()
 
     @staticmethod
-    def _serve(make_subject, orders):
-        # In a group of its own, it can be stopped with all that it started.
+    def _serve(make_subject, requests):
+        # In its own process group, the worker can be stopped together with its descendants.
         os.setpgid(0, 0)
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         end_with_parent(signal.SIGTERM)
         warnings.filterwarnings("ignore", "This DataLoader will create")
         subject = make_subject()
-        while order := orders.recv():
-            function, args = order
-            orders.send(function(subject, *args))
+        while request := requests.recv():
+            function, args = request
+            requests.send(function(subject, *args))
 
     def begin(self, function, *args):
         """Has the process call `function(subject, *args)`."""
-        self._orders.send((function, args))
+        self._requests.send((function, args))
 
     def result(self):
-        return answer_from(self._orders)
+        return answer_from(self._requests)
 
     def call(self, function, *args):
         self.begin(function, *args)
@@ -61,8 +61,8 @@ class Worker:
     def __exit__(self, failure, *_):
         try:
             if failure is None:
-                self._orders.send(None)
-                self._process.join(PATIENCE)
+                self._requests.send(None)
+                self._process.join(TIMEOUT)
         finally:
             if self._process.is_alive():
                 self._stop()
@@ -70,7 +70,7 @@ class Worker:
     def _stop(self):
         try:
             os.killpg(self._process.pid, signal.SIGTERM)
-        except ProcessLookupError:  # it has no group yet
+        except ProcessLookupError:  # The worker has no process group yet.
             self._process.terminate()
         self._process.join(10)
         self._process.kill()

@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// This file implements the clock, the median and the interleaved rounds.
 #include "support/rounds.hpp"
 
 #include <algorithm>

@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// This file declares the timing of a comparison, whose sides take turns.
 #pragma once
 
 #include <cstddef>
@@ -8,7 +9,7 @@
 
 namespace bench {
 
-/// Nanoseconds on a clock that all processes share.
+/// Returns the time in nanoseconds, on a clock that all processes share.
 std::int64_t now_ns() noexcept;
 
 double median(std::vector<double> values);

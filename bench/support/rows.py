@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""A Python suite's command line, and the rows that it prints."""
+"""Provides a Python suite's command line, and the rows that the suite prints."""
 
 import argparse
 import atexit
@@ -16,7 +16,7 @@ MICROSECONDS = "µs"
 
 
 def row(ours, peer, peer_name, unit, target, better="lower", references=()):
-    """`target` bounds `ours / peer`. `references` has a name and a value for each other figure."""
+    """Makes a row. `target` bounds `ours / peer`, and `references` has (name, value) pairs."""
     return {
         "ours": ours,
         "peer": peer,
@@ -29,7 +29,7 @@ def row(ours, peer, peer_name, unit, target, better="lower", references=()):
 
 
 def main(cases):
-    """`cases` maps names to functions that return a row.
+    """Runs a suite. `cases` maps the names of its cases to functions that return a row.
 
     A case that raises is reported, the rest still run, and the exit status is 1.
     """
@@ -44,7 +44,7 @@ def main(cases):
     torch.set_num_threads(1)
     # A forked trial would otherwise spend some of its time collecting this process's objects.
     gc.freeze()
-    atexit.register(gc.unfreeze)  # or extension modules report leaks
+    atexit.register(gc.unfreeze)  # Extension modules would report the frozen objects as leaks.
     failed = []
     # Peers log to standard output, where only rows may go.
     with open(os.dup(1), "w", buffering=1) as rows:

@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// This file defines the values, barriers and mutexes that worker processes share.
 #pragma once
 
 #include <pthread.h>
@@ -12,7 +13,7 @@
 
 namespace bench {
 
-/// A `T` that this process shares with the workers it starts afterwards.
+/// Holds a `T` that this process shares with the workers that it starts afterwards.
 template <typename T>
 class Shared {
   static_assert(std::is_trivially_destructible_v<T>);
@@ -36,7 +37,8 @@ class Shared {
   T* value_ = nullptr;
 };
 
-/// Where a fixed number of workers wait, asleep, for one another. It can be used again and again.
+/// A barrier puts each of a fixed number of workers to sleep until all have arrived. It is
+/// reusable.
 class Barrier {
  public:
   explicit Barrier(unsigned workers) {
@@ -51,7 +53,7 @@ class Barrier {
   Shared<pthread_barrier_t> barrier_;
 };
 
-/// A mutex between workers.
+/// This mutex works across worker processes.
 class Mutex {
  public:
   Mutex() {

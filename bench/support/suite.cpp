@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// This file implements a C++ suite's command line, and prints its rows.
 #include "support/suite.hpp"
 
 #include <CLI/CLI.hpp>

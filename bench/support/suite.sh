@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 # shellcheck shell=bash
 #
-# Shared by the `run` scripts of the Python suites.
+# This file has the functions that the `run` scripts of the Python suites share.
 
 # shellcheck source=scripts/lib.sh
 source "$(dirname -- "${BASH_SOURCE[0]}")/../../scripts/lib.sh"
@@ -13,8 +13,8 @@ prepare_suite() {
   PYTHONPATH+=:$root/bench/support
 }
 
-# exec_offline COMMAND...: runs it with loopback as its only network, where the kernel allows that.
-# Ray needs this, as it listens on TCP ports.
+# exec_offline COMMAND...: runs the command with loopback as its only network, where the kernel
+# allows that. Ray needs this isolation, as it listens on TCP ports.
 exec_offline() {
   need_packages iproute2
   local offline=(unshare --map-root-user --net sh -c 'ip link set lo up && exec "$@"' sh)

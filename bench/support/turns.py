@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Lets the sides of a comparison take turns. The one that goes first rotates."""
+"""Lets the sides of a comparison take turns. The side that goes first rotates."""
 
 import statistics
 
@@ -15,7 +15,7 @@ def _in_turn(names, rounds):
 
 
 def take_turns(names, rounds, trial):
-    """For each of the figures that `trial(name)` returns, the median of each side by its name."""
+    """Returns a dict for each figure that `trial(name)` returns, with each side's median."""
     figures = {name: [] for name in names}
     for name in _in_turn(names, rounds):
         figures[name].append(trial(name))
@@ -24,7 +24,7 @@ def take_turns(names, rounds, trial):
 
 
 def interleave(timers, least, rounds=ROUNDS, lead_in=False):
-    """The median seconds per repetition of each `timer(count)`, with a count of at least `least`.
+    """Returns the median seconds per repetition of each `timer(count)`, with `count >= least`.
 
     Two rounds warm up and choose each side's count. With `lead_in`, each turn starts with `least`
     repetitions that are not timed, for sides that give memory back while the others run.

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""The datasets that loaders are given. Every sample carries its index, so that order is checked."""
+"""Makes the loaders' datasets. Every sample carries its index, so that order can be checked."""
 
 import io
 from collections.abc import Callable
@@ -15,7 +15,7 @@ PHOTOGRAPHS = Path("/usr/share/backgrounds/mate/nature")
 
 
 class Repeated(Dataset):
-    """Goes round a few samples, for longer than any measurement lasts."""
+    """This dataset repeats a few samples, for longer than any measurement lasts."""
 
     def __init__(self, samples, prepare=None, length=10**8):
         self.samples, self.prepare, self.length = samples, prepare, length

@@ -1,4 +1,5 @@
-# The example calls the driver itself, so it links the real one or, failing that, the simulation.
+# The example calls the driver itself, so it links the real driver, or the simulated driver in a
+# build with tests.
 find_library(CUDA_DRIVER_LIBRARY cuda
   HINTS ${TENSORLEASE_CUDA_INCLUDE_DIR}/.. PATH_SUFFIXES lib64/stubs lib/stubs)
 if(NOT CUDA_DRIVER_LIBRARY AND NOT TENSORLEASE_BUILD_TESTS)

@@ -10,5 +10,5 @@ target_link_libraries(fashion_mnist_loader PRIVATE fashion_mnist_feed ZLIB::ZLIB
 
 add_executable(fashion_mnist_trainer trainer.cpp softmax.cpp)
 target_link_libraries(fashion_mnist_trainer PRIVATE fashion_mnist_feed CLI11::CLI11)
-# Honours `#pragma omp simd`. It links no OpenMP runtime and starts no thread.
+# This flag enables `#pragma omp simd`. It links no OpenMP runtime and starts no thread.
 target_compile_options(fashion_mnist_trainer PRIVATE -fopenmp-simd)

@@ -1,5 +1,6 @@
 # SPDX-License-Identifier: Apache-2.0
-# These tests include private headers. All others use the shared library, as a user does.
+# The tests in `internal` include private headers. The others use the shared library, as a user
+# does.
 set(internal memory/heap_test.cpp memory/machine_test.cpp wait_test.cpp)
 tensorlease_add_test(core_internal_test INTERNAL SOURCES ${internal})
 

@@ -2,7 +2,8 @@
 tensorlease_add_gpu_test(cuda_sim_test STANDALONE SOURCES strictness_test.cpp
   LIBRARIES tensorlease_gpu_sharing)
 
-# A real driver compiles the kernels when it loads them. Without one, the assembler checks them.
+# A real driver compiles the kernels when it loads them. The simulated driver does not, so the PTX
+# assembler checks them.
 find_program(PTXAS ptxas HINTS ${TENSORLEASE_CUDA_INCLUDE_DIR}/../bin)
 if(PTXAS)
   set(header ${PROJECT_SOURCE_DIR}/tests/support/gpu/kernels.hpp)

@@ -13,10 +13,10 @@ target_compile_definitions(examples_test PRIVATE
   "RUN_SCRIPT=\"${PROJECT_SOURCE_DIR}/examples/fashion_mnist/run\""
   "FASHION_MNIST_FOLDER=\"${TENSORLEASE_FASHION_MNIST}\"")
 add_dependencies(examples_test producer consumer fashion_mnist_loader fashion_mnist_trainer)
-# It compares 55 million pixels.
+# This file is optimised because it compares 55 million pixels.
 set_source_files_properties(data.cpp PROPERTIES COMPILE_OPTIONS -O1)
 
-# A program of its own, so that the snippet gets nothing from other headers of the project.
+# The snippet is a separate program, so that it gets nothing from other headers of the project.
 add_executable(snippet_test snippet_test.cpp)
 target_link_libraries(snippet_test PRIVATE tensorlease::tensorlease)
 add_test(NAME Snippet.RunsAsWritten COMMAND snippet_test)

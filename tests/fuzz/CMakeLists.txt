@@ -16,7 +16,7 @@ if(TENSORLEASE_BUILD_PYTHON)
 endif()
 
 if(NOT TENSORLEASE_BUILD_FUZZERS)
-  # Never built: this only puts the sources in the compile database, for clang-tidy.
+  # This target is never built. It only puts the sources in the compile database, for clang-tidy.
   list(TRANSFORM targets APPEND _fuzzer.cpp)
   add_library(fuzz_sources OBJECT EXCLUDE_FROM_ALL entry.cpp ${targets})
   target_link_libraries(fuzz_sources PRIVATE tensorlease_internal)
@@ -31,7 +31,7 @@ foreach(target IN LISTS targets)
   set(runs 100000)
   if(target STREQUAL codec)
     set(runs 30000)
-    # The native module brings the library, and takes the sanitizers' functions from the program.
+    # The native module loads the library, and takes the sanitizers' functions from this program.
     target_link_libraries(codec_fuzzer PRIVATE Python::Python)
     target_include_directories(codec_fuzzer PRIVATE ${PROJECT_SOURCE_DIR}/core/include)
     set_target_properties(codec_fuzzer PROPERTIES ENABLE_EXPORTS ON UNITY_BUILD OFF)
@@ -40,7 +40,7 @@ foreach(target IN LISTS targets)
     target_link_libraries(${target}_fuzzer PRIVATE tensorlease_internal)
   endif()
   target_link_options(${target}_fuzzer PRIVATE -fsanitize=fuzzer)
-  # A fresh corpus, so that the seed decides the whole run.
+  # Each run starts with an empty corpus, so that the seed decides the whole run.
   set(corpus ${CMAKE_CURRENT_BINARY_DIR}/${target}_corpus)
   add_test(NAME Fuzz.${target}
     COMMAND sh -c [[rm -rf "$1" && exec "$0" "$1" -seed=1 -runs="$2" -max_len=512 -timeout=20]]

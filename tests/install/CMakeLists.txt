@@ -1,4 +1,5 @@
-# A sanitized library is not one that users install, and needs its flags in every program.
+# Sanitized builds skip this test. Users do not install such a library, and every program that links
+# it needs the sanitizer's flags.
 if(CMAKE_CXX_FLAGS MATCHES "-fsanitize")
   return()
 endif()

@@ -1,5 +1,6 @@
 # SPDX-License-Identifier: Apache-2.0
-# These tests include private headers. All others use the shared library, as a user does.
+# The tests in `internal` include private headers. The others use the shared library, as a user
+# does.
 set(internal control/control_test.cpp control/peer_user_test.cpp queue/ring_test.cpp
   topic/log_test.cpp)
 tensorlease_add_test(ipc_internal_test INTERNAL SOURCES ${internal})

@@ -1,6 +1,6 @@
 # SPDX-License-Identifier: Apache-2.0
-# The checks of docs/internals/crash-safety.md. Sanitizers add nothing to either, and defeat the
-# stepping.
+# This folder has the checks of docs/internals/crash-safety.md. Sanitizers add nothing to them, and
+# break the single-stepping.
 if(NOT CMAKE_BUILD_TYPE STREQUAL "Release" OR CMAKE_CXX_FLAGS MATCHES "-fsanitize")
   return()
 endif()
@@ -10,7 +10,8 @@ if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
     SOURCES actor.cpp actor_logs.cpp audit.cpp explore.cpp history.cpp log_steps_test.cpp
       steps_test.cpp tracee.cpp)
   target_compile_options(steps_test PRIVATE -O1)
-  # Otherwise the first call of each library function would be stepped through the dynamic linker.
+  # Without eager binding, the first call of each library function would be stepped through the
+  # dynamic linker.
   target_link_options(steps_test PRIVATE LINKER:-z,now)
   target_link_options(steps_test PRIVATE LINKER:--wrap=syscall)
 endif()

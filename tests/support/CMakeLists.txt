@@ -1,10 +1,10 @@
 # SPDX-License-Identifier: Apache-2.0
-# The harness links neither form of the library, so that it serves tests of both.
+# The harness links neither the shared nor the static library, so that it serves tests of both.
 add_library(tensorlease_test_support STATIC
   checks.cpp child.cpp launch.cpp main.cpp peer.cpp sandbox.cpp system.cpp)
 target_include_directories(tensorlease_test_support PUBLIC ${PROJECT_SOURCE_DIR}/tests)
 target_link_libraries(tensorlease_test_support PUBLIC GTest::gmock GTest::gtest Threads::Threads)
-# In an object of its own, so that a program can bring another `main`.
+# `main` is in a separate object file, so that a program can supply its own.
 set_source_files_properties(main.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 add_library(gvisor_answers MODULE gvisor_answers.cpp)

@@ -1,4 +1,5 @@
-# A user's project. It names no C++ standard and no other package: the target must bring them.
+# This project stands for a user's. It names no C++ standard and no other package, because the
+# installed target must supply them.
 cmake_minimum_required(VERSION 3.25)
 project(outside LANGUAGES CXX)
 
