@@ -70,8 +70,7 @@ def first_batch(side, workload):
 
 
 def growth_over_a_pass(make_list, count):
-    """Returns the growth of the summed PSS while 4 workers read every string, and one copy's
-    size."""
+    """Returns the summed PSS's growth while 4 workers read every string, and a copy's size."""
     before = memory(process_tree())
     strings = make_list(f"train/n{n % 1000:08}/n{n % 1000:08}_{n:010}.JPEG" for n in range(count))
     size = getattr(strings, "nbytes", None) or memory(process_tree()) - before
@@ -88,7 +87,8 @@ def growth_over_a_pass(make_list, count):
 def epochs(side, workload, count):
     """Returns the descriptors, processes and memory in use after each epoch.
 
-    The loop keeps its old loaders alive."""
+    The loop keeps its old loaders alive.
+    """
     dataset = Repeated(workload.dataset.samples, length=8 * workload.batch_size)
     options = {"batch_size": workload.batch_size, "collate_fn": workload.collate_fn}
     kept, history = [], []

@@ -62,7 +62,6 @@ class Source:
     """A source gives weights to several processes.
 
     The publisher calls `start`, `publish` and `stop`, and the readers call `connect` and `attach`.
-
     `connect` is given what `start` returned, and `attach` what `publish` returned.
     """
 

@@ -60,8 +60,7 @@ class Bare(Ranks):
 
 
 class BareOnPages(Bare):
-    """Uses page-aligned tensors, as shared storages are. Torch's alignment can slow kernel
-    copies."""
+    """Uses page-aligned tensors, as ours are. Torch's alignment can slow the kernel's copies."""
 
     def _empty(self):
         pages = mmap.mmap(-1, BATCH_BYTES, flags=mmap.MAP_PRIVATE)

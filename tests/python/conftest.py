@@ -1,4 +1,6 @@
 # SPDX-License-Identifier: Apache-2.0
+"""Defines the fixtures that all the Python tests share."""
+
 import gc
 import multiprocessing
 import uuid
@@ -8,13 +10,13 @@ import torch
 
 import tensorlease
 
-# A child that was forked after torch has used its thread pool would hang in it.
+# If torch had used its thread pool before a fork, the child would hang in that pool.
 torch.set_num_threads(1)
 
 
 @pytest.fixture(autouse=True, scope="module")
 def imports_are_not_collected():
-    """The leak checks collect garbage often, and need not walk torch and transformers each time."""
+    """Freezes the imports, so that the leak checks' many garbage collections need not walk them."""
     gc.collect()
     gc.freeze()
 
@@ -26,7 +28,7 @@ def pytest_sessionfinish():
 
 @pytest.fixture
 def domain():
-    """A domain of the test's own, which must be left without a leak."""
+    """Gives the test a new domain, and fails the test if it leaves a leak there."""
     domain = tensorlease.Domain(f"test-{uuid.uuid4().hex}")
     yield domain
     domain.check_no_leaks()

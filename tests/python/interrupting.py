@@ -1,5 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Raises from a real signal handler, at any chosen moment at which Python runs handlers."""
+"""Raises an exception from a real signal handler, at a chosen moment of a call.
+
+A moment is a point at which the interpreter runs pending signal handlers.
+"""
 
 import _thread
 import collections
@@ -18,7 +21,7 @@ class Interrupted(Exception):  # noqa: N818
 
 
 class _Countdown:
-    """The handler makes its signal pending again as it returns, and so runs at every moment."""
+    """Counts moments. The handler leaves its signal pending again, so it runs at every moment."""
 
     def __init__(self):
         self.left, self.error = 0, Interrupted
@@ -28,7 +31,8 @@ class _Countdown:
             self.left = 0
             raise self.error
         if self.left > 1:
-            # No handler runs after a subscript, as one would after a call.
+            # The subscript makes the signal pending. Python runs handlers after a call, but not
+            # after a subscript.
             pending = collections.defaultdict(_trip)
             self.left -= 1
             pending[0]
@@ -38,16 +42,16 @@ _countdown = _Countdown()
 
 
 def _report_unraisable(unraisable):
-    # Python drops what a handler raises inside a finalizer.
+    # Python discards an exception that a handler raises inside a finalizer.
     if unraisable.exc_type is not _countdown.error:
         sys.__unraisablehook__(unraisable)
 
 
 def interrupt(moment, function, error=Interrupted):
-    """Calls `function`, with `error` raised at that moment of it. The first moment is 1.
+    """Calls `function`, and raises `error` at the given moment of the call. The first moment is 1.
 
-    Returns a list of its result, which is empty if it was interrupted, and whether the moment came.
-    It leaves a handler in place, so call it in a child.
+    Returns a list with the result, which is empty if the call was interrupted, and whether the
+    moment came. This function leaves a signal handler installed, so call it in a child process.
     """
     signal.signal(_SIGNAL, _countdown.handle)
     sys.unraisablehook = _report_unraisable
@@ -83,7 +87,8 @@ class Sweep:
         self.interruptions = 0
 
     def __iter__(self):
-        # A call's length varies with its waits, so one round that it outlasts is not the end.
+        # A call's number of moments varies with its waits, so the sweep ends only after three
+        # rounds in a row in which the chosen moment did not come.
         quiet_rounds = 0
         for self._moment in itertools.count(1, self._step):  # noqa: B020
             self._has_come = False
@@ -94,7 +99,7 @@ class Sweep:
         assert self.interruptions > 0
 
     def attempt(self, function):
-        """A list of the result of `function`, which is empty if the call was interrupted."""
+        """Calls `function`, and returns a list with its result, or [] if it was interrupted."""
         results, has_come = interrupt(self._moment, function, self._error)
         self._has_come |= has_come
         self.interruptions += not results
@@ -104,7 +109,7 @@ class Sweep:
         return (self.attempt(function) or [function()])[0]
 
     def exhaust(self, iterator):
-        """All that a `for` loop gets from `iterator`, if each of its steps is interrupted once."""
+        """Returns the items of `iterator`, with each step of the loop interrupted once."""
         items = []
         while taken := self.retry(one_step(iterator)):
             items += taken
@@ -112,7 +117,7 @@ class Sweep:
 
 
 def one_step(iterator):
-    """A function that takes one step of a `for` loop, and returns a list of what that gave."""
+    """Returns a function that takes one step of a `for` loop, and returns `[item]` or `[]`."""
 
     def step():
         for item in iterator:

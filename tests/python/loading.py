@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Datasets and checks for the tests of the loader. A spawned worker can import them."""
+"""Defines datasets and checks for the loader's tests. Spawned workers can import this module."""
 
 import multiprocessing
 import os
@@ -36,7 +36,7 @@ class MappedInBulk(Mapped):
 
 
 class Streamed(IterableDataset):
-    """Runs out sooner in the later workers."""
+    """This iterable dataset gives fewer items in each later worker."""
 
     def __init__(self, sample, length):
         self.sample, self.length = sample, length

@@ -1,5 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Ranks as forked children, and hosts as namespaces. Nothing listens outside those or loopback."""
+"""Runs ranks as forked children, and simulates hosts with network namespaces.
+
+Nothing listens outside those namespaces or loopback.
+"""
 
 import contextlib
 import ctypes
@@ -23,8 +26,8 @@ def _end_with_parent():
 
 
 def start_ranks(folder, *bodies, hosts=None):
-    """Runs each body as a rank of a Gloo group: over loopback, or on its one of `hosts`."""
-    # Unlike a TCP store, a file listens on no port.
+    """Starts each body as a rank of a Gloo group, over loopback or on `hosts[rank]`."""
+    # Unlike a TCP store, a file store listens on no port.
     path = str(folder / f"store-{uuid.uuid4().hex}")
 
     def main(rank):
@@ -39,7 +42,7 @@ def start_ranks(folder, *bodies, hosts=None):
             world_size=len(bodies),
             timeout=datetime.timedelta(seconds=PATIENCE),
         )
-        # A peer must not end while others connect. A barrier proper would start CUDA.
+        # A rank must not end while the others still connect. `dist.barrier` would start CUDA.
         dist.all_reduce(torch.zeros(1))
         bodies[rank]()
 
@@ -60,9 +63,10 @@ class NoNamespacesError(Exception):
 
 
 class Host:
-    """A network namespace with a /dev/shm of its own.
+    """A simulated host is a network namespace with its own /dev/shm.
 
-    It has no name. A process keeps it until its input closes, so it ends with the test's process.
+    The namespace has no name. A helper process keeps it alive until the helper's input closes, so
+    the namespace ends with the test's process.
     """
 
     INTERFACE = "wire"
@@ -70,18 +74,18 @@ class Host:
     def __init__(self, stack, address, launcher, as_user):
         self.address, self._kinds = address, ["user"] * as_user + ["net", "mnt"]
         script = "mount -t tmpfs shm /dev/shm && echo ready && exec cat"
-        self._keeper = subprocess.Popen(
+        self._helper = subprocess.Popen(
             [*launcher, "--net", "--mount", "sh", "-c", script],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
         )
-        stack.enter_context(self._keeper)
-        stack.callback(self._keeper.kill)
-        if (answer := self._keeper.stdout.readline().strip()) != "ready":
+        stack.enter_context(self._helper)
+        stack.callback(self._helper.kill)
+        if (answer := self._helper.stdout.readline().strip()) != "ready":
             raise NoNamespacesError(answer)
-        self.pid = self._keeper.pid
+        self.pid = self._helper.pid
         user = ["--user", "--preserve-credentials"] * as_user
         self.inside = ["nsenter", f"--target={self.pid}", *user, "--net", "--mount"]
 
@@ -104,7 +108,7 @@ class Host:
                 assert _libc.setns(namespace.fileno(), 0) == 0, os.strerror(ctypes.get_errno())
 
     def unplug(self):
-        """From now on the link drops everything, and tells nobody."""
+        """Takes the link down, so that packets are dropped and no peer is told."""
         self.ip(f"link set {self.INTERFACE} down")
 
 
@@ -122,7 +126,7 @@ def _make_hosts(stack, as_user):
 
 @contextlib.contextmanager
 def two_hosts():
-    """Two hosts joined by a veth pair and to nothing else, if need be in a user namespace."""
+    """Makes two hosts that are joined only by a veth pair, in a user namespace if necessary."""
     refusals = []
     for as_user in (False, True):
         with contextlib.ExitStack() as stack:
@@ -145,7 +149,8 @@ def torchrun(hosts, script, *arguments):
         for number, host in enumerate(hosts):
             command = [
                 *host.inside,
-                # Its workers start sessions of their own, but cannot leave a pid namespace.
+                # torchrun's workers start their own sessions, but they cannot leave a pid
+                # namespace, so they end with it.
                 *("unshare", "--pid", "--kill-child"),
                 *(sys.executable, "-m", "torch.distributed.run", f"--nnodes={len(hosts)}"),
                 *(f"--node-rank={number}", f"--master-addr={hosts[0].address}", script, *arguments),

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Children and deadlines for the tests."""
+"""Provides the child processes and the deadlines that the tests use."""
 
 import multiprocessing
 import os
@@ -10,7 +10,7 @@ import textwrap
 import time
 
 PATIENCE = 60
-"""Seconds after which any wait fails."""
+"""Any wait fails after this many seconds."""
 
 
 def start(body, *args):

@@ -32,12 +32,13 @@ both_errors = pytest.mark.parametrize("error", [Interrupted, KeyboardInterrupt])
 
 
 def in_a_child(test):
-    """The handlers stay out of pytest's process, and a hang is a failure."""
+    """Runs a test in a child, so that its handlers stay out of pytest and a hang fails it."""
 
     @functools.wraps(test)
     def run(**arguments):
         def body():
-            # An interrupted start of a worker leaves its sockets to the collector.
+            # An interrupted start of a worker leaves its sockets for the garbage collector to
+            # close.
             warnings.simplefilter("ignore", ResourceWarning)
             test(**arguments)
 
@@ -49,7 +50,7 @@ def in_a_child(test):
 
 
 class Boxed:
-    """Takes the pickled route, and runs Python code as it is unpickled."""
+    """This object is sent by pickle, and runs Python code as it is unpickled."""
 
     def __init__(self, value):
         self.value = value
@@ -247,7 +248,7 @@ def test_an_interrupted_server_leaves_no_trainer_waiting_and_frees_its_name(doma
         try:
             serve(domain, "data", range(3), epochs=1, timeout=PATIENCE)
         except Interrupted as error:
-            # Its traceback keeps the server's frames.
+            # Keeping the exception keeps the server's frames alive, through its traceback.
             kept[:] = [error]
             raise
 

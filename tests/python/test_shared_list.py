@@ -1,4 +1,6 @@
 # SPDX-License-Identifier: Apache-2.0
+"""Tests how a `SharedList` is read, pickled and sent between processes."""
+
 import copy
 import os
 import pickle
@@ -51,7 +53,7 @@ class Index(SharedList):
 
 
 class SavesItsList:
-    """Makes a pickle of its own while it is being sent."""
+    """This object pickles its list with plain pickle while it is being sent."""
 
     def __init__(self, shared):
         self.shared = shared

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""A short run of the storm. `scripts/storm` makes longer ones."""
+"""Runs a short storm. `scripts/storm` runs longer ones."""
 
 import os
 import subprocess
@@ -27,9 +27,9 @@ def test_the_storm_finds_no_fault():
 
 def test_the_ledger_tells_lost_and_repeated_messages_from_the_rest():
     stream = Stream(receivers=2)
-    for fate in Stream.UNKNOWN, Stream.SENT, Stream.REFUSED:
+    for outcome in Stream.UNKNOWN, Stream.SENT, Stream.REFUSED:
         for receipts in (0, 0), (0, 1), (1, 1):
             serial = stream.take_serial()
-            stream.fates[serial] = fate
+            stream.outcomes[serial] = outcome
             stream.receipts[0][serial], stream.receipts[1][serial] = receipts
     assert (stream.missing(), stream.surplus()) == ([3], [2, 5, 7, 8])

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""A job that is suspended for longer than its timeouts blames none of its processes."""
+"""A job that is suspended for longer than its timeouts must not time out when it resumes."""
 
 import os
 import signal
@@ -26,12 +26,12 @@ TIMEOUT = 2.0
 
 @pytest.fixture
 def flags():
-    """One that a child sets as it begins to wait, and one that lets its peer go on."""
+    """Gives two shared flags. A child sets the first as it waits, and the second ends its wait."""
     return tensorlease.Domain().zeros(2, torch.bool)
 
 
 def suspend(*children):
-    """Resumes each child some time before the next, and before the caller goes on."""
+    """Stops the children for longer than `TIMEOUT`, then resumes them one at a time."""
     time.sleep(0.1)
     for child in children:
         os.kill(child.pid, signal.SIGSTOP)

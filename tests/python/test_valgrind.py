@@ -1,4 +1,6 @@
 # SPDX-License-Identifier: Apache-2.0
+"""Tests a member of a domain that runs under valgrind."""
+
 import shutil
 import uuid
 

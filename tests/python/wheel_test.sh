@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
 # SPDX-License-Identifier: Apache-2.0
 #
-# Builds the wheel as pip does for a user, from a git URL of the working tree, and uses it in clean
-# environments outside the checkout: as it is, and repaired by auditwheel.
+# Builds the wheel as pip does for a user, from a git URL of the working tree. Then uses the wheel
+# in clean environments outside the checkout, both as it was built and as auditwheel repairs it.
 set -euo pipefail
 # shellcheck source=scripts/lib.sh
 source "$(dirname -- "${BASH_SOURCE[0]}")/../../scripts/lib.sh"

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""A very small GPU array library on the CUDA driver, which speaks DLPack in both directions."""
+"""Implements a tiny GPU array library on the CUDA driver, which imports and exports DLPack."""
 
 import ctypes as c
 import functools
@@ -33,7 +33,7 @@ _new_capsule = c.PYFUNCTYPE(c.py_object, c.c_void_p, c.c_char_p, c.c_void_p)(
 _open_capsule = c.PYFUNCTYPE(c.c_void_p, c.py_object, c.c_char_p)(
     ("PyCapsule_GetPointer", c.pythonapi)
 )
-# What the driver or a consumer may still call or read. It is kept until the process ends.
+# This list keeps alive, until the process ends, all that the driver or a consumer may still use.
 _kept = []
 
 
@@ -63,7 +63,7 @@ def new_stream():
 
 
 def hold_up(stream):
-    """Stops `stream` until the event that this returns is set."""
+    """Blocks `stream` until the `threading.Event` that this function returns is set."""
     gate = threading.Event()
     _kept.append(_HOST_FUNCTION(lambda _: gate.wait(30) and None))
     call("cuLaunchHostFunc", stream, _kept[-1], 0)
@@ -71,7 +71,7 @@ def hold_up(stream):
 
 
 class Array:
-    """Bytes on GPU 0, used on one stream."""
+    """An array is a range of bytes on GPU 0, which is used on one stream."""
 
     def __init__(self, address, size, stream, owner=None):
         self.address, self.size, self.stream, self._owner = address, size, stream, owner
@@ -109,7 +109,7 @@ class Array:
         return _library().cuStreamQuery(c.c_uint64(self.stream)) == 0
 
     def values(self):
-        """The set of its bytes, once its stream has got here."""
+        """Waits for the array's stream, and returns the set of the array's byte values."""
         host = c.create_string_buffer(self.size)
         call("cuMemcpyDtoHAsync_v2", host, self.address, self.size, self.stream)
         call("cuStreamSynchronize", self.stream)

@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
-"""GPU tensors through DLPack, on a real or simulated driver: run it through `with-gpu`.
+"""Tests GPU tensors through DLPack, on a real or simulated driver. Run it through `with-gpu`.
 
-CUDA does not survive a fork, so the tests use it only in children.
+CUDA does not survive a fork, so the tests use CUDA only in children.
 """
 
 import ctypes

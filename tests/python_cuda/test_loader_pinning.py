@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
-"""`pin_memory=True`, on a real or simulated driver: run it through `with-gpu`.
+"""Tests `pin_memory=True`, on a real or simulated driver. Run this file through `with-gpu`.
 
-CUDA does not survive a fork, so the tests use it only in children.
+CUDA does not survive a fork, so the tests use CUDA only in children.
 """
 
 import ctypes
@@ -22,7 +22,7 @@ import tensorlease  # noqa: E402
 from tensorlease.torch import DataLoader  # noqa: E402
 from tensorlease.torch._loader import pinning as _pinning  # noqa: E402
 
-# Unlike the default check, this one leaves CUDA uninitialised.
+# With this setting, `torch.cuda.is_available()` leaves CUDA uninitialised.
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 pytestmark = pytest.mark.filterwarnings("default")
 
@@ -46,7 +46,7 @@ class Custom:
 
 
 def pinning_loader(**options):
-    """Its batches are pinned on the driver at hand, whether or not torch can run on that."""
+    """Returns an iterator that pins its batches, even on a driver that torch cannot run on."""
     loader = DataLoader(Blocks(), num_workers=1, pin_memory=True, **options)
     mock.patch.object(_pinning, "_devices_in_use", return_value=[0]).start()
     with mock.patch.object(torch.accelerator, "is_available", return_value=True):

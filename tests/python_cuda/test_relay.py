@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""GPU tensors through a Gloo relay, on a real or simulated driver: run it through `with-gpu`."""
+"""Tests GPU tensors through a Gloo relay, on a real or simulated driver. Run it with `with-gpu`."""
 
 import ctypes
 import multiprocessing
@@ -38,7 +38,7 @@ def test_a_gpu_tensor_arrives_on_a_gpu_if_there_is_one(tmp_path, monkeypatch, vi
             array.fill(7)
             queue.put({"gpu": tensor, "same": tensorlease.from_dlpack(array), "host": b"text"})
             queue.close()
-            time.sleep(0.2)  # a relay that did not wait for the fill would send now
+            time.sleep(0.2)  # A relay that did not wait for the fill would send during this sleep.
             gate.set()
         both_done.wait(PATIENCE)
 
@@ -58,7 +58,7 @@ def test_a_gpu_tensor_arrives_on_a_gpu_if_there_is_one(tmp_path, monkeypatch, vi
 
 
 def test_gpu_pieces_go_to_nccl_if_the_group_has_it(tmp_path, monkeypatch):
-    """A stand-in takes NCCL's place, so this checks only what it is asked to move."""
+    """A stand-in takes NCCL's place, so this test checks only what NCCL is asked to move."""
     near, far = (tensorlease.Domain(f"test-{uuid.uuid4().hex}") for _ in range(2))
     wire = near.queue("wire")
 

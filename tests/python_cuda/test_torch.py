@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Torch's CUDA tensors and events. Torch needs a real GPU, so elsewhere these are skipped.
+"""Tests torch's CUDA tensors and events. The tests are skipped without a real GPU.
 
-CUDA does not survive a fork, so the tests use it only in children.
+CUDA does not survive a fork, so the tests use CUDA only in children.
 """
 
 import ctypes
@@ -23,7 +23,7 @@ torch = pytest.importorskip("torch")
 import tensorlease.multiprocessing as mp  # noqa: E402
 import tensorlease.torch  # noqa: E402
 
-# Unlike the default check, this one leaves CUDA uninitialised.
+# With this setting, `torch.cuda.is_available()` leaves CUDA uninitialised.
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="torch sees no GPU"),
@@ -38,7 +38,7 @@ def native_queue():
 
 
 def both(producer, consumer):
-    """Runs the two at once, and keeps the producer alive until the consumer has ended."""
+    """Runs both functions at once, and keeps the producer alive until the consumer has ended."""
     done = mp.Queue()
     producing = start(lambda: (producer(), done.get(timeout=PATIENCE)))
     run(consumer)

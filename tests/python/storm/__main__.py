@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Runs the scenes one after another, and prints what each withstood."""
+"""Runs the scenes one after another, and prints each scene's signals, work and faults."""
 
 import argparse
 import collections
@@ -44,8 +44,8 @@ def _check_leaks(domain, faults, patience):
         time.sleep(0.01)
 
 
-def _play(name, signals, options):
-    """Returns the counts of blows and of work, and the faults."""
+def _run_scene(name, signals, options):
+    """Runs a scene. Returns the counts of the supervisor's actions and of work, and the faults."""
     scene, faults = SCENES[name](), Faults()
     chance = random.Random(f"{options.seed} {name}")
     supervisor = Supervisor(scene.actors, faults, chance, options.patience)
@@ -56,20 +56,20 @@ def _play(name, signals, options):
         "handlers raised": sum(actor.raised for actor in scene.actors),
         "steps": sum(actor.progress for actor in scene.actors),
     }
-    return supervisor.blows, collections.Counter(work), faults
+    return supervisor.actions, collections.Counter(work), faults
 
 
-def _describe(blows, work, found):
-    kinds = ", ".join(f"{count} {blow}" for blow, count in sorted(blows.items()))
+def _describe(actions, work, found):
+    kinds = ", ".join(f"{count} {action}" for action, count in sorted(actions.items()))
     done = ", ".join(f"{count} {what}" for what, count in work.items())
     faults = ", ".join(f"{found[kind]} {kind}" for kind in FAULTS)
-    return f"{blows.total()} signals ({kinds}); {done}; {faults}"
+    return f"{actions.total()} signals ({kinds}); {done}; {faults}"
 
 
 def main():
     options = _parse()
     faulthandler.enable()
-    # A child that was forked after torch has used its thread pool would hang in it.
+    # If torch had used its thread pool before a fork, the child would hang in that pool.
     torch.set_num_threads(1)
     domain = tensorlease.Domain()
     gc.freeze()
@@ -77,9 +77,9 @@ def main():
     totals = [collections.Counter() for _ in range(3)]
     start = time.monotonic()
     for number, name in enumerate(names):
-        blows, work, faults = _play(name, (options.signals + number) // len(names), options)
+        actions, work, faults = _run_scene(name, (options.signals + number) // len(names), options)
         _check_leaks(domain, faults, options.patience)
-        counts = blows, work, faults.count()
+        counts = actions, work, faults.count()
         print(f"{name}: {_describe(*counts)}", flush=True)
         for text in faults.read()[:_FAULTS_SHOWN]:
             print(f"  {text}")
@@ -92,5 +92,5 @@ def main():
 try:
     sys.exit(main())
 except BecomeActor as child:
-    live = child.live
-live()
+    run_actor = child.run_actor
+run_actor()

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""One place in a scene, and what the process that fills it does about signals."""
+"""Defines an actor: one role in a scene, and how the process in that role handles signals."""
 
 import ctypes
 import faulthandler
@@ -32,25 +32,31 @@ def end_with_parent():
 
 
 class Actor:
-    """`body(actor)` loops while `is_wanted`, and calls `advance` for each thing that it gets done.
+    """An actor runs `body(actor)` in a process, which the supervisor replaces if it kills it.
 
-    A handler raises only while `armed` is set, which a body does around the calls under test.
-    Python runs no handler between a call's return and a store, so the body knows each outcome.
+    The body loops while `should_run` is true, and calls `advance` for each unit of work. A signal
+    handler raises only while `armed` is set, which the body does around the calls under test.
+    Python runs no handler between a call's return and a store, so the body knows each call's
+    outcome.
     """
 
-    _WANTED, _PROGRESS, _RAISED, _DEATHS, _WORKER_DEATHS, _READY = range(6)
+    _SHOULD_RUN, _PROGRESS, _RAISED, _DEATHS, _WORKER_DEATHS, _READY = range(6)
 
-    def __init__(self, name, body, *, mortal=True, interruptible=True, mortal_workers=False):
+    def __init__(self, name, body, *, killable=True, interruptible=True, killable_workers=False):
         self.name, self._body = name, body
-        self.mortal, self.interruptible, self.mortal_workers = mortal, interruptible, mortal_workers
+        self.killable, self.interruptible, self.killable_workers = (
+            killable,
+            interruptible,
+            killable_workers,
+        )
         self._words = shared_words(6)
-        self._words[self._WANTED] = True
+        self._words[self._SHOULD_RUN] = True
         self.workers = shared_words(WORKERS)
         self.armed = False
         self.pid = None
         self.on_daemon_thread = False
 
-    is_wanted = property(lambda self: self._words[self._WANTED])
+    should_run = property(lambda self: self._words[self._SHOULD_RUN])
     is_ready = property(lambda self: self._words[self._READY] == self.pid)
     progress = property(lambda self: self._words[self._PROGRESS])
     raised = property(lambda self: self._words[self._RAISED])
@@ -60,8 +66,8 @@ class Actor:
     def advance(self):
         self._words[self._PROGRESS] += 1
 
-    def dismiss(self):
-        self._words[self._WANTED] = False
+    def ask_to_stop(self):
+        self._words[self._SHOULD_RUN] = False
 
     def count_death(self, of_worker=False):
         self._words[self._WORKER_DEATHS if of_worker else self._DEATHS] += 1
@@ -78,7 +84,7 @@ class Actor:
                 self.armed = False
 
     def exhaust(self, iterator):
-        """Yields what a `for` loop over `iterator` gets, with handlers armed as it asks."""
+        """Yields the items of `iterator`, with handlers armed while it fetches each item."""
         end = object()
 
         def take():
@@ -89,7 +95,7 @@ class Actor:
         while (item := self.retry(take)) is not end:
             yield item
 
-    def live(self, faults, seed):
+    def run(self, faults, seed):
         """Runs in the actor's process, whose interpreter exits when this returns."""
         end_with_parent()
         faulthandler.register(STACK_SIGNAL)
@@ -127,6 +133,6 @@ class Actor:
 
     @staticmethod
     def _report_unraisable(unraisable):
-        # Python drops what a handler raises inside a finalizer.
+        # Python discards an exception that a handler raises inside a finalizer.
         if not issubclass(unraisable.exc_type, INTERRUPTIONS):
             sys.__unraisablehook__(unraisable)

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""The scene of the catalog: two entries, each with one publisher and one reader."""
+"""Defines the catalog's scene, which has two entries, each with one publisher and one reader."""
 
 from functools import partial
 
@@ -20,7 +20,7 @@ class CatalogScene:
         ]
 
     def _publish(self, source, name, actor):
-        while actor.is_wanted:
+        while actor.should_run:
             self._serials[source] += 1
             serial, before = self._serials[source], self._catalog.version(name)
             message = messages.make(source, serial)
@@ -39,7 +39,7 @@ class CatalogScene:
 
     def _read(self, source, name, actor):
         version, serial = 0, -1
-        while actor.is_wanted:
+        while actor.should_run:
             try:
                 found, message = actor.retry(partial(self._catalog.wait, name, version, 0.2))
             except TimeoutError:

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""What the actors record. It lies outside tensorlease, and survives any of their deaths."""
+"""Holds the actors' records, which are outside tensorlease and survive the death of any actor."""
 
 import collections
 import mmap
@@ -13,12 +13,12 @@ MOST_MESSAGES = 1 << 26
 
 
 def shared_words(count, code="q"):
-    """Zeroed integers that forked processes share. Each must have only one writer."""
+    """Returns zeroed integers that forked processes share. Each must have only one writer."""
     return memoryview(mmap.mmap(-1, count * np.dtype(code).itemsize)).cast(code)
 
 
 class Faults:
-    """A list that any forked process can add to."""
+    """Lists the faults that were found. Any forked process can add to the list."""
 
     def __init__(self):
         self._file, path = tempfile.mkstemp()
@@ -38,14 +38,14 @@ class Faults:
 
 
 class Stream:
-    """The fate of each message of one sender, and how often each receiver got it."""
+    """Records the outcome of one sender's sends, and how often each receiver got a message."""
 
     # A message stays UNKNOWN if its sender was killed while sending it.
     UNKNOWN, SENT, REFUSED = range(3)
 
     def __init__(self, receivers):
         self._count = shared_words(1)
-        self.fates = shared_words(MOST_MESSAGES, "B")
+        self.outcomes = shared_words(MOST_MESSAGES, "B")
         self.receipts = [shared_words(MOST_MESSAGES, "B") for _ in range(receivers)]
 
     def take_serial(self):
@@ -54,14 +54,14 @@ class Stream:
 
     def _totals(self):
         count = self._count[0]
-        return np.array(self.fates[:count]), sum(np.array(one[:count]) for one in self.receipts)
+        return np.array(self.outcomes[:count]), sum(np.array(one[:count]) for one in self.receipts)
 
     def missing(self):
-        """The serials that were sent and have not been received."""
-        fates, receipts = self._totals()
-        return np.flatnonzero((fates == self.SENT) & (receipts == 0)).tolist()
+        """Returns the serial numbers of the messages that were sent and not received."""
+        outcomes, receipts = self._totals()
+        return np.flatnonzero((outcomes == self.SENT) & (receipts == 0)).tolist()
 
     def surplus(self):
-        """The serials that came twice, or came although their send raised."""
-        fates, receipts = self._totals()
-        return np.flatnonzero(receipts > (fates != self.REFUSED)).tolist()
+        """Returns the serial numbers of messages that came twice, or although their send raised."""
+        outcomes, receipts = self._totals()
+        return np.flatnonzero(receipts > (outcomes != self.REFUSED)).tolist()

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Scenes of the DataLoader and of served loaders. Every epoch must be whole and in order."""
+"""Defines the scenes of the DataLoader and served loaders. Epochs must be whole and in order."""
 
 import contextlib
 import os
@@ -53,7 +53,7 @@ def _make_loader(actor, dataset, **options):
 
 
 def _read_epoch(actor, loader, is_shuffled=False):
-    """Now and then it breaks out of the epoch."""
+    """Reads an epoch and checks its batches. Some epochs are left early, at a random point."""
     end = actor.random.randrange(5 * _LENGTH)
     serials = []
     for batch in actor.exhaust(actor.retry(lambda: iter(loader))):
@@ -69,7 +69,7 @@ def _read_epoch(actor, loader, is_shuffled=False):
 
 
 def _load(dataset, actor):
-    while actor.is_wanted:
+    while actor.should_run:
         options = {}
         if isinstance(dataset, _Mapped):
             options = {"restart_workers": 10**6, "shuffle": actor.random.random() < 0.5}
@@ -82,7 +82,7 @@ def _load(dataset, actor):
 class LoaderScene:
     def __init__(self):
         self.actors = [
-            Actor("map-style loader", partial(_load, _Mapped()), mortal_workers=True),
+            Actor("map-style loader", partial(_load, _Mapped()), killable_workers=True),
             Actor("iterable loader", partial(_load, _Streamed())),
         ]
 
@@ -90,32 +90,35 @@ class LoaderScene:
         """The actors check their own epochs."""
 
 
-class _DismissedError(Exception):
+class _StopServingError(Exception):
     pass
 
 
-def _ask_once_dismissed(server):
-    """The trainers have left by then, and a server looks at its dismissal only when asked."""
+def _ask_when_stopping(server):
+    """Asks the server for an epoch once it should stop, since it checks that only when asked.
+
+    The trainers have left by then.
+    """
     while True:
         time.sleep(0.05)
-        if not server.is_wanted:
+        if not server.should_run:
             with contextlib.suppress(TimeoutError, tensorlease.ServerError):
                 next(iter(tensorlease.ServedLoader(tensorlease.Domain(), "storm", timeout=1)))
 
 
 class ServedScene:
-    """A server and two trainers, who may get `ServerError` only if the server can be struck."""
+    """Has a server and two trainers, which may get `ServerError` only if the server is killable."""
 
-    def __init__(self, mortal_server):
-        self._is_server_mortal = mortal_server
+    def __init__(self, killable_server):
+        self._is_server_killable = killable_server
         self.actors = [
             *(Actor(f"trainer {number}", self._train) for number in range(2)),
             Actor(
                 "server",
                 self._serve,
-                mortal=mortal_server,
-                interruptible=mortal_server,
-                mortal_workers=True,
+                killable=killable_server,
+                interruptible=killable_server,
+                killable_workers=True,
             ),
         ]
 
@@ -126,24 +129,24 @@ class ServedScene:
                     actor.advance()
                     yield batch
 
-        def end_if_dismissed(_epoch):
-            if not actor.is_wanted:
-                raise _DismissedError
+        def end_if_stopping(_epoch):
+            if not actor.should_run:
+                raise _StopServingError
 
         loader = _make_loader(actor, _Mapped(), restart_workers=10**6)
         domain = tensorlease.Domain()
-        options = {"patience": 0.5, "set_epoch": end_if_dismissed}
-        threading.Thread(target=_ask_once_dismissed, args=(actor,), daemon=True).start()
-        with contextlib.suppress(_DismissedError):
+        options = {"patience": 0.5, "set_epoch": end_if_stopping}
+        threading.Thread(target=_ask_when_stopping, args=(actor,), daemon=True).start()
+        with contextlib.suppress(_StopServingError):
             actor.retry(lambda: tensorlease.serve(domain, "storm", Batches(), **options))
 
     def _train(self, actor):
         loader = tensorlease.ServedLoader(tensorlease.Domain(), "storm")
-        while actor.is_wanted:
+        while actor.should_run:
             try:
                 _read_epoch(actor, loader)
             except tensorlease.ServerError:
-                if not self._is_server_mortal:
+                if not self._is_server_killable:
                     raise
 
     def audit(self, _faults):
@@ -152,6 +155,6 @@ class ServedScene:
 
 SCENES = {
     "loader": LoaderScene,
-    "served-loader": partial(ServedScene, mortal_server=False),
-    "served-loader-deaths": partial(ServedScene, mortal_server=True),
+    "served-loader": partial(ServedScene, killable_server=False),
+    "served-loader-deaths": partial(ServedScene, killable_server=True),
 }

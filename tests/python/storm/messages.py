@@ -1,5 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Messages whose every element follows from their label, on both routes of the codec."""
+"""Makes and checks messages whose every element follows from their label.
+
+Some are encoded natively and some are pickled, so that both routes of the codec are used.
+"""
 
 import time
 
@@ -10,7 +13,7 @@ _SIZES = 1, 100, 3000, 20_000, 70_000
 
 
 class Pickled:
-    """Takes the pickled route, on which it runs Python code and lets go of the GIL."""
+    """This message is pickled, and runs Python code that releases the GIL at both ends."""
 
     def __init__(self, fields):
         self.fields = fields
@@ -36,7 +39,7 @@ def make(source, serial):
 
 
 def check(message, faults):
-    """Returns the message's source and serial."""
+    """Records a fault if the message is corrupt, and returns its source and serial number."""
     fields = message.fields if isinstance(message, Pickled) else message
     size, value = _contents(*fields["label"])
     array = np.from_dlpack(fields["array"])

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""The scene of the multiprocessing drop-in's pool."""
+"""Defines the scene of the multiprocessing drop-in's pool."""
 
 import os
 from functools import partial
@@ -25,9 +25,9 @@ def _open_pool(actor):
 
 
 def _map(actor):
-    """Its workers are never killed, so every result must come."""
+    """Maps tasks over a pool whose workers are never killed, so every result must come."""
     with _open_pool(actor) as pool:
-        while actor.is_wanted:
+        while actor.should_run:
             method = actor.random.choice([pool.map_async, pool.imap, pool.imap_unordered])
             chunk = actor.random.choice([1, 5])
             tasks = [messages.make(0, serial) for serial in range(_TASKS)]
@@ -43,11 +43,15 @@ def _map(actor):
 
 
 def _apply(actor):
-    """Each death of a worker excuses one task that never ends. More than that wedge this."""
+    """Submits single tasks to a pool whose workers may be killed.
+
+    Each death may lose one task. If more are lost, this loop never ends, and the supervisor reports
+    the actor as wedged.
+    """
     pending, serial = {}, 0
     with _open_pool(actor) as pool:
-        while actor.is_wanted or len(pending) > actor.worker_deaths:
-            if actor.is_wanted and len(pending) < actor.worker_deaths + _TASKS:
+        while actor.should_run or len(pending) > actor.worker_deaths:
+            if actor.should_run and len(pending) < actor.worker_deaths + _TASKS:
                 task = messages.make(1, serial)
                 pending[serial] = actor.retry(partial(pool.apply_async, _echo, (task,)))
                 serial += 1
@@ -64,7 +68,7 @@ class PoolScene:
     def __init__(self):
         self.actors = [
             Actor("mapper", _map),
-            Actor("applier", _apply, mortal=False, mortal_workers=True),
+            Actor("applier", _apply, killable=False, killable_workers=True),
         ]
 
     def audit(self, _faults):

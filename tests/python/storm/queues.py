@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Scenes of native queues and of the multiprocessing drop-in's."""
+"""Defines the scenes of native queues and of the multiprocessing drop-in's queues."""
 
 import math
 import time
@@ -17,31 +17,31 @@ _BACKLOG = 16
 
 
 class QueueScene:
-    """Two senders and two receivers.
+    """This scene has two senders and two receivers.
 
-    Each death of a receiver excuses one lost message, so only a scene in which none dies can show
-    that nothing else loses any.
+    Each death of a receiver may lose one message, so only a scene in which no receiver dies can
+    show that nothing else loses messages.
     """
 
-    def __init__(self, make_queue, mortal_receivers):
+    def __init__(self, make_queue, killable_receivers):
         self._queue = make_queue()
         self._streams = [Stream(receivers=2) for _ in range(2)]
         self._receivers = [
-            Actor(f"receiver {number}", partial(self._receive, number), mortal=mortal_receivers)
+            Actor(f"receiver {number}", partial(self._receive, number), killable=killable_receivers)
             for number in range(2)
         ]
         senders = [Actor(f"sender {number}", partial(self._send, number)) for number in range(2)]
         self.actors = senders + self._receivers
 
     def _send(self, source, actor):
-        while actor.is_wanted:
+        while actor.should_run:
             self._put(source, actor)
 
     def _put(self, source, actor):
         stream = self._streams[source]
         serial = stream.take_serial()
         message = messages.make(source, serial)
-        while self._queue.qsize() > _BACKLOG and actor.is_wanted:
+        while self._queue.qsize() > _BACKLOG and actor.should_run:
             time.sleep(0.001)
         try:
             actor.armed = True
@@ -49,14 +49,14 @@ class QueueScene:
             actor.armed = False
         except (Full, *INTERRUPTIONS):
             actor.armed = False
-            stream.fates[serial] = Stream.REFUSED
+            stream.outcomes[serial] = Stream.REFUSED
         else:
-            stream.fates[serial] = Stream.SENT
+            stream.outcomes[serial] = Stream.SENT
             actor.advance()
 
     def _receive(self, number, actor):
         while True:
-            is_last = not actor.is_wanted
+            is_last = not actor.should_run
             try:
                 message = actor.retry(lambda: self._queue.get(timeout=_WAIT))
             except Empty:
@@ -82,13 +82,13 @@ class QueueScene:
 
 
 class JoinableScene(QueueScene):
-    """Its senders also join, after which all that they have sent must have been received."""
+    """The senders also call `join`, after which all their messages must have been received."""
 
     def __init__(self):
-        super().__init__(partial(mp.JoinableQueue, 4), mortal_receivers=False)
+        super().__init__(partial(mp.JoinableQueue, 4), killable_receivers=False)
 
     def _send(self, source, actor):
-        while actor.is_wanted:
+        while actor.should_run:
             for _ in range(actor.random.randrange(1, 12)):
                 self._put(source, actor)
             actor.retry(self._queue.join)
@@ -105,9 +105,9 @@ def _native(capacity):
 
 
 SCENES = {
-    "queue": partial(QueueScene, partial(_native, 4), mortal_receivers=False),
-    "queue-deaths": partial(QueueScene, partial(_native, math.inf), mortal_receivers=True),
-    "mp-queue": partial(QueueScene, mp.Queue, mortal_receivers=False),
-    "mp-queue-deaths": partial(QueueScene, partial(mp.Queue, 4), mortal_receivers=True),
+    "queue": partial(QueueScene, partial(_native, 4), killable_receivers=False),
+    "queue-deaths": partial(QueueScene, partial(_native, math.inf), killable_receivers=True),
+    "mp-queue": partial(QueueScene, mp.Queue, killable_receivers=False),
+    "mp-queue-deaths": partial(QueueScene, partial(mp.Queue, 4), killable_receivers=True),
     "joinable-queue": JoinableScene,
 }
