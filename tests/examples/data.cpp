@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// This file reads, writes and compares the samples that the examples' tests use.
 #include "examples/data.hpp"
 
 #include <cmath>
@@ -19,7 +20,7 @@ std::string gunzip(const std::string& name) {
   return gzip.output();
 }
 
-/// Undoes the normalisation, to a hundredth of one grey level.
+/// Undoes the normalisation, and compares the pixels to within a hundredth of one grey level.
 bool same_image(const float* normalised, const char* stored) {
   for (std::size_t i = 0; i < pixels; ++i) {
     const double grey = (normalised[i] * 0.3530 + 0.2860) * 255;

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0
 //
-// Fashion-MNIST for the tests. It shares no code with the loader's reader.
+// This file provides Fashion-MNIST to the tests. It shares no code with the loader's reader.
 #pragma once
 
 #include <cstdint>
@@ -11,15 +11,15 @@
 
 namespace tensorlease::test {
 
-/// One byte for each label, and 784 for each image.
+/// The samples have one byte for each label, and 784 bytes for each image.
 struct Samples {
   std::string images;
   std::string labels;
 };
 
-/// The real "train" or "t10k" set, as the gzip program unpacks it.
+/// Returns the real "train" or "t10k" set, as the gzip program unpacks it.
 Samples real_samples(const std::string& prefix);
-/// Seeded noise.
+/// Returns samples of seeded random bytes.
 Samples random_samples(std::size_t count);
 
 std::string idx_header(const std::vector<std::uint32_t>& sizes);
@@ -29,7 +29,7 @@ void write_samples(const std::string& folder, const std::string& prefix, const S
                    std::uint32_t count);
 
 /// Receives a whole stream, and counts how often each sample came. Throws at the first label or
-/// pixel that is not the one in `samples`.
+/// pixel that differs from `samples`.
 std::vector<int> count_arrivals(fashion_mnist::BatchReceiver& batches, const Samples& samples);
 
 }  // namespace tensorlease::test

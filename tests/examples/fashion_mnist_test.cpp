@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// These tests run the programs of the Fashion-MNIST example.
 #include <gtest/gtest.h>
 
 #include <csignal>
@@ -25,7 +26,7 @@ const std::string loader_program = example("fashion_mnist_loader");
 const std::string trainer_program = example("fashion_mnist_trainer");
 const std::string endless = "--epochs=100000";
 
-/// A folder with a small, valid data set.
+/// This scratch folder holds a small, valid data set.
 struct SmallData : ScratchFolder {
   SmallData() {
     write_samples(path(), "train", train, 301);
@@ -38,7 +39,7 @@ struct SmallData : ScratchFolder {
   std::string labels = path() + "/train-labels-idx1-ubyte";
 };
 
-/// Plays the trainer to real loaders.
+/// Starts real loaders, takes the trainer's place, and checks the samples that arrive.
 void expect_every_sample(const std::string& folder, const Plan& plan, const Samples& test,
                          const Samples& train) {
   const std::string domain = unique_name();
@@ -240,7 +241,8 @@ TEST(FashionMnistDemo, CtrlCAndOtherSignalsLeaveNothingBehind) {
     ASSERT_TRUE(is_training(demo));
     ASSERT_TRUE(domain_exists());
 
-    kill(signal == SIGINT ? -demo.pid() : demo.pid(), signal);  // a terminal signals the group
+    // A terminal sends SIGINT to the whole process group.
+    kill(signal == SIGINT ? -demo.pid() : demo.pid(), signal);
     EXPECT_EQ(demo.wait(), 128 + signal);
     EXPECT_EQ(demo.errors(), "");
     EXPECT_TRUE(demo.processes("fashion_mnist").empty());

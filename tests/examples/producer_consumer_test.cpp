@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// These tests run the producer and consumer examples.
 #include <gtest/gtest.h>
 #include <tensorlease/tensorlease.hpp>
 

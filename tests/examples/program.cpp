@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// This file starts programs for the tests, and captures their output.
 #include "examples/program.hpp"
 
 #include <fcntl.h>
@@ -21,7 +22,7 @@ namespace {
 
 Descriptor capture_file() {
   Descriptor file(checked(memfd_create("captured", MFD_CLOEXEC), "memfd_create"));
-  // Several processes may write to it at once.
+  // Several processes may write to the file at once.
   checked(fcntl(file.get(), F_SETFL, O_APPEND), "fcntl");
   return file;
 }
@@ -57,7 +58,7 @@ Program::Program(std::vector<std::string> command)
   if (error != 0) throw std::system_error(error, std::generic_category(), command[0]);
 }
 
-// Only this reaps, so until then the id cannot come to mean another process.
+// Only the destructor reaps the process, so its id cannot be reused before then.
 Program::~Program() {
   kill(-pid_, SIGKILL);
   waitpid(pid_, nullptr, 0);

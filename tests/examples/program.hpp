@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// This file declares a handle on a program that a test runs.
 #pragma once
 
 #include <sys/types.h>
@@ -10,7 +11,7 @@
 
 namespace tensorlease::test {
 
-/// A running program, in a process group of its own that ends with this handle.
+/// Runs a program in its own process group, which is killed when this handle is destroyed.
 class Program {
  public:
   explicit Program(std::vector<std::string> command);
@@ -18,14 +19,16 @@ class Program {
   Program& operator=(const Program&) = delete;
   ~Program();
 
-  /// The exit status, or 128 plus the signal that killed it. Throws if it does not end in time.
+  /// Returns the exit status, or 128 plus the signal that killed the program. Throws if the program
+  /// does not end in time.
   [[nodiscard]] int wait() const;
-  /// All that it has written so far.
+  /// Returns all that the program has written so far.
   [[nodiscard]] std::string output() const;
   [[nodiscard]] std::string errors() const;
 
   [[nodiscard]] pid_t pid() const { return pid_; }
-  /// The live processes of its group whose names start with `prefix`, of at most 15 bytes.
+  /// Returns the live processes of the program's group whose names start with `prefix`, which can
+  /// have at most 15 bytes.
   [[nodiscard]] std::vector<pid_t> processes(const std::string& prefix = "") const;
 
  private:
@@ -34,7 +37,7 @@ class Program {
   pid_t pid_ = 0;
 };
 
-/// The path of a program built from examples/.
+/// Returns the path of a program built from examples/.
 inline std::string example(const std::string& name) { return PROGRAMS_FOLDER "/" + name; }
 
 }  // namespace tensorlease::test

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0
 //
-// The API's introductory snippet, character for character, between the clang-format marks.
+// This test runs the API's introductory snippet, which is copied exactly between the clang-format
+// marks.
 
 // clang-format off
 #include <tensorlease/tensorlease.hpp>     // find_package(tensorlease), tensorlease::tensorlease
@@ -22,7 +23,8 @@ void train(const float* images) { trained = images[0] == 1 && images[last] == 2;
 
 }  // namespace
 
-// Keeps the snippet out of any real domain called "train", and out of other runs of this test.
+// This macro keeps the snippet out of any real domain called "train", and out of other runs of this
+// test.
 // NOLINTNEXTLINE(readability-identifier-naming)
 #define open(name) open((name) + std::to_string(std::random_device()()))
 
@@ -34,7 +36,7 @@ auto images = domain.empty({64, 3, 224, 224}, tensorlease::float32);
 queue.send({{"images", images}});
   // clang-format on
 
-  // Written after the send, so the receiver sees them only if nothing was copied.
+  // These values are written after the send, so the receiver sees them only if nothing was copied.
   images.data<float>()[0] = 1;
   images.data<float>()[last] = 2;
 

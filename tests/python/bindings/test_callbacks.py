@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""The table through which the native module calls the package."""
+"""Tests the table through which the native module calls the package."""
 
 import re
 from pathlib import Path

@@ -1,4 +1,6 @@
 # SPDX-License-Identifier: Apache-2.0
+"""Tests publishing, reading and waiting for the catalog's entries."""
+
 import pickle
 import signal
 

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Domains, tensors, tickets, errors and lifetimes."""
+"""Tests domains, tensors, tickets, errors and lifetimes."""
 
 import array
 import gc

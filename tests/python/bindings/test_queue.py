@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""The native queue: what it carries, what it copies, and how it waits."""
+"""Tests what the native queue carries, what it copies, and how it waits."""
 
 import collections
 import dataclasses

@@ -227,14 +227,14 @@ def test_a_receiver_that_leaves_after_an_interruption_passes_the_message_on(doma
 def test_a_signal_during_a_long_copy_sends_nothing(queue):
     large = np.zeros(1 << 25)
     with handling(interrupt, signal.SIGPROF), pytest.raises(InterruptionError):
-        # The copy takes far longer than this, and only native code runs between it and the send.
+        # The copy outlasts this timer, and only native code runs between the copy and the send.
         signal.setitimer(signal.ITIMER_PROF, 0.002)
         queue.put(large)
     assert queue.empty()
 
 
-class Hail:
-    """Signals that come every few microseconds, and raise only while it is armed."""
+class RapidSignals:
+    """Sends signals every few microseconds, whose handler raises only while `is_armed` is set."""
 
     def __init__(self):
         self.is_armed = False
@@ -253,49 +253,49 @@ class Hail:
         signal.setitimer(signal.ITIMER_REAL, self._random.uniform(1e-6, 6e-5))
 
 
-def repeat_under_hail(step, count):
-    """Calls `step(results)` until there are `count` results. It must add one or raise."""
-    hail, results, deadline = Hail(), [], time.monotonic() + PATIENCE
+def repeat_under_signals(step, count):
+    """Calls `step(results)` until there are `count` results. A step adds a result or raises."""
+    signals, results, deadline = RapidSignals(), [], time.monotonic() + PATIENCE
     while len(results) < count:
         assert time.monotonic() < deadline
         try:
-            hail.arm()
+            signals.arm()
             while len(results) < count:
                 step(results)
-            hail.is_armed = False
+            signals.is_armed = False
         except InterruptionError:
             pass
     signal.setitimer(signal.ITIMER_REAL, 0)
-    assert hail.raised > count // 100
+    assert signals.raised > count // 100
     return results
 
 
 @pytest.mark.parametrize("wrap", [int, Pickled])
-def test_no_message_is_lost_or_repeated_under_a_hail_of_signals(domain, wrap):
+def test_no_message_is_lost_or_repeated_under_rapid_signals(domain, wrap):
     count = 20_000 if wrap is int else 1_000
     queue = domain.queue("queue", capacity=float("inf"))
 
     def send():
-        repeat_under_hail(lambda sent: sent.append(queue.put(wrap(len(sent)))), count)
+        repeat_under_signals(lambda sent: sent.append(queue.put(wrap(len(sent)))), count)
         queue.put("end")
 
     def receive():
-        received = repeat_under_hail(lambda got: got.append(queue.get_nowait()), count)
+        received = repeat_under_signals(lambda got: got.append(queue.get_nowait()), count)
         assert (received, queue.get_nowait()) == (list(range(count)), "end")
 
     finish(start(send))
     finish(start(receive))
 
 
-def test_no_version_or_ticket_is_lost_under_a_hail_of_signals(domain, catalog):
+def test_no_version_or_ticket_is_lost_under_rapid_signals(domain, catalog):
     def publish():
-        versions = repeat_under_hail(lambda got: got.append(catalog.publish("entry", 0)), 5_000)
+        versions = repeat_under_signals(lambda got: got.append(catalog.publish("entry", 0)), 5_000)
         assert versions == list(range(1, 5_001))
 
     def redeem():
         tensor = domain.zeros(1, "int8")
-        tickets = repeat_under_hail(lambda got: got.append(domain.ticket(tensor)), 1_000)
-        repeat_under_hail(lambda got: got.append(tensorlease.redeem(tickets[len(got)])), 1_000)
+        tickets = repeat_under_signals(lambda got: got.append(domain.ticket(tensor)), 1_000)
+        repeat_under_signals(lambda got: got.append(tensorlease.redeem(tickets[len(got)])), 1_000)
         assert domain.stats().scopes[0].tickets == 0
 
     run(publish)

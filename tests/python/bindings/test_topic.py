@@ -1,4 +1,6 @@
 # SPDX-License-Identifier: Apache-2.0
+"""Tests native topics and their subscribers."""
+
 import os
 import pickle
 import signal

@@ -23,7 +23,7 @@ class InterruptionError(Exception):
 
 @contextlib.contextmanager
 def signalled_after(seconds, handler):
-    """The signal goes to another thread, so it ends none of this thread's sleeps."""
+    """Signals another thread after `seconds`, so that none of this thread's sleeps gets EINTR."""
 
     def send():
         signal.pthread_kill(threading.get_ident(), signal.SIGUSR1)
@@ -64,7 +64,7 @@ def stop_in_the_heap(domain, queue):
         time.sleep(0.003)
         stop(child)
         try:
-            # A message that is kept is never recycled, so each needs the lock.
+            # A message that stays in the queue is never recycled, so each put needs the lock.
             queue.put_nowait(bytes(300_000))
         except Full:
             return True
@@ -76,7 +76,7 @@ def stop_in_the_heap(domain, queue):
 
 @pytest.fixture
 def blocked():
-    """Handles in a domain with no timeout of its own, whose heap a stopped member has locked."""
+    """Gives handles in a domain that has no timeout, and whose heap a stopped member has locked."""
     domain = tensorlease.Domain(f"test-{uuid.uuid4().hex}", timeout=None)
     handles = {
         "domain": domain,
@@ -166,7 +166,7 @@ def test_closing_a_queue_or_a_pipe_of_the_drop_in_does_not_wait_for_the_heap():
     domain = tensorlease.Domain()
     child = stop_in_the_heap(domain, domain.queue("probe", capacity=float("inf"), temporary=True))
     try:
-        # A wait would run the handler, and the domain's timeout is longer.
+        # If `close` waited, the handler would raise, as the domain's timeout is over 5 s.
         with signalled_after(5, interrupt):
             for channel in channels:
                 channel.close()
@@ -209,7 +209,7 @@ def test_a_blocked_put_encodes_once_and_copies_once(domain):
     sender = threading.Thread(target=queue.put, args=(Counted(),), kwargs={"timeout": PATIENCE})
     sender.start()
     wait_until(lambda: domain.stats().held.storages == 1)
-    # A send that started again would let go of its copy in between.
+    # A send that restarted would release its copy between its attempts.
     until = time.monotonic() + 0.3
     while time.monotonic() < until:
         assert domain.stats().held.storages == 1

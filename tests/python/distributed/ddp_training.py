@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""For torchrun: trains with each loader, and prints the weights. A relay runs all the while."""
+"""Trains under torchrun with each loader while a relay runs, and prints the weights."""
 
 import json
 

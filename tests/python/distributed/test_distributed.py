@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Relays over loopback, between domains that stand for hosts.
+"""Tests relays over loopback, between domains that stand for hosts.
 
 Most ranks here only relay, while the test's own process sends and receives.
 """
@@ -44,13 +44,14 @@ near, far, third = (pytest.fixture(new_domain, name=name) for name in ("near", "
 
 @pytest.fixture
 def relays(tmp_path):
-    """Starts a rank for each handle, and returns them once they are connected.
+    """Gives a function that starts a rank for each handle, and returns the connected ranks.
 
-    Each waits for the end. Those in `fail` must get an error that matches instead.
+    Each rank waits for the relay to end. A rank in `fail` must instead get an error that matches
+    its pattern there.
     """
 
     def launch(*handles, entry=None, fail=None, **options):
-        # A barrier has a lock, which a rank might have when a test kills it.
+        # A barrier would not do: it has a lock, which a rank might hold when a test kills it.
         connected = fork.Semaphore(0)
 
         def body(rank):
@@ -74,7 +75,7 @@ def relays(tmp_path):
 
 @pytest.fixture
 def across(near, far, relays):
-    """A function that returns what an object is after a relay."""
+    """Gives a function that sends an object through a relay, and returns what arrives."""
     source, sink = near.queue("queue"), far.queue("queue")
     ranks = relays(source, sink)
 
@@ -89,7 +90,7 @@ def across(near, far, relays):
 
 
 def drain(receiver):
-    """All that is left of a stream that ends cleanly."""
+    """Returns the remaining messages of a stream, which must end cleanly."""
     items = []
     while True:
         try:
@@ -120,7 +121,7 @@ def test_objects_arrive_as_they_were_in_the_far_domain(across, near, far):
         torch.randn(3, dtype=torch.complex64),
         torch.empty(0, 3),
         torch.tensor(True),
-        torch.arange(9_000_000),  # two chunks
+        torch.arange(9_000_000),  # This tensor takes two chunks.
     ]
     backwards = near.copy(np.arange(30_000.0))[::-1]
     got = across({"tensors": tensors, "numpy": backwards, "text": "é" * 50_000, "set": {1, 2}})
@@ -302,7 +303,8 @@ def test_a_model_runs_on_weights_from_another_host(near, far, relays):
     load_state_dict(far.catalog(), "model", loaded, timeout=PATIENCE)
     assert torch.equal(loaded(inputs), original(inputs))
     assert loaded[1].weight is loaded[0].weight and tensorlease.is_shared(loaded[0].weight)
-    os.kill(ranks[0].pid, signal.SIGSTOP)  # so that it does not see the other go
+    # While it is stopped, rank 0 cannot see the other rank die.
+    os.kill(ranks[0].pid, signal.SIGSTOP)
     for rank in reversed(ranks):
         kill(rank)
     for domain in near, far:
@@ -537,7 +539,7 @@ def test_interrupted_waits_disturb_no_relay(near, far, tmp_path):
             for sweep in Sweep():
                 with pytest.raises(TimeoutError):
                     sweep.retry(lambda: running.wait(0.001))
-            # A real signal, in the wait for the end of the stream.
+            # A real signal interrupts the wait for the end of the stream.
             signal.signal(signal.SIGALRM, signal.default_int_handler)
             with pytest.raises(KeyboardInterrupt):
                 signal.setitimer(signal.ITIMER_REAL, 0.05)

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Two hosts, as two network namespaces with a /dev/shm each."""
+"""Tests relays between two hosts, which are network namespaces with a /dev/shm each."""
 
 import json
 import multiprocessing
@@ -33,7 +33,7 @@ def hosts():
 
 
 def open_domain():
-    """Every host has one of this name."""
+    """Opens this host's domain. Every host has its own domain of the same name."""
     return tensorlease.Domain("job", backing="shm")
 
 

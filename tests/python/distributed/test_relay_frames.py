@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""A seeded fuzzer of what a relay reads off the wire. The two ends share a list, not a socket."""
+"""Fuzzes the bytes that a relay receives, from a seed. The two ends share a list, not a socket."""
 
 import random
 import types
@@ -15,7 +15,7 @@ DONE = types.SimpleNamespace(wait=lambda *_: True, is_completed=lambda: True)
 
 
 class Wire:
-    """Takes the place of a Gloo backend. What it lacks reads as zeros."""
+    """Takes the place of a Gloo backend. Bytes that were not sent read as zeros."""
 
     def __init__(self, *_):
         self.sent = []
@@ -60,8 +60,8 @@ def test_a_damaged_transfer_gives_a_message_or_an_error_and_leaks_nothing(
 
     assert receive(list(transfer)) == ENDED and torch.equal(queue.get_nowait()["matrix"], matrix)
     rng, refused = random.Random(text_size), 0
-    # The bytes that would make a size between 16 MiB and 2^56 are left alone: that is a valid
-    # request for as much memory.
+    # The bytes that would make a size between 16 MiB and 2^56 are left alone, because such a size
+    # is a valid request for that much memory.
     large_sizes = {*range(12, 16), *range(20, 24)}
     for _ in range(2000):
         parts = [bytearray(part) for part in transfer]

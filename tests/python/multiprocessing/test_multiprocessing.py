@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""`tensorlease.multiprocessing` in place of `torch.multiprocessing`."""
+"""Tests `tensorlease.multiprocessing` in place of `torch.multiprocessing`."""
 
 import concurrent.futures
 import contextlib
@@ -26,7 +26,7 @@ import tensorlease
 import tensorlease.multiprocessing as mp
 from tensorlease._torch import tensors as _torch_sharing
 
-# Its children then start without importing torch again.
+# The fork server's children then start without importing torch again.
 mp.set_forkserver_preload(["tensorlease.multiprocessing", "pytest"])
 
 

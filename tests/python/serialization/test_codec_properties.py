@@ -30,7 +30,7 @@ class Box:
 
 
 class Maker:
-    """Makes one object, in which earlier parts come again and containers may contain themselves."""
+    """Makes a random object, whose parts may repeat and whose containers may contain themselves."""
 
     def __init__(self, seed):
         self.rng = random.Random(seed)
@@ -92,10 +92,10 @@ class Maker:
 
 
 def describe(obj, numbers):
-    """Types and values, with a number in place of each object that was met before."""
+    """Returns an object's types and values, with a number for each part that was seen before."""
     if obj is None or isinstance(obj, int | float | complex):
         return type(obj), repr(obj)
-    # Python itself decides whether these are one object.
+    # Python interns these values, so their identity says nothing about the codec.
     if (type(obj) in (str, bytes) and len(obj) <= 1) or (type(obj) is tuple and not obj):
         return obj
     if id(obj) in numbers:
@@ -115,7 +115,7 @@ def describe(obj, numbers):
 
 
 class ArraysAsTheyAre(pickle.Pickler):
-    """Numpy's own pickle changes the byte order of some arrays, so this leaves arrays alone."""
+    """Leaves arrays out of the pickle, since numpy's own pickle changes some arrays' byte order."""
 
     def persistent_id(self, obj):
         if isinstance(obj, np.ndarray):
@@ -154,7 +154,8 @@ def test_a_damaged_manifest_of_torch_tensors_is_an_error_or_stays_in_bounds(doma
         "row": domain.zeros(48, "uint8"),
         "matrix": domain.zeros((4, 4), torch.int32)[1:].t(),
     }
-    header = b"\x89TLP\1\2\x0a\0"  # a walk of two bytes, which is the first array
+    # The header ends with a body of two bytes, which refers to the first array.
+    header = b"\x89TLP\1\2\x0a\0"
     accepted = 0
     for _ in range(3000):
         flags = rng.choice([1, 5, 9, 9, 9, 17, 25])

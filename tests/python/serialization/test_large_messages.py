@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""What large objects take in shared memory, and messages whose coding is interrupted."""
+"""Tests the shared memory that large objects take, and interrupted encoding and decoding."""
 
 import itertools
 import pickle

@@ -75,7 +75,7 @@ def test_a_private_array_is_copied_into_shared_memory(queue, dtype):
     views = [layout(filled(dtype, rows)) for layout in LAYOUTS for rows in (4, 3000)]
     assert not any(map(tensorlease.is_shared, views))
     for channel in (queue, mp.Queue()):
-        # Many arrays in one message take another way than one does.
+        # A message with many arrays takes a different code path from a message with one.
         many = [view[...] for _ in range(8) for view in views]
         received = [through(channel, {"x": view})["x"] for view in views] + through(channel, many)
         for got, sent in zip(received, views + many, strict=True):

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""No object crashes the native module, and a wrong argument is named. Each runs in a child."""
+"""No object crashes the native module, and errors name a wrong argument. Tests run in children."""
 
 import contextlib
 import ctypes
@@ -21,7 +21,7 @@ LARGE = 1 << 24
 
 
 class Calls:
-    """Runs a function while it is being pickled."""
+    """This object calls a function while it is being pickled."""
 
     def __init__(self, function):
         self.function = function
@@ -31,7 +31,7 @@ class Calls:
         return int, ()
 
 
-class Meddles(torch.overrides.TorchFunctionMode):
+class CallsOnTorchFunction(torch.overrides.TorchFunctionMode):
     """Runs a function whenever the codec asks a torch tensor anything."""
 
     def __init__(self, function):
@@ -98,7 +98,7 @@ def test_a_container_that_changes_during_the_walk(queue, kind, grows):
             for number in itertools.islice(numbers, 100 * grows):
                 container.append(0) if kind is list else container.setdefault(str(number), 0)
 
-        with Meddles(change), contextlib.suppress(RuntimeError):
+        with CallsOnTorchFunction(change), contextlib.suppress(RuntimeError):
             queue.put(container)
         assert queue.empty() or type(queue.get_nowait()) is kind
 
@@ -168,7 +168,7 @@ def test_a_pickler_that_outlives_its_put_is_refused(queue, monkeypatch):
 
 
 class Capsule(ctypes.Structure):
-    """A `DLManagedTensorVersioned` of eight bytes, with some fields changed."""
+    """This structure is a `DLManagedTensorVersioned` for 8 bytes, with some fields changed."""
 
     _fields_ = (
         *[(name, ctypes.c_uint32) for name in ("major", "minor")],

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Tensors of a named domain on the channels of `tensorlease.multiprocessing`."""
+"""Tests tensors of a named domain on the channels of `tensorlease.multiprocessing`."""
 
 import dataclasses
 import os

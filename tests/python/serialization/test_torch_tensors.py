@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Every kind of torch tensor, on every route."""
+"""Sends every kind of torch tensor through every transport."""
 
 import pickle
 import warnings
@@ -26,7 +26,7 @@ class Weight(torch.nn.Parameter):
 
 @pytest.fixture(params=["native", "queue", "pipe"])
 def send(request):
-    """Sends an object, has another process send it back, and returns it."""
+    """Gives a function that returns an object after its round trip through another process."""
     if request.param == "pipe":
         here, there = mp.Pipe()
         put, get = here.send, lambda: here.poll(PATIENCE) and here.recv()

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""One loader for several trainers."""
+"""Tests serving one loader to several trainers."""
 
 import itertools
 import os
@@ -26,7 +26,7 @@ WHOLE = list(range(LENGTH))
 
 
 class Batches:
-    """Each batch is an array that is full of its index. `before(index)` runs first."""
+    """Yields arrays that are each filled with their index, and calls `before(index)` first."""
 
     def __init__(self, before=lambda index: None):
         self.before = before
@@ -243,7 +243,7 @@ def test_a_new_iter_ends_the_last(domain):
 def test_the_servers_death_is_an_error_and_a_new_server_takes_over(domain):
     def die_with_a_worker_alive(index):
         if index == 3:
-            # Like a loader's worker, it inherits all of the server's handles.
+            # Like a loader's worker, this child inherits all of the server's handles.
             if os.fork() == 0:
                 cue.get(timeout=PATIENCE)
                 os._exit(0)

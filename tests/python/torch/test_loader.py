@@ -106,7 +106,10 @@ def random_options(rng):
 
 
 def history(make_loader, seed):
-    """The batches and errors of a cut epoch and a whole one, and the parent's draws after each."""
+    """Returns the batches and errors of two epochs, and the parent's random draws after each.
+
+    The first epoch may be left early.
+    """
     rng = random.Random(seed)
     torch.manual_seed(seed)
     loader = make_loader(**random_options(rng))

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""The loader's example and the chart of its benchmark."""
+"""Runs the loader's example, and the program that draws the chart of its benchmark."""
 
 import gzip
 import json

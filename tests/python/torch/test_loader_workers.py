@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""How a loader's workers end: by a break, a death or retirement."""
+"""Tests how a loader's workers end: when a loop is left early, when they die, or when idle."""
 
 import ctypes
 import multiprocessing.forkserver
@@ -82,7 +82,7 @@ def test_workers_die_with_their_parent_whatever_they_are_doing(method):
         return os.getpid()
 
     def parent():
-        # The fork server of the process that runs the tests is not this one's.
+        # This process cannot use the fork server that it inherited from pytest's process.
         multiprocessing.forkserver._forkserver.__init__()
         sample = hang_with_the_gil if method == "fork" else loading.stuck_after_the_first
         batches = iter(
@@ -91,7 +91,7 @@ def test_workers_die_with_their_parent_whatever_they_are_doing(method):
         worker = next(batches)
         if method != "fork":
             reports.put(worker)
-        # A bystander, which must not keep the worker alive.
+        # This unrelated child must not keep the worker alive.
         if os.fork() == 0:
             wait_until(lambda: not is_alive(worker) or reports.ended())
             os._exit(0)

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Models in the catalog."""
+"""Tests publishing models in the catalog, and loading them from it."""
 
 import os
 import signal
@@ -17,7 +17,7 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 
 
 class Model(nn.Module):
-    """Has a tie, buffers of both kinds and extra state."""
+    """This model has tied weights, persistent and non-persistent buffers, and extra state."""
 
     def __init__(self, width=8):
         super().__init__()
