@@ -24,8 +24,17 @@ target_compile_definitions(_native PRIVATE "TENSORLEASE_VERSION=\"${PROJECT_VERS
 target_compile_options(_native PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-stringop-overread>)
 target_compile_options(nanobind-static PRIVATE -w)
 set_target_properties(nanobind-static PROPERTIES UNITY_BUILD OFF)
-# src/bindings/daemon_threads.cpp says why the personality routine is wrapped.
+# src/daemon_threads.cpp says why the personality routine is wrapped.
 target_link_options(_native PRIVATE LINKER:--wrap=__gxx_personality_v0)
+
+# The module's docstrings are those of its stub.
+set(docstrings ${CMAKE_CURRENT_BINARY_DIR}/generated/docstrings.inc)
+add_custom_command(OUTPUT ${docstrings} DEPENDS extract_docstrings.py tensorlease/_native.pyi
+  COMMAND Python::Interpreter extract_docstrings.py tensorlease/_native.pyi ${docstrings}
+  WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR} VERBATIM)
+file(MAKE_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/generated)
+target_sources(_native PRIVATE ${docstrings})
+target_include_directories(_native PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/generated)
 
 # With this folder of the build tree on PYTHONPATH, the package imports without being installed.
 set(package ${CMAKE_CURRENT_BINARY_DIR}/tensorlease)

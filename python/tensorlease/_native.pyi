@@ -323,6 +323,9 @@ class _PickleSink:
     def reduce(self, obj: object, /) -> Any: ...
 
 def _register_callbacks(**objects: object) -> None: ...
+def _docstring(name: str, /) -> str:
+    """Returns the docstring that this file has for a name such as "Queue.get"."""
+
 def _load_torch() -> None:
     """Imports torch and the package's support for it, unless that has been done."""
 

@@ -1,24 +1,21 @@
 // SPDX-License-Identifier: Apache-2.0
-// Looking into, and making, the arrays of Python's libraries.
+// Reading and making the arrays of Python's libraries. Each section names the file that defines it.
 #pragma once
 
 #include <boost/container/small_vector.hpp>
-#include <nanobind/nanobind.h>
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
-#include <string>
-#include <string_view>
 #include <utility>
-#include <vector>
 
-#include "callbacks.hpp"
+#include "objects.hpp"
 #include "tensorlease/dlpack.hpp"
 
 namespace tensorlease::python {
 
-/// `tensorlease.Tensor`.
+/// The contents of a `tensorlease.Tensor`.
 struct PyTensor {
   explicit PyTensor(Tensor tensor, bool is_read_only = false)
       : loan(std::move(tensor)), read_only(is_read_only) {}
@@ -28,16 +25,14 @@ struct PyTensor {
   bool read_only;
 };
 
-/// The contents of a `tensorlease.Tensor`. Raises `TypeError` for one that `__new__` alone made.
-const PyTensor& own_tensor(nb::handle tensor);
-
+/// The library whose array type a call takes or returns. `_arrays.py` has the same numbers.
 enum class Library : std::uint8_t { tensorlease, torch, numpy };
 
 using DimList = boost::container::small_vector<std::int64_t, 6>;
 
 inline Dims dims(const DimList& list) noexcept { return {list.data(), list.size()}; }
 
-/// The elements of an array, which must outlive this.
+/// Says where the elements of an array are. It owns nothing, so the array must outlive it.
 // NOLINTNEXTLINE(bugprone-exception-escape): moving a DimList never allocates
 struct Elements {
   std::byte* data = nullptr;
@@ -46,73 +41,77 @@ struct Elements {
   DimList strides;
   bool read_only = false;
   std::optional<int> device = std::nullopt;
-  cuda::Stream stream = nullptr;  ///< on which the elements are ready
+  cuda::Stream stream = nullptr;  ///< The elements are ready on this stream.
 
-  [[nodiscard]] bool empty() const noexcept;
+  [[nodiscard]] bool empty() const noexcept { return std::ranges::find(shape, 0) != shape.end(); }
   [[nodiscard]] detail::ForeignView view() const noexcept {
     return {data, dtype, dims(shape), dims(strides), device, stream};
   }
   friend bool operator==(const Elements&, const Elements&) = default;
 };
 
-/// Whose array `object` is. Subclasses are nobody's.
+// arrays.cpp: the arrays of any library.
+
+/// Returns the contents of a `tensorlease.Tensor`. Raises `TypeError` if only `__new__` made it.
+const PyTensor& as_py_tensor(nb::handle tensor);
+
+/// Returns the library whose array type `object` has exactly, so nothing for a subclass.
 std::optional<Library> library_of(nb::handle object);
 
-/// The elements of a library's array, if it is nothing more than a dtype, a
-/// shape and strides: not sparse, conjugated or in need of gradients, for instance.
+/// Returns the elements of a plain array, which is one that its dtype, shape and strides describe
+/// in full. Returns nothing for a sparse or conjugated array, or one that needs gradients.
 std::optional<Elements> plain_elements(nb::handle array, Library library);
 
-/// The elements of any host or CUDA array with DLPack or the buffer protocol, and what keeps them
-/// valid.
+/// Returns the elements of any host or CUDA array that offers DLPack or the buffer protocol, and
+/// the object that keeps those elements valid.
 std::pair<Elements, nb::object> foreign_elements(nb::handle array);
 
-/// What keeps an array's elements valid even if another thread points the array at other memory.
+/// Returns an object that keeps the elements of an array valid, even if another thread points the
+/// array at other memory.
 nb::object owner_of_elements(nb::handle array);
 
-/// An array of `library` over `tensor`, which it imports if need be. Torch has no read-only arrays.
+/// Makes an array of `library` over `tensor`, and imports the library if that is needed. A torch
+/// tensor ignores `read_only`, because torch has no such flag.
 nb::object make_array(Tensor tensor, Library library, bool read_only = false);
 
-/// A DLPack capsule, versioned if there are `flags`.
-nb::object make_capsule(Tensor tensor, std::optional<std::uint64_t> flags, cuda::Stream stream);
-
-/// The stream on which a library's arrays are used: torch's current one, else the default.
+/// Returns the stream on which a library's arrays are used: torch's current one, else the default.
 cuda::Stream stream_of(Library library, int device);
 
-/// Whether allocating or copying that many elements is worth giving up the GIL for.
-bool takes_long(const DimList& shape, DType dtype) noexcept;
+/// Returns whether allocating or copying an array of this size is worth giving up the GIL for.
+bool should_release_gil(const DimList& shape, DType dtype) noexcept;
 
-/// A DLPack capsule of a host tensor at a page-locked address. Its hold outlasts the work that this
-/// process has queued on `devices` when the capsule's consumer lets go.
-nb::object make_pinned_capsule(Tensor tensor, const std::vector<int>& devices);
+// torch.cpp: torch tensors. The first call of any of these functions loads the support for torch.
 
-/// The dtype of that name, or of a torch or numpy dtype; and whose it is.
-std::pair<DType, Library> parse_dtype(nb::handle dtype);
+nb::handle torch_tensor_type();
+std::optional<Elements> plain_torch_elements(nb::handle tensor);
+nb::object make_torch_tensor(Tensor tensor);
 
-/// The buffer protocol of `PyTensor`.
+// dtypes.cpp: dtypes as Python names them.
+
+/// A dtype argument, with the library whose arrays it asks for.
+struct DTypeArgument {
+  DType dtype;
+  Library library;
+};
+
+/// Parses a torch dtype, a numpy dtype or a name such as "float32".
+DTypeArgument parse_dtype(nb::handle dtype);
+
+/// Returns whether Python code can ask for this dtype by name.
+bool is_named(DType dtype) noexcept;
+
+/// Convert between a dtype and its format in the buffer protocol. They return null or nothing if
+/// there is no counterpart.
+const char* buffer_format_of(DType dtype) noexcept;
+std::optional<DType> dtype_of_buffer_format(std::string_view format) noexcept;
+
+// buffer.cpp: the buffer protocol.
+
+/// Returns the elements of a buffer, or nothing if no tensor has its format or strides.
+std::optional<Elements> elements_of(const Py_buffer& view);
+
+/// These are the buffer slots of `tensorlease.Tensor`.
 int get_buffer(PyObject* self, Py_buffer* view, int flags) noexcept;
 void release_buffer(PyObject* self, Py_buffer* view) noexcept;
-
-/// Takes a new reference from the C API, or throws its error.
-inline nb::object checked(PyObject* result) {
-  if (result == nullptr) throw nb::python_error();
-  return nb::steal(result);
-}
-
-inline nb::object make_bytes(std::string_view bytes) {
-  return checked(PyBytes_FromStringAndSize(bytes.data(), static_cast<Py_ssize_t>(bytes.size())));
-}
-
-/// The bytes of a `str`, which it owns. Nothing if it has a lone surrogate.
-std::optional<std::string_view> utf8(nb::handle text);
-
-/// The name of an object's type, and its `repr`, for the text of an error.
-std::string kind_of(nb::handle object);
-std::string repr_of(nb::handle object);
-
-/// Names are any bytes. Those that are not UTF-8 are escaped as in file names.
-inline nb::object decode_name(std::string_view name) {
-  return checked(
-      PyUnicode_DecodeUTF8(name.data(), static_cast<Py_ssize_t>(name.size()), "surrogateescape"));
-}
 
 }  // namespace tensorlease::python

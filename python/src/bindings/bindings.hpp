@@ -1,62 +1,95 @@
 // SPDX-License-Identifier: Apache-2.0
-// The parts of the module `tensorlease._native`. Its documentation is in _native.pyi.
+// What the files that define the module `_native` share. The module is documented in _native.pyi.
 #pragma once
-
-#include <nanobind/nanobind.h>
 
 #include "codec/cargo.hpp"
 
 namespace tensorlease::python {
 
-/// `tensorlease.Queue`.
+/// The contents of a `tensorlease.Queue`.
 struct PyQueue {
   Domain domain;
   Queue queue;
   Sharing sharing = Sharing::copy;
 };
 
-/// `tensorlease.Topic`.
+/// The contents of a `tensorlease.Topic`.
 struct PyTopic {
   Domain domain;
   Topic topic;
 };
 
-/// `tensorlease.Subscription`.
+/// The contents of a `tensorlease.Subscription`.
 struct PySubscription {
-  PyTopic of;
+  PyTopic source;
   Subscription subscription;
 };
 
-/// `tensorlease.Catalog`.
+/// The contents of a `tensorlease.Catalog`.
 struct PyCatalog {
   Domain domain;
   Catalog catalog;
 };
 
-/// `tensorlease.Scope`.
+/// The contents of a `tensorlease.Scope`.
 struct PyScope {
   Domain domain;
   Scope scope;
 };
 
+/// Returns the docstring that _native.pyi has for a name such as "Queue.get", or an empty string.
+const char* docstring(const std::string& name);
+
+/// Defines a public class as `nb::class_` does, and gives it and its members their docstrings.
+template <typename T>
+class PublicClass {
+ public:
+  template <typename... Extra>
+  PublicClass(nb::module_& module, const char* name, const Extra&... extra)
+      : type_(module, name, docstring(name), nb::is_final(), extra...), name_(name) {
+    type_.attr("__module__") = "tensorlease";
+  }
+  template <typename Function, typename... Extra>
+  PublicClass& def(const char* name, Function function, const Extra&... extra) {
+    type_.def(name, function, extra..., docstring(name_ + '.' + name));
+    return *this;
+  }
+  template <typename Function, typename... Extra>
+  PublicClass& def_static(const char* name, Function function, const Extra&... extra) {
+    type_.def_static(name, function, extra..., docstring(name_ + '.' + name));
+    return *this;
+  }
+  template <typename Getter>
+  PublicClass& def_prop_ro(const char* name, Getter getter) {
+    type_.def_prop_ro(name, getter, docstring(name_ + '.' + name));
+    return *this;
+  }
+
+ private:
+  nb::class_<T> type_;
+  std::string name_;
+};
+
 void bind_tensor(nb::module_& module);
-void bind_streams(nb::module_& module);
+void bind_transfers(nb::module_& module);
 void bind_queue(nb::module_& module);
 void bind_topic(nb::module_& module);
 void bind_catalog(nb::module_& module);
 void bind_domain(nb::module_& module);
 void bind_raw(nb::module_& module);
 
-/// A view of an array that is in shared memory. Throws `InvalidArgument` for any other.
+/// Returns a view of an array in shared memory. Throws `InvalidArgument` for a private array.
 Tensor shared_view(nb::handle array);
 
-/// The bytes of a `str`, `bytes` or path.
-std::string name_of(nb::handle name);
-/// Throws `InvalidArgument`, saying `what` it is, for a negative number.
-std::size_t to_count(nb::handle number, const char* what);
+// These functions, in arguments.cpp, parse the arguments that several calls take.
+
+/// Returns the bytes of a `str`, a `bytes` or a path.
+std::string parse_name(nb::handle name);
+/// Throws `InvalidArgument` for a negative number, which the error calls `what`.
+std::size_t parse_count(nb::handle number, const char* what);
 const char* name_policy(TopicPolicy policy) noexcept;
 
-/// An int, or a sequence of them.
+/// Accepts an int or a sequence of ints.
 DimList parse_shape(nb::handle shape);
 
 }  // namespace tensorlease::python

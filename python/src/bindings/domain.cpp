@@ -1,14 +1,14 @@
 // SPDX-License-Identifier: Apache-2.0
+// The bindings of `Domain` and `Scope`, and of tickets.
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 
 #include <cmath>
-#include <cstring>
 
-#include "arrays/devices.hpp"
+#include "arrays/copy.hpp"
 #include "bindings/bindings.hpp"
-#include "bindings/gil.hpp"
+#include "gil.hpp"
 #include "tensorlease/ipc/queue_hint.hpp"
 
 namespace tensorlease::python {
@@ -22,20 +22,35 @@ constexpr double default_seconds = std::chrono::duration<double>(default_timeout
 // The process stays in its default domain until it ends.
 const Domain* chosen_default = nullptr;
 
-// Calls a method of `domain` that takes a name, and so the heap's lock.
-template <typename Method, typename... Options>
-auto by_name(const Domain& domain, Method method, nb::handle name, const Options&... options) {
-  return may_wait([&, key = name_of(name)] { return (domain.*method)(key, options...); });
+// Calls a method that takes a name. Such a method may wait for the heap's lock.
+template <auto method>
+auto by_name(const Domain& self, nb::handle name) {
+  return may_wait([&, key = parse_name(name)] { return (self.*method)(key); });
+}
+
+// Calls a method that finds a channel by its name, and wraps the result in a `Handle`.
+template <typename Handle, auto method>
+std::optional<Handle> find(const Domain& self, nb::handle name) {
+  const auto channel = by_name<method>(self, name);
+  return channel ? std::optional(Handle{self, *channel}) : std::nullopt;
 }
 
 void adopt_default(const Domain& domain) {
   if (chosen_default == nullptr) chosen_default = new Domain(domain);
 }
 
-// Unlike opening it, this starts no thread in a forked child.
+// Unlike `Domain::open_default`, this starts no thread in a forked child that has inherited one.
 Domain default_domain() {
   if (chosen_default == nullptr) adopt_default(without_gil(Domain::open_default));
   return *chosen_default;
+}
+
+bool is_same(const Domain& self, const Domain& other) { return self == other; }
+
+bool is_default(const Domain& self) { return chosen_default != nullptr && *chosen_default == self; }
+
+nb::str describe(const Domain& self) {
+  return nb::str("tensorlease.Domain({!r})").format(decode_name(self.name()));
 }
 
 void open_domain(Domain* self, nb::handle name, std::optional<std::string_view> backing,
@@ -45,40 +60,41 @@ void open_domain(Domain* self, nb::handle name, std::optional<std::string_view> 
         "the default domain takes its options from TENSORLEASE_BACKING and TENSORLEASE_CAPACITY");
   }
   DomainOptions options{.timeout = to_timeout(timeout)};
-  if (!capacity.is_none()) options.capacity = to_count(capacity, "the capacity");
+  if (!capacity.is_none()) options.capacity = parse_count(capacity, "the capacity");
   if (backing) {
     if (backing != "shm" && backing != "memfd") {
       throw InvalidArgument("the backing is '" + std::string(*backing) + "', not 'shm' or 'memfd'");
     }
     options.backing = backing == "shm" ? Backing::shm : Backing::memfd;
   }
-  const std::string address = name.is_none() ? default_domain().name() : name_of(name);
+  const std::string address = name.is_none() ? default_domain().name() : parse_name(name);
   new (self) Domain(without_gil([&] { return Domain::open(address, options); }));
 }
 
-template <Tensor (Domain::*allocate)(Dims, DType) const>
-nb::object create(const Domain& self, nb::handle shape, nb::handle dtype) {
-  const auto [type, library] = parse_dtype(dtype);
-  const DimList sizes = parse_shape(shape);
-  Tensor tensor;
-  {
-    const WithoutGil unlocked(takes_long(sizes, type));
-    tensor = (self.*allocate)(dims(sizes), type);
-  }
-  return make_array(std::move(tensor), library);
+Domain join_domain(nb::handle name, std::optional<double> timeout) {
+  const std::string address = parse_name(name);
+  return without_gil([&, limit = to_timeout(timeout)] { return Domain::join(address, limit); });
 }
 
 nb::object empty(const Domain& self, nb::handle shape, nb::handle dtype, nb::handle device) {
-  if (device.is_none()) return create<&Domain::empty>(self, shape, dtype);
-  const std::pair<DType, Library> parsed = parse_dtype(dtype);
-  const std::optional<int> gpu = parse_device(device, parsed.second);
-  if (!gpu) return create<&Domain::empty>(self, shape, dtype);
-  if (parsed.second == Library::numpy) throw InvalidArgument("numpy has no arrays on a GPU");
+  const DTypeArgument type = parse_dtype(dtype);
+  const std::optional<int> gpu = parse_device(device, type.library);
+  if (gpu && type.library == Library::numpy) throw InvalidArgument("numpy has no arrays on a GPU");
   const DimList sizes = parse_shape(shape);
-  const cuda::Stream stream = stream_of(parsed.second, *gpu);
-  return make_array(
-      without_gil([&] { return cuda::empty(self, dims(sizes), parsed.first, *gpu, stream); }),
-      parsed.second);
+  const cuda::Stream stream = gpu ? stream_of(type.library, *gpu) : nullptr;
+  const auto allocate = [&] {
+    return gpu ? cuda::empty(self, dims(sizes), type.dtype, *gpu, stream)
+               : self.empty(dims(sizes), type.dtype);
+  };
+  return make_array(without_gil(allocate, gpu || should_release_gil(sizes, type.dtype)),
+                    type.library);
+}
+
+nb::object zeros(const Domain& self, nb::handle shape, nb::handle dtype) {
+  const DTypeArgument type = parse_dtype(dtype);
+  const DimList sizes = parse_shape(shape);
+  const auto allocate = [&] { return self.zeros(dims(sizes), type.dtype); };
+  return make_array(without_gil(allocate, should_release_gil(sizes, type.dtype)), type.library);
 }
 
 nb::object copy(const Domain& self, nb::handle array, nb::handle device) {
@@ -93,16 +109,14 @@ nb::object share(const Domain& self, nb::handle array) {
 }
 
 nb::object copy_bytes(const Domain& self, std::uintptr_t address, std::int64_t size) {
-  Tensor tensor;
-  {
-    const WithoutGil unlocked(takes_long(size));
-    tensor = self.copy(reinterpret_cast<const void*>(address), {size}, uint8);
-  }
-  return make_array(std::move(tensor), Library::torch);
+  const auto copy = [&] {
+    return self.copy(reinterpret_cast<const void*>(address), {size}, uint8);
+  };
+  return make_array(without_gil(copy, should_release_gil(size)), Library::torch);
 }
 
 bool collect(const Domain& self, double timeout) {
-  return without_gil([&, patience = to_timeout(timeout)] { return cuda::collect(self, patience); });
+  return without_gil([&, limit = to_timeout(timeout)] { return cuda::collect(self, limit); });
 }
 
 PyQueue open_queue(const Domain& self, nb::handle name, nb::handle capacity, nb::handle senders,
@@ -111,15 +125,10 @@ PyQueue open_queue(const Domain& self, nb::handle name, nb::handle capacity, nb:
   if (nb::isinstance<nb::float_>(capacity) && nb::cast<double>(capacity) == INFINITY) {
     options.capacity = Queue::unbounded;
   } else if (!capacity.is_none()) {
-    options.capacity = to_count(capacity, "the capacity");
+    options.capacity = parse_count(capacity, "the capacity");
   }
-  if (!senders.is_none()) options.senders = to_count(senders, "the number of senders");
-  return {self, by_name(self, &Domain::queue, name, options)};
-}
-
-std::optional<PyQueue> find_queue(const Domain& self, nb::handle name) {
-  const std::optional<Queue> queue = by_name(self, &Domain::find_queue, name);
-  return queue ? std::optional(PyQueue{self, *queue}) : std::nullopt;
+  if (!senders.is_none()) options.senders = parse_count(senders, "the number of senders");
+  return {self, may_wait([&, key = parse_name(name)] { return self.queue(key, options); })};
 }
 
 PyTopic open_topic(const Domain& self, nb::handle name, std::optional<std::string_view> policy,
@@ -131,14 +140,15 @@ PyTopic open_topic(const Domain& self, nb::handle name, std::optional<std::strin
       throw InvalidArgument("the policy is '" + std::string(*policy) + "', not 'wait' or 'latest'");
     }
   }
-  if (!capacity.is_none()) options.capacity = to_count(capacity, "the capacity");
-  if (!senders.is_none()) options.senders = to_count(senders, "the number of senders");
-  return {self, by_name(self, &Domain::topic, name, options)};
+  if (!capacity.is_none()) options.capacity = parse_count(capacity, "the capacity");
+  if (!senders.is_none()) options.senders = parse_count(senders, "the number of senders");
+  return {self, may_wait([&, key = parse_name(name)] { return self.topic(key, options); })};
 }
 
-std::optional<PyTopic> find_topic(const Domain& self, nb::handle name) {
-  const std::optional<Topic> topic = by_name(self, &Domain::find_topic, name);
-  return topic ? std::optional(PyTopic{self, *topic}) : std::nullopt;
+PyCatalog open_catalog(const Domain& self) { return {self, self.catalog()}; }
+
+PyScope open_scope(const Domain& self, nb::handle name) {
+  return {self, by_name<&Domain::scope>(self, name)};
 }
 
 nb::bytes make_ticket(const Domain& self, nb::handle array, const PyScope* scope) {
@@ -150,15 +160,13 @@ nb::bytes make_ticket(const Domain& self, nb::handle array, const PyScope* scope
 
 nb::object redeem_ticket(const nb::bytes& ticket, std::optional<double> timeout) {
   const std::string_view bytes(ticket.c_str(), ticket.size());
-  const Timeout patience = to_timeout(timeout);
-  return make_array(without_gil([&] { return redeem(bytes, patience); }), Library::tensorlease);
+  const Timeout limit = to_timeout(timeout);
+  return make_array(without_gil([&] { return redeem(bytes, limit); }), Library::tensorlease);
 }
 
 void check_no_leaks(const Domain& self, double timeout) {
   nb::module_::import_("gc").attr("collect")();
-  const Timeout patience = to_timeout(timeout);
-  const WithoutGil unlocked;
-  self.check_no_leaks(patience);
+  without_gil([&, limit = to_timeout(timeout)] { self.check_no_leaks(limit); });
 }
 
 nb::object convert(const Stats& stats) {
@@ -207,82 +215,40 @@ nb::object convert(const Stats& stats) {
 
 }  // namespace
 
-std::string name_of(nb::handle name) {
-  PyObject* encoded = nullptr;
-  if (PyUnicode_FSConverter(name.ptr(), &encoded) == 0) throw nb::python_error();
-  const auto bytes = nb::steal<nb::bytes>(encoded);
-  return {bytes.c_str(), bytes.size()};
-}
-
-std::size_t to_count(nb::handle number, const char* what) {
-  const Py_ssize_t value = PyNumber_AsSsize_t(number.ptr(), nullptr);
-  if (value == -1 && PyErr_Occurred() != nullptr) throw nb::python_error();
-  if (value < 0)
-    throw InvalidArgument(std::string(what) + " is " + std::to_string(value) +
-                          ", but cannot be negative");
-  return value;
-}
-
 void bind_domain(nb::module_& module) {
-  nb::class_<PyScope>(module, "Scope", nb::is_final())
+  PublicClass<PyScope>(module, "Scope")
       .def_prop_ro("name", [](const PyScope& self) { return decode_name(self.scope.name()); })
       .def_prop_ro("domain", [](const PyScope& self) { return self.domain; });
 
   using Self = const Domain&;
-  nb::class_<Domain>(module, "Domain", nb::is_final())
+  PublicClass<Domain>(module, "Domain")
       .def("__init__", open_domain, "name"_a = nb::none(), nb::kw_only(), "backing"_a = nb::none(),
            "capacity"_a = nb::none(), "timeout"_a.none() = default_seconds)
-      .def_static(
-          "join",
-          [](nb::handle name, std::optional<double> timeout) {
-            return without_gil([address = name_of(name), patience = to_timeout(timeout)] {
-              return Domain::join(address, patience);
-            });
-          },
-          "name"_a, "timeout"_a.none() = default_seconds)
+      .def_static("join", join_domain, "name"_a, "timeout"_a.none() = default_seconds)
       .def_prop_ro("name", [](Self self) { return decode_name(self.name()); })
       .def("empty", empty, "shape"_a, "dtype"_a, nb::kw_only(), "device"_a = nb::none())
-      .def("zeros", create<&Domain::zeros>, "shape"_a, "dtype"_a)
+      .def("zeros", zeros, "shape"_a, "dtype"_a)
       .def("copy", copy, "array"_a, nb::kw_only(), "device"_a = nb::none())
       .def("share", share, "array"_a)
       .def("collect", collect, "timeout"_a = 1.)
       .def("queue", open_queue, "name"_a, nb::kw_only(), "capacity"_a = nb::none(),
            "senders"_a = nb::none(), "temporary"_a = nb::none())
-      .def("find_queue", find_queue, "name"_a)
-      .def(
-          "remove_queue",
-          [](Self self, nb::handle name) { return by_name(self, &Domain::remove_queue, name); },
-          "name"_a)
+      .def("find_queue", find<PyQueue, &Domain::find_queue>, "name"_a)
+      .def("remove_queue", by_name<&Domain::remove_queue>, "name"_a)
       .def("topic", open_topic, "name"_a, nb::kw_only(), "policy"_a = nb::none(),
            "capacity"_a = nb::none(), "senders"_a = nb::none(), "temporary"_a = nb::none())
-      .def("find_topic", find_topic, "name"_a)
-      .def(
-          "remove_topic",
-          [](Self self, nb::handle name) { return by_name(self, &Domain::remove_topic, name); },
-          "name"_a)
-      .def("catalog",
-           [](Self self) {
-             return PyCatalog{self, self.catalog()};
-           })
-      .def(
-          "scope",
-          [](Self self, nb::handle name) {
-            return PyScope{self, by_name(self, &Domain::scope, name)};
-          },
-          "name"_a)
+      .def("find_topic", find<PyTopic, &Domain::find_topic>, "name"_a)
+      .def("remove_topic", by_name<&Domain::remove_topic>, "name"_a)
+      .def("catalog", open_catalog)
+      .def("scope", open_scope, "name"_a)
       .def("_ticket", make_ticket, "array"_a, "scope"_a.none())
       .def("trim", [](Self self) { return without_gil([&] { return self.trim(); }); })
       .def("check_no_leaks", check_no_leaks, "timeout"_a = 1.)
       .def("stats", [](Self self) { return convert(self.stats()); })
-      .def(
-          "__eq__", [](Self self, Self other) { return self == other; }, nb::is_operator())
+      .def("__eq__", is_same, nb::is_operator())
       .def("__hash__", [](Self self) { return std::hash<std::string>{}(self.name()) >> 1; })
-      .def("__repr__",
-           [](Self self) {
-             return nb::str("tensorlease.Domain({!r})").format(decode_name(self.name()));
-           })
-      .def("_is_default",
-           [](Self self) { return chosen_default != nullptr && *chosen_default == self; })
+      .def("__repr__", describe)
+      .def("_is_default", is_default)
       .def("_may_have_queue", detail::may_have_queue, "name"_a)
       .def("_adopt_as_default", adopt_default)
       .def("_copy_bytes", copy_bytes, "address"_a, "size"_a);

@@ -1,10 +1,12 @@
 // SPDX-License-Identifier: Apache-2.0
+// The module's entry point, its docstrings, and the translation of C++ errors.
 #include "bindings/bindings.hpp"
 
 namespace tensorlease::python {
 
 namespace {
 
+// Raises the Python error of that name, and returns true, if `error` is a `Kind`.
 template <typename Kind>
 bool raise_if(const Error* error, const char* name) {
   if (dynamic_cast<const Kind*>(error) == nullptr) return false;
@@ -15,6 +17,7 @@ bool raise_if(const Error* error, const char* name) {
   return true;
 }
 
+// A derived class must come before its base.
 void translate(const std::exception_ptr& thrown, void* /*payload*/) {
   try {
     std::rethrow_exception(thrown);
@@ -35,6 +38,16 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
 
 }  // namespace
 
+const char* docstring(const std::string& name) {
+  static constexpr std::pair<std::string_view, const char*> docstrings[] = {
+      // NOLINT(*-c-arrays)
+#include "docstrings.inc"
+  };
+  const auto* found =
+      std::ranges::find(docstrings, name, [](const auto& row) { return row.first; });
+  return found == std::end(docstrings) ? "" : found->second;
+}
+
 }  // namespace tensorlease::python
 
 // NOLINTNEXTLINE(readability-identifier-naming,performance-unnecessary-value-param)
@@ -47,16 +60,13 @@ NB_MODULE(_native, module) {
   module.def("_register_callbacks", [](const nanobind::kwargs& objects) {
     python::Callback::register_all(nullptr, objects);
   });
+  module.def("_docstring", [](const char* name) { return python::docstring(name); });
   module.def("_load_torch", [] { python::callbacks::torch_module.get(); });
   python::bind_tensor(module);
-  python::bind_streams(module);
+  python::bind_transfers(module);
   python::bind_queue(module);
   python::bind_topic(module);
   python::bind_catalog(module);
   python::bind_domain(module);
   python::bind_raw(module);
-  for (const char* name :
-       {"Catalog", "Domain", "Queue", "Scope", "Subscription", "Tensor", "Topic"}) {
-    module.attr(name).attr("__module__") = "tensorlease";
-  }
 }

@@ -1,20 +1,15 @@
 // SPDX-License-Identifier: Apache-2.0
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/string.h>
-
-#include "bindings/bindings.hpp"
-#include "bindings/streams.hpp"
+// The bindings of `Queue`.
+#include "bindings/transfers.hpp"
 
 namespace tensorlease::python {
 
 namespace {
 
-using namespace nb::literals;
-
-void put(const PyQueue& self, nb::handle object, Timeout patience) {
+void put(const PyQueue& self, nb::handle object, Timeout timeout) {
   Loans loans{self.queue};
   try {
-    send_or_raise(self.queue, patience,
+    send_or_raise(self.queue, timeout,
                   [&] { return encode(object, self.domain, self.sharing, &loans); });
   } catch (const std::exception&) {
     loans.take_back();
@@ -22,8 +17,8 @@ void put(const PyQueue& self, nb::handle object, Timeout patience) {
   }
 }
 
-nb::object take(const PyQueue& self, Timeout patience) {
-  return receive_object(self.queue, patience, Access::as_sent);
+nb::object take(const PyQueue& self, Timeout timeout) {
+  return receive_object(self.queue, timeout, Access::as_sent);
 }
 
 std::optional<std::size_t> capacity(const PyQueue& self) {
@@ -31,26 +26,22 @@ std::optional<std::size_t> capacity(const PyQueue& self) {
   return limit == Queue::unbounded ? std::nullopt : std::optional(limit);
 }
 
+PyQueue in_place(const PyQueue& self) { return {self.domain, self.queue, Sharing::in_place}; }
+
 }  // namespace
 
 void bind_queue(nb::module_& module) {
   using Self = const PyQueue&;
-  nb::class_<PyQueue> type(module, "Queue", nb::is_final());
-  define_put(type, put);
-  define_get(type, take, [](Self self) { return "queue \"" + self.queue.name() + "\" has ended"; });
+  PublicClass<PyQueue> type(module, "Queue");
+  define_sending<&PyQueue::queue>(type, put);
+  define_receiving(type, take,
+                   [](Self self) { return "queue \"" + self.queue.name() + "\" has ended"; });
   type.def("qsize", [](Self self) { return self.queue.size(); })
       .def("empty", [](Self self) { return self.queue.size() == 0; })
       .def("full", [](Self self) { return self.queue.size() >= self.queue.capacity(); })
-      .def("close", [](Self self) { self.queue.close(); })
       .def("ended", [](Self self) { return self.queue.ended(); })
-      .def("begin_sending", [](Self self) { self.queue.begin_sending(); })
-      .def("finish_sending", [](Self self) { self.queue.finish_sending(); })
-      .def_prop_ro("name", [](Self self) { return decode_name(self.queue.name()); })
       .def_prop_ro("capacity", capacity)
-      .def_prop_ro("domain", [](Self self) { return self.domain; })
-      .def("_in_place", [](Self self) {
-        return PyQueue{self.domain, self.queue, Sharing::in_place};
-      });
+      .def("_in_place", in_place);
 }
 
 }  // namespace tensorlease::python

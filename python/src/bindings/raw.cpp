@@ -4,7 +4,7 @@
 #include <nanobind/stl/pair.h>
 
 #include "bindings/bindings.hpp"
-#include "bindings/streams.hpp"
+#include "bindings/transfers.hpp"
 #include "codec/pieces.hpp"
 
 namespace tensorlease::python {
@@ -29,7 +29,7 @@ void put(const PyRaw& self, const Sink& sink, double timeout) {
 
 std::optional<std::pair<std::uint64_t, PyRaw>> wait(const PyCatalog& from, nb::handle name,
                                                     std::uint64_t newer_than, double timeout) {
-  const std::string key = name_of(name);
+  const std::string key = parse_name(name);
   const Timeout patience = to_timeout(timeout);
   const WithoutGil unlocked;
   std::optional<Catalog::Entry> entry = from.catalog.wait(key, newer_than, patience);
@@ -38,7 +38,7 @@ std::optional<std::pair<std::uint64_t, PyRaw>> wait(const PyCatalog& from, nb::h
 }
 
 void publish(const PyRaw& self, const PyCatalog& to, nb::handle name) {
-  const std::string key = name_of(name);
+  const std::string key = parse_name(name);
   const WithoutGil unlocked;
   to.catalog.publish(key, self.message);
 }

@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// The bindings of `Tensor`, and the functions that find the shared memory under an array.
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
@@ -7,10 +8,10 @@
 #include <array>
 #include <atomic>
 
-#include "arrays/dlpack_abi.hpp"
+#include "arrays/capsules.hpp"
 #include "bindings/bindings.hpp"
-#include "bindings/gil.hpp"
 #include "codec/pickled.hpp"
+#include "gil.hpp"
 
 namespace tensorlease::python {
 
@@ -30,12 +31,12 @@ IntPair dlpack_device(const PyTensor& self) {
   return {detail::dl_cuda, cuda::device_of(self.tensor())};
 }
 
-std::string name_device(const PyTensor& self) {
+std::string device_name(const PyTensor& self) {
   const auto [kind, number] = dlpack_device(self);
   return kind == detail::dl_cpu ? "cpu" : "cuda:" + std::to_string(number);
 }
 
-// None and 1 are the default stream. So is -1, with which a consumer asks for no ordering.
+// None and 1 mean the default stream. So does -1, with which a consumer asks for no ordering.
 cuda::Stream parse_stream(const Tensor& tensor, std::optional<std::intptr_t> stream) {
   if (!stream || *stream == -1) return nullptr;
   if (!tensor.storage().on_device()) throw nb::buffer_error("a host tensor takes no stream");
@@ -55,7 +56,7 @@ nb::object export_dlpack(const PyTensor& self, std::optional<std::intptr_t> stre
   const bool read_only = self.read_only && !copied;
   if (copied) {
     const Domain domain = Domain::of(tensor.storage());
-    const WithoutGil unlocked(takes_long(tensor.nbytes()));
+    const WithoutGil unlocked(should_release_gil(tensor.nbytes()));
     tensor = tensor.storage().on_device()
                  ? cuda::copy(domain, tensor, cuda::device_of(tensor), stream)
                  : domain.copy(tensor);
@@ -78,12 +79,12 @@ std::string describe(const PyTensor& self) {
 }
 
 bool wait(const PyTensor& self, std::optional<double> timeout) {
-  const Timeout patience = to_timeout(timeout);
+  const Timeout limit = to_timeout(timeout);
   return !self.tensor().storage().on_device() ||
-         may_wait([&] { return cuda::wait(self.tensor(), patience); });
+         may_wait([&] { return cuda::wait(self.tensor(), limit); });
 }
 
-// The bytes from `address`, if they are all in one shared storage.
+// Returns a tensor of the bytes at `address`, or None unless they are all in one shared storage.
 nb::object find_bytes(std::uintptr_t address, std::size_t size) {
   const auto* start = reinterpret_cast<const std::byte*>(address);
   const Storage storage = detail::LentTensor::find(start);
@@ -97,35 +98,41 @@ nb::object find_bytes(std::uintptr_t address, std::size_t size) {
 Tensor lent_view(nb::handle array, const Elements& elements) {
   Tensor tensor = elements.view().find_lent();
   if (!tensor) {
-    throw InvalidArgument("this " + kind_of(array) +
+    throw InvalidArgument("this " + type_name_of(array) +
                           " is not in shared memory; Domain.copy makes one that is");
   }
   return tensor;
 }
 
-}  // namespace
-
-DimList parse_shape(nb::handle shape) {
-  const auto to_size = [](nb::handle size) -> std::int64_t {
-    const Py_ssize_t value = PyNumber_AsSsize_t(size.ptr(), PyExc_ValueError);
-    if (value == -1 && PyErr_Occurred() != nullptr) throw nb::python_error();
-    return value;
-  };
-  if (PySequence_Check(shape.ptr()) == 0) return {to_size(shape)};
-  DimList sizes;
-  for (const nb::handle size : shape) {
-    // A sequence may have no end.
-    if (sizes.size() > 16 * Tensor::max_ndim) {
-      throw InvalidArgument("the shape has over " + std::to_string(sizes.size() - 1) +
-                            " dimensions, but the limit is " + std::to_string(Tensor::max_ndim));
-    }
-    sizes.push_back(to_size(size));
+nb::object to_py_tensor(nb::handle array) {
+  if (nb::isinstance<PyTensor>(array)) {
+    as_py_tensor(array);  // This raises for an uninitialised tensor.
+    return nb::borrow(array);
   }
-  return sizes;
+  const auto [elements, owner] = foreign_elements(array);
+  return make_array(lent_view(array, elements), Library::tensorlease, elements.read_only);
 }
 
+nb::object pin(nb::handle array, const std::vector<int>& devices) {
+  return make_pinned_capsule(shared_view(array), devices);
+}
+
+bool is_lent(std::uintptr_t address) {
+  return static_cast<bool>(detail::LentTensor::find(reinterpret_cast<const void*>(address)));
+}
+
+nb::object read_only_view(const PyTensor& self) {
+  return make_array(self.tensor(), Library::tensorlease, true);
+}
+
+std::int64_t fetch_add(const PyTensor& self, std::int64_t index, std::int64_t amount) {
+  return std::atomic_ref(*self.tensor().select(0, index).data<std::int64_t>()).fetch_add(amount);
+}
+
+}  // namespace
+
 Tensor shared_view(nb::handle array) {
-  if (nb::isinstance<PyTensor>(array)) return own_tensor(array).tensor();
+  if (nb::isinstance<PyTensor>(array)) return as_py_tensor(array).tensor();
   return lent_view(array, foreign_elements(array).first);
 }
 
@@ -136,13 +143,13 @@ void bind_tensor(nb::module_& module) {
       {0, nullptr},
   }};
   using Self = const PyTensor&;
-  nb::class_<PyTensor>(module, "Tensor", nb::type_slots(slots.data()), nb::is_final())
+  PublicClass<PyTensor>(module, "Tensor", nb::type_slots(slots.data()))
       .def_prop_ro("shape", [](Self self) { return to_tuple(self.tensor().shape()); })
       .def_prop_ro("strides", [](Self self) { return to_tuple(self.tensor().strides()); })
       .def_prop_ro("dtype", [](Self self) { return to_string(self.tensor().dtype()); })
       .def_prop_ro("nbytes", [](Self self) { return self.tensor().nbytes(); })
       .def_prop_ro("domain", [](Self self) { return Domain::of(self.tensor().storage()); })
-      .def_ro("read_only", &PyTensor::read_only)
+      .def_prop_ro("read_only", [](Self self) { return self.read_only; })
       .def("data_ptr",
            [](Self self) { return reinterpret_cast<std::uintptr_t>(self.tensor().data()); })
       .def("torch", [](Self self) { return make_array(self.tensor(), Library::torch); })
@@ -151,45 +158,16 @@ void bind_tensor(nb::module_& module) {
       .def("__dlpack__", export_dlpack, nb::kw_only(), "stream"_a = nb::none(),
            "max_version"_a = nb::none(), "dl_device"_a = nb::none(), "copy"_a = nb::none())
       .def("__dlpack_device__", dlpack_device)
-      .def_prop_ro("device", name_device)
+      .def_prop_ro("device", device_name)
       .def("wait", wait, "timeout"_a = nb::none())
       .def("__repr__", describe)
-      .def(
-          "_fetch_add",
-          [](Self self, std::int64_t index, std::int64_t amount) {
-            return std::atomic_ref(*self.tensor().select(0, index).data<std::int64_t>())
-                .fetch_add(amount);
-          },
-          "index"_a, "amount"_a);
+      .def("_fetch_add", fetch_add, "index"_a, "amount"_a);
 
-  module.def(
-      "from_dlpack",
-      [](nb::handle array) {
-        if (nb::isinstance<PyTensor>(array)) {
-          own_tensor(array);
-          return nb::borrow(array);
-        }
-        const auto [elements, owner] = foreign_elements(array);
-        return make_array(lent_view(array, elements), Library::tensorlease, elements.read_only);
-      },
-      "array"_a);
-  module.def(
-      "_pin",
-      [](nb::handle array, const std::vector<int>& devices) {
-        return make_pinned_capsule(shared_view(array), devices);
-      },
-      "array"_a, "devices"_a);
+  module.def("from_dlpack", to_py_tensor, "array"_a, docstring("from_dlpack"));
+  module.def("_pin", pin, "array"_a, "devices"_a);
   module.def("_find_bytes", find_bytes, "address"_a, "size"_a);
-  module.def(
-      "_is_lent",
-      [](std::uintptr_t address) {
-        return static_cast<bool>(detail::LentTensor::find(reinterpret_cast<const void*>(address)));
-      },
-      "address"_a);
-  module.def(
-      "_read_only",
-      [](Self tensor) { return make_array(tensor.tensor(), Library::tensorlease, true); },
-      "tensor"_a);
+  module.def("_is_lent", is_lent, "address"_a);
+  module.def("_read_only", read_only_view, "tensor"_a);
   bind_pickling(module);
 }
 

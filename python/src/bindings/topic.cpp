@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0
-#include "bindings/bindings.hpp"
-#include "bindings/streams.hpp"
+// The bindings of `Topic` and `Subscription`.
+#include "bindings/transfers.hpp"
 
 namespace tensorlease::python {
 
@@ -8,32 +8,34 @@ namespace {
 
 using namespace nb::literals;
 
-void put(const PyTopic& self, nb::handle object, Timeout patience) {
-  send_or_raise(self.topic, patience, [&] { return encode(object, self.domain, Sharing::copy); });
+void put(const PyTopic& self, nb::handle object, Timeout timeout) {
+  send_or_raise(self.topic, timeout, [&] { return encode(object, self.domain, Sharing::copy); });
 }
 
-nb::object take(const PySubscription& self, Timeout patience) {
-  return receive_object(self.subscription, patience, Access::read_only);
+nb::object take(const PySubscription& self, Timeout timeout) {
+  return receive_object(self.subscription, timeout, Access::read_only);
 }
+
+PySubscription subscribe(const PyTopic& self) { return {self, self.topic.subscribe()}; }
 
 bool wait_for_subscribers(const PyTopic& self, nb::handle number, std::optional<double> timeout) {
-  const std::size_t count = to_count(number, "the number of subscribers");
-  const Timeout patience = to_timeout(timeout);
-  return may_wait([&] { return self.topic.wait_for_subscribers(count, patience); });
+  const std::size_t count = parse_count(number, "the number of subscribers");
+  const Timeout limit = to_timeout(timeout);
+  return may_wait([&] { return self.topic.wait_for_subscribers(count, limit); });
 }
 
 void bind_subscription(nb::module_& module) {
   using Self = const PySubscription&;
-  nb::class_<PySubscription> type(module, "Subscription", nb::is_final());
-  define_get(type, take, [](Self self) {
-    return "the subscription to topic \"" + self.of.topic.name() + "\" has ended";
+  PublicClass<PySubscription> type(module, "Subscription");
+  define_receiving(type, take, [](Self self) {
+    return "the subscription to topic \"" + self.source.topic.name() + "\" has ended";
   });
   type.def("qsize", [](Self self) { return self.subscription.size(); })
       .def("ended", [](Self self) { return self.subscription.ended(); })
       .def("close", [](Self self) { self.subscription.close(); })
       .def("__enter__", [](nb::handle self) { return nb::borrow(self); })
       .def("__exit__", [](Self self, const nb::args& /*failure*/) { self.subscription.close(); })
-      .def_prop_ro("topic", [](Self self) { return self.of; })
+      .def_prop_ro("topic", [](Self self) { return self.source; })
       .def("__reduce__", [](Self /*self*/) {
         throw nb::type_error(
             "a subscription belongs to its process; send the topic, and subscribe there");
@@ -49,21 +51,13 @@ const char* name_policy(TopicPolicy policy) noexcept {
 void bind_topic(nb::module_& module) {
   bind_subscription(module);
   using Self = const PyTopic&;
-  nb::class_<PyTopic> type(module, "Topic", nb::is_final());
-  define_put(type, put);
-  type.def("subscribe",
-           [](Self self) {
-             return PySubscription{self, self.topic.subscribe()};
-           })
+  PublicClass<PyTopic> type(module, "Topic");
+  define_sending<&PyTopic::topic>(type, put);
+  type.def("subscribe", subscribe)
       .def("subscribers", [](Self self) { return self.topic.subscribers(); })
       .def("wait_for_subscribers", wait_for_subscribers, "count"_a, "timeout"_a = nb::none())
-      .def("close", [](Self self) { self.topic.close(); })
-      .def("begin_sending", [](Self self) { self.topic.begin_sending(); })
-      .def("finish_sending", [](Self self) { self.topic.finish_sending(); })
-      .def_prop_ro("name", [](Self self) { return decode_name(self.topic.name()); })
       .def_prop_ro("policy", [](Self self) { return name_policy(self.topic.policy()); })
-      .def_prop_ro("capacity", [](Self self) { return self.topic.capacity(); })
-      .def_prop_ro("domain", [](Self self) { return self.domain; });
+      .def_prop_ro("capacity", [](Self self) { return self.topic.capacity(); });
 }
 
 }  // namespace tensorlease::python

@@ -5,8 +5,8 @@
 #include <cstdlib>
 #include <cstring>
 
-#include "arrays/devices.hpp"
-#include "bindings/gil.hpp"
+#include "arrays/copy.hpp"
+#include "gil.hpp"
 
 namespace tensorlease::python {
 
@@ -126,7 +126,7 @@ std::optional<Cargo::Added> Cargo::add(nb::handle object, std::optional<std::str
 std::uint32_t Cargo::add_bytes(std::string_view bytes) {
   Tensor row;
   {
-    const WithoutGil unlocked(takes_long(bytes.size()));
+    const WithoutGil unlocked(should_release_gil(bytes.size()));
     row = domain_.copy(bytes.data(), {static_cast<std::int64_t>(bytes.size())}, uint8);
   }
   return add_slot(std::move(row));
@@ -152,7 +152,7 @@ void Cargo::write_record(Library library, std::uint8_t flags, std::uint32_t slot
 
 // This asks for no address, so that a GPU tensor can be passed on by a process that has no GPU.
 std::optional<Cargo::Place> Cargo::add_own(nb::handle array) {
-  const PyTensor& own = own_tensor(array);
+  const PyTensor& own = as_py_tensor(array);
   if (!is_here(own.tensor().storage())) return std::nullopt;
   const Place place{add_slot(own.tensor())};
   write_record(Library::tensorlease, own.read_only ? manifest::is_read_only : 0, place.slot);
@@ -259,10 +259,11 @@ Cargo::Place Cargo::copy(nb::handle array, const Elements& elements, const Compa
   if (elements.device) return {add_slot(copy_array(domain_, array, nb::none()))};
   const std::int64_t bits = elements.dtype.element_bits();
   if (plan.bytes > largest_packed || (!plan.is_dense && bits % 8 != 0)) {
-    const nb::object owner = takes_long(plan.bytes) ? owner_of_elements(array) : nb::object();
+    const nb::object owner =
+        should_release_gil(plan.bytes) ? owner_of_elements(array) : nb::object();
     Tensor dense;
     {
-      const WithoutGil unlocked(takes_long(plan.bytes));
+      const WithoutGil unlocked(should_release_gil(plan.bytes));
       dense = domain_.copy(elements.data, dims(plan.source_shape), elements.dtype,
                            dims(plan.source_strides));
     }
@@ -282,7 +283,7 @@ Cargo::Place Cargo::copy(nb::handle array, const Elements& elements, const Compa
 void Cargo::close_pack() {
   // A pack of empty arrays gets a byte too, so that they have an address in shared memory.
   if (open_pack_.empty()) open_pack_.push_back('\0');
-  const WithoutGil unlocked(takes_long(open_pack_.size()));
+  const WithoutGil unlocked(should_release_gil(open_pack_.size()));
   packs_.back().storage = domain_.allocate(open_pack_.size());
   std::memcpy(packs_.back().storage.data(), open_pack_.data(), open_pack_.size());
   open_pack_.clear();

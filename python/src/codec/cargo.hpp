@@ -12,7 +12,7 @@
 #include <vector>
 
 #include "arrays/arrays.hpp"
-#include "arrays/ndarrays.hpp"
+#include "arrays/numpy.hpp"
 #include "codec/manifest.hpp"
 #include "codec/pointer_map.hpp"
 #include "codec/wire.hpp"

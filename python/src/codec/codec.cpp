@@ -55,7 +55,8 @@ void name_arrays(nb::handle object, Cargo& cargo) {
 std::string payload_of(nb::handle message) {
   const nb::object payload = nb::getattr(message, "payload");
   if (PyObject_CheckBuffer(payload.ptr()) == 0) {
-    throw nb::type_error(("the payload of a Message is bytes, not " + kind_of(payload)).c_str());
+    throw nb::type_error(
+        ("the payload of a Message is bytes, not " + type_name_of(payload)).c_str());
   }
   const auto bytes = nb::steal<nb::bytes>(checked(PyBytes_FromObject(payload.ptr())).release());
   return {bytes.c_str(), bytes.size()};
@@ -66,7 +67,7 @@ Message encode_bare(nb::handle object, const Domain& domain) {
   Cargo cargo(domain, Sharing::copy);
   for_each_item(object, [&cargo](const nb::object& key, const nb::object& value) {
     if (PyUnicode_Check(key.ptr()) == 0) {
-      throw nb::type_error(("the keys of a Message are strings, not " + kind_of(key)).c_str());
+      throw nb::type_error(("the keys of a Message are strings, not " + type_name_of(key)).c_str());
     }
     const nb::object name =
         checked(PyUnicode_AsEncodedString(key.ptr(), "utf-8", "surrogateescape"));
@@ -74,7 +75,7 @@ Message encode_bare(nb::handle object, const Domain& domain) {
         value, std::string_view(PyBytes_AS_STRING(name.ptr()), PyBytes_GET_SIZE(name.ptr())));
     if (!added || added->is_bytes) {
       throw nb::type_error(("a Message maps strings to plain arrays, but its " + repr_of(key) +
-                            " is a " + kind_of(value) + " that needs pickling")
+                            " is a " + type_name_of(value) + " that needs pickling")
                                .c_str());
     }
   });

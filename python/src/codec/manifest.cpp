@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0
 #include "codec/manifest.hpp"
 
-#include "arrays/ndarrays.hpp"
+#include "arrays/numpy.hpp"
 
 namespace tensorlease::python::manifest {
 
@@ -41,7 +41,7 @@ class NdarrayReader {
  private:
   nb::handle base_for(const Storage& storage, bool read_only) {
     if (base_.is_valid()) {
-      const PyTensor& last = own_tensor(base_);
+      const PyTensor& last = as_py_tensor(base_);
       if (last.tensor().storage() == storage && last.read_only == read_only) return base_;
     }
     const auto size = static_cast<std::int64_t>(storage.size());

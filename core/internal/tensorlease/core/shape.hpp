@@ -10,7 +10,7 @@
 
 namespace tensorlease::detail {
 
-bool is_valid(DType dtype) noexcept;
+TENSORLEASE_API bool is_valid(DType dtype) noexcept;
 
 /// The size of a contiguous tensor. Throws `InvalidArgument` for a bad dtype or shape.
 std::uint64_t contiguous_bytes(Dims shape, DType dtype);

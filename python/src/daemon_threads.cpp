@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0
-#include "bindings/daemon_threads.hpp"
+// The two hooks that stop `pthread_exit`: a cleanup handler, and the personality routine.
+#include "daemon_threads.hpp"
 
 #include <Python.h>
 #include <pthread.h>
@@ -11,7 +12,8 @@
 
 // NOLINTBEGIN(readability-identifier-naming): the C library and the linker chose these names
 extern "C" {
-// What `pthread_cleanup_push` once stood for. Unlike that macro, they are tied to no block.
+// These are glibc's older cleanup functions. Unlike the `pthread_cleanup_push` macro, they need not
+// be paired in one block.
 void _pthread_cleanup_push(_pthread_cleanup_buffer* buffer, void (*routine)(void*), void* argument);
 void _pthread_cleanup_pop(_pthread_cleanup_buffer* buffer, int execute);
 

@@ -1,20 +1,15 @@
 // SPDX-License-Identifier: Apache-2.0
-#include "bindings/streams.hpp"
+// What keeps a send or a receive whole when a signal handler raises.
+#include "bindings/transfers.hpp"
 
 #include <array>
-
-#include "bindings/bindings.hpp"
 
 namespace tensorlease::python {
 
 namespace {
 
-[[noreturn]] void raise(Callback& type) {
-  PyErr_SetNone(type.get().ptr());
-  throw nb::python_error();
-}
-
-// `_call[function, argument, ...]`, which is `function(argument, ...)`.
+// The type of `_call`. `_call[function, argument, ...]` is `function(argument, ...)`, except that
+// Python runs no signal handler after it.
 struct CallBySubscript {};
 
 PyObject* call_by_subscript(PyObject* /*self*/, PyObject* call) noexcept {
@@ -27,11 +22,7 @@ PyObject* call_by_subscript(PyObject* /*self*/, PyObject* call) noexcept {
 
 }  // namespace
 
-void raise_full() { raise(callbacks::queue_full); }
-
-void raise_empty() { raise(callbacks::queue_empty); }
-
-bool is_timeout() {
+bool is_member_timeout() {
   try {
     throw;
   } catch (const nb::python_error& error) {
@@ -53,15 +44,16 @@ bool is_interruption() {
     }
   };
   try {
-    if (!is_timeout() && !raised_by_handler()) return false;
+    if (!is_member_timeout() && !raised_by_handler()) return false;
     callbacks::send_again_at_exit();
   } catch (const nb::python_error&) {
-    // Another handler has raised. Its exception is dropped for the first, and the message is kept.
+    // A second handler has raised. Its exception is dropped, so that the first exception propagates
+    // and the message is kept.
   }
   return true;
 }
 
-void bind_streams(nb::module_& module) {
+void bind_transfers(nb::module_& module) {
   static const std::array<PyType_Slot, 2> slots{{
       {Py_mp_subscript, reinterpret_cast<void*>(call_by_subscript)},
       {0, nullptr},

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// The one way in which this module waits.
+// Giving up the GIL around calls into the library, and running signal handlers while they wait.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -16,10 +16,12 @@ namespace tensorlease::python {
 
 namespace nb = nanobind;
 
-/// Goes around every call into the library that can wait, and around no use of Python.
+/// A guard for every call into the library that can wait. No Python object may be used in its
+/// scope.
 ///
-/// Other threads run from the start, or else from the call's first wait. Signal handlers run during
-/// a wait, and the exception of one that raises ends the call with nothing sent or taken.
+/// The guard gives up the GIL at once if `from_the_start` is true, and otherwise at the call's
+/// first wait. It runs signal handlers during a wait. If a handler raises, the exception ends the
+/// call with nothing sent or taken.
 class WithoutGil final : detail::WaitObserver {
  public:
   explicit WithoutGil(bool from_the_start = true) noexcept;
@@ -36,25 +38,26 @@ class WithoutGil final : detail::WaitObserver {
   detail::Deadline next_signal_check_{Timeout::max()};
 };
 
-/// Runs a call into the library that takes long.
+/// Runs a slow call into the library under a `WithoutGil`.
 template <typename Call>
-auto without_gil(const Call& call) {
-  const WithoutGil unlocked;
+auto without_gil(const Call& call, bool from_the_start = true) {
+  const WithoutGil unlocked(from_the_start);
   return call();
 }
 
-/// Runs a call into the library that is quick unless it has to wait.
+/// Runs a call into the library that is quick unless it waits, and keeps the GIL until it does.
 template <typename Call>
 auto may_wait(const Call& call) {
-  const WithoutGil unlocked(false);
-  return call();
+  return without_gil(call, false);
 }
 
-/// Whether to give up the GIL while allocating or copying this many bytes. Getting it back from a
-/// busy thread takes 5 ms, so short work keeps it.
-constexpr bool takes_long(std::size_t bytes) noexcept { return bytes >= std::size_t{1} << 20; }
+/// Returns whether to give up the GIL while allocating or copying this many bytes. Getting the GIL
+/// back from a busy thread takes 5 ms, so short work keeps it.
+constexpr bool should_release_gil(std::size_t bytes) noexcept {
+  return bytes >= std::size_t{1} << 20;
+}
 
-/// Seconds as Python gives them, where None is for ever.
+/// Converts a timeout in seconds, where None means no limit.
 inline Timeout to_timeout(std::optional<double> seconds) {
   constexpr double centuries = 4e9;
   if (!seconds || *seconds > centuries) return Timeout::max();

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0
-#include "arrays/ndarrays.hpp"
+// The parts of numpy's binary interface that this module uses. Building needs no numpy headers.
+#include "arrays/numpy.hpp"
 
-#include <algorithm>
 #include <array>
 #include <bit>
 
@@ -36,9 +36,10 @@ struct NumpyArray {
   unsigned flags;
 };
 
-// The functions that this file uses, from numpy's table of them.
+// The entries of numpy's table of C functions that this file uses.
 struct NumpyApi {
-  NumpyApi() {
+  template <typename Pointer>
+  static Pointer entry(int index) {
     void** table =
         static_cast<void**>(PyCapsule_GetPointer(callbacks::numpy_api.get().ptr(), nullptr));
     if (table == nullptr) throw nb::python_error();
@@ -46,20 +47,17 @@ struct NumpyApi {
     if (reinterpret_cast<unsigned (*)()>(table[0])() > newest_abi) {
       throw nb::import_error("this version of tensorlease knows numpy 1 and 2 only");
     }
-    array_type = static_cast<PyTypeObject*>(table[2]);
-    dtype_type = static_cast<PyTypeObject*>(table[3]);
-    dtype_from_number = reinterpret_cast<decltype(dtype_from_number)>(table[45]);
-    new_array = reinterpret_cast<decltype(new_array)>(table[94]);
-    set_base = reinterpret_cast<decltype(set_base)>(table[282]);
+    return reinterpret_cast<Pointer>(table[index]);
   }
 
-  PyTypeObject* array_type;
-  PyTypeObject* dtype_type;
-  PyObject* (*dtype_from_number)(int);
-  // This takes the reference to `dtype`, and `set_base` that to `base`, even if they fail.
+  PyTypeObject* array_type = entry<PyTypeObject*>(2);
+  PyTypeObject* dtype_type = entry<PyTypeObject*>(3);
+  PyObject* (*dtype_from_number)(int) = entry<decltype(dtype_from_number)>(45);
+  // `new_array` steals the reference to `dtype`, and `set_base` that to `base`, even on failure.
   PyObject* (*new_array)(PyTypeObject*, PyObject* dtype, int ndim, const std::int64_t* shape,
-                         const std::int64_t* strides, void* data, unsigned flags, PyObject*);
-  int (*set_base)(PyObject* array, PyObject* base);
+                         const std::int64_t* strides, void* data, unsigned flags,
+                         PyObject*) = entry<decltype(new_array)>(94);
+  int (*set_base)(PyObject* array, PyObject* base) = entry<decltype(set_base)>(282);
   nb::object metadata = checked(PyUnicode_InternFromString("metadata"));
   nb::object names = checked(PyUnicode_InternFromString("names"));
   nb::object flags = checked(PyUnicode_InternFromString("flags"));
@@ -67,7 +65,7 @@ struct NumpyApi {
 };
 
 const NumpyApi& numpy_api() {
-  // A guard on the initialisation would deadlock, as an import lets go of the GIL.
+  // The guard of a dynamically initialised static would deadlock, as an import gives up the GIL.
   static constinit const NumpyApi* loaded = nullptr;
   if (loaded == nullptr) loaded = new NumpyApi;
   return *loaded;
@@ -75,7 +73,7 @@ const NumpyApi& numpy_api() {
 
 constexpr std::uint8_t uint8_type_number = 2;
 
-// The dtype that a tensor would have, unless numpy's has more to it.
+// Returns a tensor's dtype for a numpy dtype, or nothing if the conversion would lose something.
 std::optional<DType> tensor_dtype(nb::handle dtype) {
   const NumpyApi& api = numpy_api();
   const auto& fields = *reinterpret_cast<const NumpyDtype*>(dtype.ptr());
@@ -88,7 +86,7 @@ std::optional<DType> tensor_dtype(nb::handle dtype) {
   return is_plain ? known : std::nullopt;
 }
 
-// The size of an item, unless items are or contain pointers.
+// Returns the size of an item, or nothing if the items are or contain pointers.
 std::optional<std::int64_t> size_of_plain_item(nb::handle dtype) {
   const NumpyApi& api = numpy_api();
   // The flags are NPY_ITEM_HASOBJECT, NPY_LIST_PICKLE and NPY_ITEM_IS_POINTER.
@@ -134,7 +132,7 @@ std::optional<NdarrayElements> ndarray_elements(nb::handle array) {
                     {fields.strides, fields.strides + fields.ndim},
                     access != NumpyArray::is_writable};
   if ((fields.flags & NumpyArray::is_row_major) != 0) {
-    // Numpy leaves any value in the strides that nothing depends on.
+    // Numpy leaves arbitrary strides in dimensions of size 1 and in empty arrays.
     std::int64_t stride = *item_size;
     for (int dim = fields.ndim; dim-- > 0;) {
       elements.strides[dim] = stride;

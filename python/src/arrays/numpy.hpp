@@ -2,35 +2,33 @@
 // Reading and making numpy arrays of any dtype, through the binary interface of numpy 1 and 2.
 #pragma once
 
-#include <cstdint>
-#include <optional>
-
 #include "arrays/arrays.hpp"
 
 namespace tensorlease::python {
 
+/// The elements of a numpy array, with what is needed to rebuild its dtype.
 // NOLINTNEXTLINE(bugprone-exception-escape): moving a DimList never allocates
 struct NdarrayElements {
   Elements elements;
-  /// Numpy's number for the dtype of `elements`.
+  /// This is numpy's number for the dtype of `elements`.
   std::uint8_t type_number = 0;
-  /// Whether no tensor has the array's dtype or strides. Then `elements` are its bytes, with one
-  /// more dimension for those of each item.
+  /// This is true if no tensor has the array's dtype or strides. `elements` are then the array's
+  /// bytes, with one more dimension for the bytes of each item.
   bool is_bytes = false;
 };
 
-/// The elements of an `ndarray` that is no subclass. Nothing if they refer to other memory.
+/// Returns the elements of an `ndarray`, not of a subclass. Returns nothing if they hold pointers.
 std::optional<NdarrayElements> ndarray_elements(nb::handle array);
 
-/// The dtype that numpy has under that number, if tensors have it too.
+/// Returns the dtype that numpy has under that number, if tensors have that dtype too.
 std::optional<DType> dtype_of_type_number(std::uint8_t type_number) noexcept;
 
-/// An `ndarray` over a host tensor, whose dtype is that of `type_number`. It keeps `base`, which
-/// must hold the tensor's storage.
+/// Makes an `ndarray` with the dtype `type_number` over a host tensor. The array keeps `base`,
+/// which must hold the tensor's storage.
 nb::object make_ndarray(const Tensor& tensor, std::uint8_t type_number, nb::handle base,
                         bool read_only);
 
-/// The array of `dtype` whose bytes are `bytes`, as `NdarrayElements::is_bytes` describes them.
+/// Views `bytes`, laid out as `NdarrayElements::is_bytes` describes, as an array of `dtype`.
 nb::object ndarray_from_bytes(nb::handle bytes, nb::handle dtype);
 
 }  // namespace tensorlease::python

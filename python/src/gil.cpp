@@ -1,11 +1,12 @@
 // SPDX-License-Identifier: Apache-2.0
-#include "bindings/gil.hpp"
+// The observer through which the library's waits give up the GIL and run signal handlers.
+#include "gil.hpp"
 
 #include <unistd.h>
 
 #include <utility>
 
-#include "bindings/daemon_threads.hpp"
+#include "daemon_threads.hpp"
 #include "tensorlease/error.hpp"
 
 namespace tensorlease::python {
@@ -23,10 +24,11 @@ void WithoutGil::before_wait() noexcept {
   if (state_ == nullptr) state_ = PyEval_SaveThread();
   if (next_signal_check_.timeout() != Timeout::max()) return;
   next_signal_check_ = detail::Deadline(longest_sleep);
-  static_cast<void>(next_signal_check_.left());
+  static_cast<void>(next_signal_check_.left());  // The first look starts the deadline.
 }
 
-// A signal that another thread took, or that came between two sleeps, ends no sleep.
+// A signal does not end a sleep if another thread took it, or if it came between two sleeps. So the
+// handlers are also run at an interval.
 void WithoutGil::after_sleep(bool ended_by_signal) {
   if (!ended_by_signal && !next_signal_check_.passed()) return;
   next_signal_check_ = detail::Deadline(Timeout::max());

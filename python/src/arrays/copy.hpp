@@ -1,0 +1,20 @@
+// SPDX-License-Identifier: Apache-2.0
+// Bringing an array into a domain, by copying it or by sharing its GPU memory.
+#pragma once
+
+#include "arrays/arrays.hpp"
+
+namespace tensorlease::python {
+
+/// Returns the number of the GPU that a string or a `torch.device` names. Returns nothing for the
+/// host and for None.
+std::optional<int> parse_device(nb::handle device, Library library);
+
+/// Copies `array` into `domain`, on `device` or, if `device` is None, on the array's own device.
+Tensor copy_array(const Domain& domain, nb::handle array, nb::handle device);
+
+/// Shares another library's GPU array without a copy. The array's memory is kept alive for as long
+/// as any process holds the result.
+Tensor share_array(const Domain& domain, nb::handle array);
+
+}  // namespace tensorlease::python

@@ -1,0 +1,155 @@
+// SPDX-License-Identifier: Apache-2.0
+// Reading and making torch tensors, without linking libtorch.
+#include <dlfcn.h>
+
+#include <span>
+
+#include "arrays/capsules.hpp"
+
+namespace tensorlease::python {
+
+namespace {
+
+// A getter of torch's stable C interface. `tensor` is the address of a pointer to a `TensorImpl`.
+using TorchGetter = std::int32_t (*)(void* const* tensor, std::int64_t* result);
+
+TorchGetter find_torch_getter(const char* name) noexcept {
+  void* library = dlopen("libtorch_cpu.so", RTLD_LAZY | RTLD_NOLOAD);
+  return library == nullptr ? nullptr : reinterpret_cast<TorchGetter>(dlsym(library, name));
+}
+
+// Returns which word of a torch tensor's Python object points to its `TensorImpl`, or else zero.
+std::size_t find_implementation_word(nb::handle tensor) {
+  const auto implementation = nb::cast<std::uintptr_t>(tensor.attr("_cdata"));
+  const std::span words(reinterpret_cast<const std::uintptr_t*>(tensor.ptr()),
+                        Py_TYPE(tensor.ptr())->tp_basicsize / sizeof(std::uintptr_t));
+  const auto found = std::ranges::find(words, implementation);
+  return found == words.end() ? 0 : found - words.begin();
+}
+
+// Everything that this module uses of torch. It is looked up once and never destroyed.
+struct TorchApi {
+  TorchApi() {
+    for (const char* name : {"is_conj", "is_neg", "has_names"}) {
+      if (nb::hasattr(tensor_type, name)) not_plain_checks.push_back(tensor_type.attr(name));
+    }
+    if (const nb::object capsule = callbacks::exchange_api();
+        PyCapsule_IsValid(capsule.ptr(), dl::Exchange::capsule_name) != 0) {
+      exchange = static_cast<const dl::Exchange*>(
+          PyCapsule_GetPointer(capsule.ptr(), dl::Exchange::capsule_name));
+      while (exchange != nullptr && exchange->version.major != 1) exchange = exchange->older;
+    }
+  }
+
+  nb::handle module = callbacks::torch_module.get();
+  nb::object tensor_type = module.attr("Tensor");
+  nb::object to_dlpack = module.attr("to_dlpack");
+  nb::object from_dlpack = module.attr("from_dlpack");
+  nb::object uint8 = module.attr("uint8");
+  nb::object int8 = module.attr("int8");
+  nb::object dtype = checked(PyUnicode_InternFromString("dtype"));
+  nb::object requires_grad = checked(PyUnicode_InternFromString("requires_grad"));
+  std::size_t implementation_word = find_implementation_word(callbacks::sample_tensor());
+  TorchGetter storage_size = find_torch_getter("aoti_torch_get_storage_size");
+  TorchGetter storage_offset = find_torch_getter("aoti_torch_get_storage_offset");
+  // A tensor is not plain if one of these methods returns true.
+  std::vector<nb::object> not_plain_checks;
+  const dl::Exchange* exchange = nullptr;
+};
+
+const TorchApi& torch_api() {
+  // The guard of a dynamically initialised static would deadlock, as an import gives up the GIL.
+  static constinit const TorchApi* loaded = nullptr;
+  if (loaded == nullptr) loaded = new TorchApi;
+  return *loaded;
+}
+
+// Returns nothing for sparse, nested and quantized tensors, which torch refuses to describe.
+std::optional<Elements> describe_torch(nb::handle tensor) {
+  const TorchApi& api = torch_api();
+  if (api.exchange != nullptr && api.exchange->describe != nullptr) {
+    dl::Tensor view{};
+    if (api.exchange->describe(tensor.ptr(), &view) == 0) return elements_of(view);
+  } else if (PyObject* capsule = PyObject_CallOneArg(api.to_dlpack.ptr(), tensor.ptr())) {
+    return elements_in_capsule(nb::steal(capsule));
+  }
+  // Neither call runs Python code, so the error comes from torch and not from a signal handler.
+  PyErr_Clear();
+  return std::nullopt;
+}
+
+// Torch lets a storage shrink under its tensors. The check uses torch's C interface, because asking
+// for the storage's Python object would double the cost of sending a small tensor.
+bool fits_its_storage(nb::handle tensor, const Elements& elements) {
+  const TorchApi& api = torch_api();
+  std::int64_t size = 0;
+  std::int64_t last = 0;
+  void* const* handle = reinterpret_cast<void* const*>(tensor.ptr()) + api.implementation_word;
+  if (api.implementation_word == 0 || api.storage_size == nullptr ||
+      api.storage_offset == nullptr || api.storage_size(handle, &size) != 0 ||
+      api.storage_offset(handle, &last) != 0) {
+    return callbacks::fits_its_storage(tensor).is(Py_True);
+  }
+  for (std::size_t dim = 0; dim < elements.shape.size(); ++dim) {
+    std::int64_t step = 0;
+    if (__builtin_mul_overflow(elements.shape[dim] - 1, elements.strides[dim], &step) ||
+        __builtin_add_overflow(last, step, &last)) {
+      return false;
+    }
+  }
+  return last < size / (elements.dtype.bits / 8);
+}
+
+}  // namespace
+
+nb::handle torch_tensor_type() { return torch_api().tensor_type; }
+
+std::optional<Elements> plain_torch_elements(nb::handle tensor) {
+  const TorchApi& api = torch_api();
+  if (checked(PyObject_GetAttr(tensor.ptr(), api.requires_grad.ptr())).is(Py_True)) {
+    return std::nullopt;
+  }
+  for (const nb::object& check : api.not_plain_checks) {
+    if (checked(PyObject_CallOneArg(check.ptr(), tensor.ptr())).is(Py_True)) return std::nullopt;
+  }
+  std::optional<Elements> elements = describe_torch(tensor);
+  if (!elements || elements->dtype.bits < 8 || !is_named(elements->dtype) ||
+      elements->shape.size() > Tensor::max_ndim ||
+      (!elements->empty() && (elements->data == nullptr || !fits_its_storage(tensor, *elements)))) {
+    return std::nullopt;
+  }
+  if (elements->device) {
+    if (elements->empty()) return std::nullopt;
+    elements->stream = stream_of(Library::torch, *elements->device);
+  }
+  // Torch describes its integers of 1 to 7 bits as bytes.
+  if (elements->dtype == uint8 || elements->dtype == int8) {
+    const nb::object dtype = checked(PyObject_GetAttr(tensor.ptr(), api.dtype.ptr()));
+    if (!dtype.is(api.uint8) && !dtype.is(api.int8)) return std::nullopt;
+  }
+  return elements;
+}
+
+nb::object make_torch_tensor(Tensor tensor) {
+  const TorchApi& api = torch_api();
+  if (std::ranges::any_of(tensor.strides(), [](std::int64_t stride) { return stride < 0; })) {
+    throw nb::value_error("torch has no negative strides; copy the tensor first");
+  }
+  if (tensor.storage().on_device()) {
+    const cuda::Stream stream = stream_of(Library::torch, cuda::device_of(tensor));
+    return api.from_dlpack(make_capsule(std::move(tensor), std::nullopt, stream));
+  }
+  // The C function does not say who owns the DLPack tensor after a failure, so it is given only the
+  // dtypes that it is known to accept.
+  if (api.exchange == nullptr ||
+      (buffer_format_of(tensor.dtype()) == nullptr && tensor.dtype() != bfloat16)) {
+    return api.from_dlpack(make_capsule(std::move(tensor), std::nullopt, nullptr));
+  }
+  PyObject* result = nullptr;
+  if (api.exchange->import_owned(to_dlpack<dl::Versioned>(std::move(tensor)), &result) != 0) {
+    throw nb::python_error();
+  }
+  return nb::steal(result);
+}
+
+}  // namespace tensorlease::python

@@ -1,0 +1,108 @@
+// SPDX-License-Identifier: Apache-2.0
+// Sending and receiving with the conventions of Python's queues, for every kind of channel.
+#pragma once
+
+#include <nanobind/stl/optional.h>
+
+#include "bindings/bindings.hpp"
+#include "codec/codec.hpp"
+#include "daemon_threads.hpp"
+#include "gil.hpp"
+#include "tensorlease/ipc/redelivery.hpp"
+
+namespace tensorlease::python {
+
+using detail::CallDeadline;
+
+/// Returns whether the exception being handled says that a stopped member was in the way.
+bool is_member_timeout();
+/// Returns whether the exception being handled, which came from decoding a message, is a timeout or
+/// a signal handler's. The message itself is then not at fault.
+bool is_interruption();
+
+/// Calls `make_message` once and sends its result. Raises `queue.Full` if the call and the wait for
+/// room together take longer than `timeout`.
+template <typename Sink, typename MakeMessage>
+void send_or_raise(const Sink& sink, Timeout timeout, MakeMessage make_message) {
+  park_this_thread_at_exit();
+  const CallDeadline deadline(timeout);
+  static_cast<void>(CallDeadline::left());  // The first look starts the deadline.
+  try {
+    const Message& message = make_message();
+    if (PyErr_CheckSignals() != 0) throw nb::python_error();
+    const WithoutGil unlocked(should_release_gil(message.payload().size()));
+    if (sink.send(message, CallDeadline::left())) return;
+  } catch (const std::exception&) {
+    if (!CallDeadline::passed() || !is_member_timeout()) throw;
+  }
+  raise_error(callbacks::queue_full.get());
+}
+
+/// Returns the next message, or nothing at the end of the stream. Raises `queue.Empty` when the
+/// `CallDeadline` passes.
+template <typename Source>
+std::optional<Message> receive_or_raise(const Source& source) {
+  {
+    const WithoutGil unlocked(false);
+    do {
+      std::optional<Message> message = source.receive(CallDeadline::left());
+      if (message || source.ended()) return message;
+    } while (!CallDeadline::passed());
+  }
+  raise_error(callbacks::queue_empty.get());
+}
+
+/// Returns the next object, or null at the end of the stream. If decoding is interrupted, the
+/// message is given back, and this process receives it again.
+template <typename Source>
+nb::object receive_object(const Source& source, Timeout timeout, Access access) {
+  const CallDeadline deadline(timeout);
+  std::optional<Message> message = receive_or_raise(source);
+  if (!message) return {};
+  try {
+    return decode(*message, access);
+  } catch (const std::exception&) {
+    if (!is_interruption()) throw;
+    detail::Redelivery::give_back(source, *std::move(message));
+    if (!CallDeadline::passed() || !is_member_timeout()) throw;
+  }
+  raise_error(callbacks::queue_empty.get());
+}
+
+/// Defines the sending side of a channel: `_put`, which calls `put(self, object, Timeout)`, and the
+/// methods that go straight to the member `channel`.
+template <auto channel, typename Self, typename Put>
+void define_sending(PublicClass<Self>& type, Put put) {
+  using namespace nb::literals;
+  const auto send = [put](const Self& self, nb::handle object, bool block,
+                          std::optional<double> timeout) {
+    put(self, object, block ? to_timeout(timeout) : Timeout{0});
+  };
+  type.def("_put", send, "obj"_a.none(), "block"_a, "timeout"_a.none())
+      .def("close", [](const Self& self) { (self.*channel).close(); })
+      .def("begin_sending", [](const Self& self) { (self.*channel).begin_sending(); })
+      .def("finish_sending", [](const Self& self) { (self.*channel).finish_sending(); })
+      .def_prop_ro("name", [](const Self& self) { return decode_name((self.*channel).name()); })
+      .def_prop_ro("domain", [](const Self& self) { return self.domain; });
+}
+
+/// Defines the receiving side of a channel: `_get` and iteration. `take(self, Timeout)` returns
+/// null at the end of the stream, and `describe_end(self)` is then the text of the `ClosedError`.
+template <typename Self, typename Take, typename DescribeEnd>
+void define_receiving(PublicClass<Self>& type, Take take, DescribeEnd describe_end) {
+  using namespace nb::literals;
+  const auto get = [=](const Self& self, bool block, std::optional<double> timeout) {
+    nb::object object = take(self, block ? to_timeout(timeout) : Timeout{0});
+    if (!object.is_valid()) throw ClosedError(describe_end(self));
+    return object;
+  };
+  type.def("_get", get, "block"_a, "timeout"_a.none())
+      .def("__iter__", [](nb::handle self) { return nb::borrow(self); })
+      .def("__next__", [take](const Self& self) {
+        nb::object object = take(self, Timeout::max());
+        if (!object.is_valid()) throw nb::stop_iteration();
+        return object;
+      });
+}
+
+}  // namespace tensorlease::python
