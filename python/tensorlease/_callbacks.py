@@ -10,7 +10,7 @@ import importlib
 import queue
 
 from tensorlease import _arrays, _errors, _native, _signals, _stats, _threads
-from tensorlease._serialization import pickling
+from tensorlease._serialization import handles, pickling
 
 
 def _load_numpy() -> dict[str, object]:
@@ -65,10 +65,4 @@ CALLBACKS: dict[str, object] = {
     "load_torch_cuda": _load_torch_cuda,
 }
 _native._register_callbacks(**CALLBACKS)
-
-# Pickling a handle needs no native code, so these methods are set without the table.
-_native.Domain.__reduce__ = pickling.reduce_domain  # type: ignore[method-assign,assignment]
-_native.Queue.__reduce__ = pickling.reduce_queue  # type: ignore[method-assign,assignment]
-_native.Topic.__reduce__ = pickling.reduce_topic  # type: ignore[method-assign,assignment]
-_native.Catalog.__reduce__ = pickling.reduce_catalog  # type: ignore[method-assign,assignment]
-_native.Scope.__reduce__ = pickling.reduce_scope  # type: ignore[method-assign,assignment]
+handles.register_reducers()

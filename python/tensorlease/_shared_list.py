@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""A list that processes read without each coming to own a copy."""
+"""`SharedList`, a list that many processes can read without each getting a private copy."""
 
 import array
 import copyreg
@@ -10,24 +10,27 @@ from typing import Any, Self, SupportsIndex, TypeVar, overload
 
 from tensorlease import _native
 from tensorlease._native import Domain, Tensor
-from tensorlease._serialization import pickling as _pickling
+from tensorlease._serialization import pickling
 
 _T_co = TypeVar("_T_co", covariant=True)
-# The storage or its bytes, the offset of the boundaries, and a subclass's attributes. Users' files
-# have this, so every later version must read it.
+# The pickled state is the storage or its bytes, the offset of the item boundaries, and a subclass's
+# attributes. Users' files contain this state and the name of this module, so every later version
+# must be able to read both.
 _State = tuple[Any, int, dict[str, Any] | None]
 
 
-class SharedList(Sequence[_T_co], _pickling.SentByReference):
+class SharedList(Sequence[_T_co], pickling.SentByReference):
     """A read-only sequence of picklable objects, stored once in shared memory.
 
     Reading an item of a plain list writes its reference count, so a forked process ends up with a
-    copy of every page that it reads. Here each read unpickles a new object and writes nothing.
+    copy of every page that it reads. Reading an item of a `SharedList` unpickles a new object and
+    writes nothing.
 
-    It goes to another process as a reference. Any other pickle, such as a file, has its items.
+    The list goes to another process by reference. Any other pickle of it, such as a file, contains
+    its items.
     """
 
-    # One storage has the pickles, end to end, and then the offsets of their boundaries.
+    # One storage has the items' pickles, end to end, and then the offsets of their boundaries.
     __slots__ = ("_bounds", "_bytes", "_storage")
 
     def __init__(self, items: Iterable[_T_co] = (), *, domain: Domain | None = None) -> None:
@@ -66,7 +69,7 @@ class SharedList(Sequence[_T_co], _pickling.SentByReference):
 
     @property
     def nbytes(self) -> int:
-        """How much shared memory it takes."""
+        """The number of bytes of shared memory that the list takes."""
         return self._storage.nbytes
 
     def __repr__(self) -> str:
@@ -93,7 +96,7 @@ class SharedList(Sequence[_T_co], _pickling.SentByReference):
     def _reduce_by_reference(self) -> Any:
         hooks = "__getstate__", "__reduce__", "__reduce_ex__"
         if any(getattr(type(self), hook) is not getattr(SharedList, hook) for hook in hooks):
-            # The subclass says for itself how it is pickled.
+            # The subclass defines its own pickling.
             return self.__reduce_ex__(4)
         return copyreg.__newobj__, (type(self),), self._state(self._storage)  # type: ignore[attr-defined]
 

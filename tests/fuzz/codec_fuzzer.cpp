@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0
-// The decoder of Python's messages. This embeds an interpreter, in which codec_target.py gives each
-// input to the instrumented native module.
+// Fuzzes the decoder of Python objects. It embeds an interpreter, in which codec_target.py gives
+// each input to the instrumented native module.
 #include <Python.h>
 
 #include "fuzz.hpp"

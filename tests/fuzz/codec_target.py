@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """What codec_fuzzer.cpp runs: it decodes each input as the payload of a message with tensors.
 
-An input is a route, the size of the body, the body, and the manifest.
+An input is the flags and the format, the size of the body, the body, and the manifest.
 """
 
 import contextlib
@@ -16,8 +16,8 @@ from tensorlease import _callbacks
 
 # Importing torch under the sanitizers takes longer than the whole run.
 sys.modules["torch"] = None
-# A pickle can call anything, so its parts are only read.
-_callbacks.CALLBACKS["load_pickle"] = lambda parts, arrays: [parts, arrays]
+# A pickle can call anything, so its fragments are only read.
+_callbacks.CALLBACKS["load_pickle"] = lambda fragments, arrays: [fragments, arrays]
 tensorlease._native._register_callbacks(**_callbacks.CALLBACKS)
 
 _domain = tensorlease.Domain(f"fuzz-{os.getpid()}")
@@ -60,15 +60,20 @@ def test_one(data):
 
 
 def seeds():
-    # The tags are those of walk.cpp, the parts those of pickled.cpp, and the flags of manifest.hpp.
+    # These bytes follow walk_format.cpp, pickle_format.cpp and manifest.hpp.
     values = (
         b"\x07\x06" + b"\x00\x01" + b"\x03\x81\x01" + b"\x04" + bytes(8) + b"\x05\x01a\x06\x01b"
     )
     shared = b"\x09\x02" + b"\x0b\x05\x01k\x0a\x00" + b"\x03\x02\x08\x03\x0c\x00\x0d\x00\x0e\x00"
     arrays = b"\x02\x01\x0b" + b"\x04\x03" + b"\x12\x00\x03\x08\x02\x04\x04\x04\x01"
-    parts = b"\x00\x02ab" + b"\x01\x00" + b"\x02\x01n"
-    inputs = [(1, values, b""), (1, shared, arrays), (1, b"\x0a\x02", arrays), (2, parts, arrays)]
-    encoded = [bytes([route, len(body)]) + body + manifest for route, body, manifest in inputs]
+    fragments = b"\x00\x02ab" + b"\x01\x00"
+    inputs = [
+        (1, values, b""),
+        (1, shared, arrays),
+        (1, b"\x0a\x02", arrays),
+        (2, fragments, arrays),
+    ]
+    encoded = [bytes([kind, len(body)]) + body + manifest for kind, body, manifest in inputs]
     for data in encoded:
         _put(data)
         _queue.get_nowait()  # raises if the format has changed, and the seed is no longer valid

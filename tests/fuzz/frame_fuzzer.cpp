@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// Control frames in both directions, and the text made of what they carry.
+// Fuzzes control frames in both directions, and the text that is formatted from their contents.
 #include "fuzz.hpp"
 #include "tensorlease/core/text.hpp"
 #include "tensorlease/ipc/frame.hpp"

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// What the fuzz targets share.
+// The interface of a fuzz target, and the checks that the targets share.
 #pragma once
 
 #include <cstddef>
@@ -14,9 +14,9 @@
 
 namespace tensorlease::fuzz {
 
-// Each target defines these two.
+// Each target defines these two functions.
 void test_one(std::string_view input);
-/// Valid inputs for the search to start from.
+/// Returns valid inputs for the search to start from.
 std::vector<std::string> seeds();
 
 inline void require(bool condition, const char* what) {

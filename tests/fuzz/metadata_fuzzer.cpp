@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// A message's metadata: whatever is accepted must view only its storages.
+// Fuzzes a message's metadata. Every accepted tensor must lie within its storage.
 #include <unistd.h>
 
 #include "fuzz.hpp"

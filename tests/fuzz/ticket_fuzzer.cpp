@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0
-// Tickets: the input as it is, and as changes to a real ticket, with the checksum made good. They
-// are redeemed in this process's own domain, whatever name they carry.
+// Fuzzes tickets. Each input is tried as a ticket, and as changes to a real ticket with a corrected
+// checksum. Tickets are redeemed in this process's own domain, whatever name they carry.
 #include <unistd.h>
 
 #include "fuzz.hpp"

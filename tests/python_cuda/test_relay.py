@@ -57,7 +57,7 @@ def test_a_gpu_tensor_arrives_on_a_gpu_if_there_is_one(tmp_path, monkeypatch, vi
     far.check_no_leaks(timeout=5)
 
 
-def test_gpu_pieces_go_to_nccl_if_the_group_has_it(tmp_path, monkeypatch):
+def test_gpu_segments_go_to_nccl_if_the_group_has_it(tmp_path, monkeypatch):
     """A stand-in takes NCCL's place, so this test checks only what NCCL is asked to move."""
     near, far = (tensorlease.Domain(f"test-{uuid.uuid4().hex}") for _ in range(2))
     wire = near.queue("wire")
@@ -66,8 +66,8 @@ def test_gpu_pieces_go_to_nccl_if_the_group_has_it(tmp_path, monkeypatch):
         def __init__(self, store, sends, device, timeout):
             self.sends = sends
 
-        def move(self, pieces):
-            for array in map(Array.from_dlpack, pieces):
+        def move(self, segments):
+            for array in map(Array.from_dlpack, segments):
                 if self.sends:
                     wire.put((array.size, *array.values()))
                 else:

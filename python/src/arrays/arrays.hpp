@@ -2,8 +2,6 @@
 // Reading and making the arrays of Python's libraries. Each section names the file that defines it.
 #pragma once
 
-#include <boost/container/small_vector.hpp>
-
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
@@ -11,6 +9,7 @@
 #include <utility>
 
 #include "objects.hpp"
+#include "tensorlease/core/layout_planner.hpp"
 #include "tensorlease/dlpack.hpp"
 
 namespace tensorlease::python {
@@ -28,9 +27,8 @@ struct PyTensor {
 /// The library whose array type a call takes or returns. `_arrays.py` has the same numbers.
 enum class Library : std::uint8_t { tensorlease, torch, numpy };
 
-using DimList = boost::container::small_vector<std::int64_t, 6>;
-
-inline Dims dims(const DimList& list) noexcept { return {list.data(), list.size()}; }
+using detail::DimList;
+using detail::dims;
 
 /// Says where the elements of an array are. It owns nothing, so the array must outlive it.
 // NOLINTNEXTLINE(bugprone-exception-escape): moving a DimList never allocates

@@ -2,7 +2,7 @@
 // What the files that define the module `_native` share. The module is documented in _native.pyi.
 #pragma once
 
-#include "codec/cargo.hpp"
+#include "codec/array_table.hpp"
 
 namespace tensorlease::python {
 
@@ -77,6 +77,7 @@ void bind_topic(nb::module_& module);
 void bind_catalog(nb::module_& module);
 void bind_domain(nb::module_& module);
 void bind_raw(nb::module_& module);
+void bind_layout_planner(nb::module_& module);
 
 /// Returns a view of an array in shared memory. Throws `InvalidArgument` for a private array.
 Tensor shared_view(nb::handle array);

@@ -14,7 +14,8 @@ namespace {
 using namespace nb::literals;
 
 nb::object to_python(const Catalog::Entry& entry) {
-  return callbacks::catalog_entry_type(entry.version, decode(entry.message, Access::read_only));
+  return callbacks::catalog_entry_type(entry.version,
+                                       decode(entry.message, Writability::read_only));
 }
 
 std::uint64_t publish(const PyCatalog& self, nb::handle name, nb::handle object) {

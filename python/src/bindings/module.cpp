@@ -40,7 +40,7 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
 
 const char* docstring(const std::string& name) {
   static constexpr std::pair<std::string_view, const char*> docstrings[] = {
-      // NOLINT(*-c-arrays)
+  // NOLINT(*-c-arrays)
 #include "docstrings.inc"
   };
   const auto* found =
@@ -69,4 +69,5 @@ NB_MODULE(_native, module) {
   python::bind_catalog(module);
   python::bind_domain(module);
   python::bind_raw(module);
+  python::bind_layout_planner(module);
 }

@@ -7,18 +7,18 @@ namespace tensorlease::python {
 namespace {
 
 void put(const PyQueue& self, nb::handle object, Timeout timeout) {
-  Loans loans{self.queue};
+  PendingTickets tickets{self.queue};
   try {
     send_or_raise(self.queue, timeout,
-                  [&] { return encode(object, self.domain, self.sharing, &loans); });
+                  [&] { return encode(object, self.domain, self.sharing, &tickets); });
   } catch (const std::exception&) {
-    loans.take_back();
+    tickets.revoke();
     throw;
   }
 }
 
 nb::object take(const PyQueue& self, Timeout timeout) {
-  return receive_object(self.queue, timeout, Access::as_sent);
+  return receive_object(self.queue, timeout, Writability::as_sent);
 }
 
 std::optional<std::size_t> capacity(const PyQueue& self) {

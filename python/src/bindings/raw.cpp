@@ -1,11 +1,11 @@
 // SPDX-License-Identifier: Apache-2.0
-// Messages that are passed on without being decoded, for tensorlease.distributed.
+// The class `_Raw`: a message that `tensorlease.distributed` passes on without decoding it.
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 
 #include "bindings/bindings.hpp"
 #include "bindings/transfers.hpp"
-#include "codec/pieces.hpp"
+#include "tensorlease/ipc/segments.hpp"
 
 namespace tensorlease::python {
 
@@ -30,9 +30,9 @@ void put(const PyRaw& self, const Sink& sink, double timeout) {
 std::optional<std::pair<std::uint64_t, PyRaw>> wait(const PyCatalog& from, nb::handle name,
                                                     std::uint64_t newer_than, double timeout) {
   const std::string key = parse_name(name);
-  const Timeout patience = to_timeout(timeout);
+  const Timeout limit = to_timeout(timeout);
   const WithoutGil unlocked;
-  std::optional<Catalog::Entry> entry = from.catalog.wait(key, newer_than, patience);
+  std::optional<Catalog::Entry> entry = from.catalog.wait(key, newer_than, limit);
   if (!entry) return std::nullopt;
   return std::pair(entry->version, PyRaw{std::move(entry->message)});
 }
@@ -43,22 +43,24 @@ void publish(const PyRaw& self, const PyCatalog& to, nb::handle name) {
   to.catalog.publish(key, self.message);
 }
 
-nb::tuple split_raw(const PyRaw& self, const Domain& domain) {
-  Pieces pieces;
-  {
-    const WithoutGil unlocked;
-    pieces = split(self.message, domain);
-  }
-  nb::list runs;
-  for (Tensor& run : pieces.runs) runs.append(make_array(std::move(run), Library::tensorlease));
-  return nb::make_tuple(nb::bytes(pieces.description.data(), pieces.description.size()), runs);
+// CUDA's copies keep the strides, so the gaps are closed on the host.
+Tensor copy_through_host(const Domain& domain, const Tensor& tensor) {
+  return cuda::copy(domain, domain.copy(cuda::to_host(domain, tensor)), cuda::device_of(tensor));
 }
 
-PyRaw assemble_raw(const nb::bytes& description, const nb::list& pieces, const Domain& domain) {
-  std::vector<Tensor> runs;
-  for (const nb::handle piece : pieces) runs.push_back(nb::cast<const PyTensor&>(piece).tensor());
+nb::tuple split(const PyRaw& self, const Domain& domain) {
+  auto [description, segments] =
+      without_gil([&] { return detail::split_message(self.message, domain, copy_through_host); });
+  nb::list rows;
+  for (Tensor& row : segments) rows.append(make_array(std::move(row), Library::tensorlease));
+  return nb::make_tuple(make_bytes(description), rows);
+}
+
+PyRaw assemble(const nb::bytes& description, const nb::list& rows, const Domain& domain) {
+  std::vector<Tensor> segments;
+  for (const nb::handle row : rows) segments.push_back(nb::cast<const PyTensor&>(row).tensor());
   const std::string_view bytes(description.c_str(), description.size());
-  return {may_wait([&] { return assemble(bytes, runs, domain); })};
+  return {may_wait([&] { return detail::assemble_message(bytes, segments, domain); })};
 }
 
 }  // namespace
@@ -70,8 +72,9 @@ void bind_raw(nb::module_& module) {
       .def_static("get", [](const PySubscription& from,
                             double wait) { return get(from.subscription, wait); })
       .def_static("wait", wait)
-      .def_static("assemble", assemble_raw)
-      .def("split", split_raw)
+      .def_static("assemble", assemble)
+      .def("split", split)
+      .def_prop_ro("flags", [](Self self) { return flags_of(self.message); })
       .def("put", [](Self self, const PyQueue& to, double wait) { put(self, to.queue, wait); })
       .def("put", [](Self self, const PyTopic& to, double wait) { put(self, to.topic, wait); })
       .def("publish", publish);

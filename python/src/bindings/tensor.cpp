@@ -10,7 +10,7 @@
 
 #include "arrays/capsules.hpp"
 #include "bindings/bindings.hpp"
-#include "codec/pickled.hpp"
+#include "codec/pickle_format.hpp"
 #include "gil.hpp"
 
 namespace tensorlease::python {

@@ -13,7 +13,7 @@ void put(const PyTopic& self, nb::handle object, Timeout timeout) {
 }
 
 nb::object take(const PySubscription& self, Timeout timeout) {
-  return receive_object(self.subscription, timeout, Access::read_only);
+  return receive_object(self.subscription, timeout, Writability::read_only);
 }
 
 PySubscription subscribe(const PyTopic& self) { return {self, self.topic.subscribe()}; }

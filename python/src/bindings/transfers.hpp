@@ -55,12 +55,12 @@ std::optional<Message> receive_or_raise(const Source& source) {
 /// Returns the next object, or null at the end of the stream. If decoding is interrupted, the
 /// message is given back, and this process receives it again.
 template <typename Source>
-nb::object receive_object(const Source& source, Timeout timeout, Access access) {
+nb::object receive_object(const Source& source, Timeout timeout, Writability writability) {
   const CallDeadline deadline(timeout);
   std::optional<Message> message = receive_or_raise(source);
   if (!message) return {};
   try {
-    return decode(*message, access);
+    return decode(*message, writability);
   } catch (const std::exception&) {
     if (!is_interruption()) throw;
     detail::Redelivery::give_back(source, *std::move(message));

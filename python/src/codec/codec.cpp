@@ -1,8 +1,9 @@
 // SPDX-License-Identifier: Apache-2.0
+// The layout of a payload, and the choice between the two formats of its body.
 #include "codec/codec.hpp"
 
-#include "codec/pickled.hpp"
-#include "codec/walk.hpp"
+#include "codec/pickle_format.hpp"
+#include "codec/walk_format.hpp"
 
 namespace tensorlease::python {
 
@@ -10,23 +11,20 @@ namespace {
 
 constexpr std::string_view magic = "\x89TLP";
 
-enum class Route : std::uint8_t { walked = 1, pickled = 2 };
+enum class Format : std::uint8_t { walk = 1, pickle = 2 };
 
-Writer start_payload(Route route) {
-  Writer out{std::string(magic)};
-  out.put(route);
-  return out;
-}
+// The format and the flags share the byte after the magic.
+constexpr unsigned format_bits = 4;
 
-Message finish(Cargo& cargo, Writer out) {
-  constexpr std::size_t size_at = magic.size() + sizeof(Route);
-  Writer body_size;
-  body_size.put_size(out.bytes.size() - size_at);
-  out.bytes.insert(size_at, body_size.bytes);
+Message finish(ArrayTable& table, Format format, unsigned flags, Writer body) {
+  Writer header{std::string(magic)};
+  header.put(static_cast<std::uint8_t>(static_cast<unsigned>(format) | flags << format_bits));
+  header.put_size(body.bytes.size());
+  body.bytes.insert(0, header.bytes);
+  body.bytes += table.manifest();
   Message message;
-  cargo.load(message);
-  out.bytes += cargo.manifest();
-  message.set_payload(std::move(out.bytes));
+  table.move_into(message);
+  message.set_payload(std::move(body.bytes));
   return message;
 }
 
@@ -44,11 +42,11 @@ void for_each_item(nb::handle dict, Visit visit) {
   }
 }
 
-// Names the arrays of an outermost dict of any kind.
-void name_arrays(nb::handle object, Cargo& cargo) {
+// If `object` is a dict of any class, adds each array that it has under a string key, by that name.
+void name_arrays(nb::handle object, ArrayTable& table) {
   if (PyDict_Check(object.ptr()) == 0) return;
-  for_each_item(object, [&cargo](const nb::object& key, const nb::object& value) {
-    if (PyUnicode_CheckExact(key.ptr()) && library_of(value)) cargo.add(value, utf8(key));
+  for_each_item(object, [&table](const nb::object& key, const nb::object& value) {
+    if (PyUnicode_CheckExact(key.ptr()) && library_of(value)) table.add(value, utf8(key));
   });
 }
 
@@ -62,16 +60,16 @@ std::string payload_of(nb::handle message) {
   return {bytes.c_str(), bytes.size()};
 }
 
-// A `tensorlease.Message` goes as it is, with nothing of Python's in it.
+// Encodes a `tensorlease.Message`, whose tensors and payload are sent without any framing.
 Message encode_bare(nb::handle object, const Domain& domain) {
-  Cargo cargo(domain, Sharing::copy);
-  for_each_item(object, [&cargo](const nb::object& key, const nb::object& value) {
+  ArrayTable table(domain, Sharing::copy);
+  for_each_item(object, [&table](const nb::object& key, const nb::object& value) {
     if (PyUnicode_Check(key.ptr()) == 0) {
       throw nb::type_error(("the keys of a Message are strings, not " + type_name_of(key)).c_str());
     }
     const nb::object name =
         checked(PyUnicode_AsEncodedString(key.ptr(), "utf-8", "surrogateescape"));
-    const std::optional<Cargo::Added> added = cargo.add(
+    const std::optional<ArrayTable::Added> added = table.add(
         value, std::string_view(PyBytes_AS_STRING(name.ptr()), PyBytes_GET_SIZE(name.ptr())));
     if (!added || added->is_bytes) {
       throw nb::type_error(("a Message maps strings to plain arrays, but its " + repr_of(key) +
@@ -81,53 +79,63 @@ Message encode_bare(nb::handle object, const Domain& domain) {
   });
   Message message;
   message.set_payload(payload_of(object));
-  cargo.load(message);
+  table.move_into(message);
   return message;
 }
 
-nb::object decode_bare(const Message& message, Access access) {
+nb::object decode_bare(const Message& message, Writability writability) {
   nb::dict tensors;
   for (const auto& [name, tensor] : message) {
     tensors[decode_name(name)] =
-        make_array(tensor, Library::tensorlease, access == Access::read_only);
+        make_array(tensor, Library::tensorlease, writability == Writability::read_only);
   }
   return callbacks::message_type(tensors, make_bytes(message.payload()));
 }
 
 }  // namespace
 
-Message encode(nb::handle object, const Domain& domain, Sharing sharing, Loans* loans) {
+Message encode(nb::handle object, const Domain& domain, Sharing sharing, PendingTickets* tickets) {
   if (object.type().is(callbacks::message_type.get())) return encode_bare(object, domain);
-  Cargo cargo(domain, sharing);
-  // The reducer of a class that is written in Python may yet change the arrays.
+  ArrayTable table(domain, sharing);
+  // The reducer of a Python subclass of dict may still change its arrays, so they are named last.
   const bool names_last = PyDict_Check(object.ptr()) != 0 &&
                           PyType_HasFeature(Py_TYPE(object.ptr()), Py_TPFLAGS_HEAPTYPE) != 0;
   if (names_last) {
-    cargo.expect_names();
+    table.expect_names();
   } else {
-    name_arrays(object, cargo);
+    name_arrays(object, table);
   }
-  Writer out = start_payload(Route::walked);
-  if (!write_walk(object, cargo, out)) {
-    out = start_payload(Route::pickled);
-    const bool may_lend = loans != nullptr && sharing == Sharing::in_place;
-    nb::object sending =
-        write_pickle(object, cargo, may_lend ? decode_name(loans->queue.name()) : nb::none(), out);
-    if (may_lend) loans->sending = std::move(sending);
+  Writer body;
+  Format format = Format::walk;
+  unsigned flags = 0;
+  if (!write_walk(object, table, body)) {
+    body = {};
+    format = Format::pickle;
+    const bool may_issue = tickets != nullptr && sharing == Sharing::in_place;
+    const nb::object channel = may_issue ? decode_name(tickets->queue.name()) : nb::none();
+    const nb::object context = write_pickle(object, table, channel, body);
+    if (may_issue) tickets->send_context = context;
+    flags = nb::cast<unsigned>(context.attr("flags"));
   }
-  if (names_last) name_arrays(object, cargo);
-  return finish(cargo, std::move(out));
+  if (names_last) name_arrays(object, table);
+  return finish(table, format, flags, std::move(body));
 }
 
-nb::object decode(const Message& message, Access access) {
+nb::object decode(const Message& message, Writability writability) {
   Reader in{message.payload()};
-  if (!in.rest.starts_with(magic)) return decode_bare(message, access);
+  if (!in.rest.starts_with(magic)) return decode_bare(message, writability);
   in.take(magic.size());
-  const auto route = in.get<Route>();
-  if (route != Route::walked && route != Route::pickled) in.fail();
+  const auto format = static_cast<Format>(in.get<std::uint8_t>() % (1U << format_bits));
+  if (format != Format::walk && format != Format::pickle) fail_malformed();
   const std::string_view body = in.get_text();
-  const std::vector<nb::object> arrays = manifest::read_arrays(message, in, access);
-  return (route == Route::walked ? read_walk : read_pickle)(body, message, arrays);
+  const std::vector<nb::object> arrays = manifest::read_arrays(message, in, writability);
+  return (format == Format::walk ? read_walk : read_pickle)(body, message, arrays);
+}
+
+unsigned flags_of(const Message& message) {
+  const std::string_view payload = message.payload();
+  if (!payload.starts_with(magic) || payload.size() == magic.size()) return 0;
+  return static_cast<std::uint8_t>(payload[magic.size()]) >> format_bits;
 }
 
 }  // namespace tensorlease::python

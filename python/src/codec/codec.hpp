@@ -1,36 +1,43 @@
 // SPDX-License-Identifier: Apache-2.0
-// Python objects as messages.
+// The object codec, which turns a Python object into a message and back.
 //
-// Each array in the object lies in one of the message's tensors. Those directly under a string key
-// of an outermost dict are tensors with that key as their name, which is all that a C++ receiver
-// needs. The payload is
+// Each array in the object lies in one of the message's tensors. An array that is directly under a
+// string key of an outermost dict is a tensor with that key as its name, which is all that a C++
+// receiver needs. The payload is
 //
-//   | magic | route | size of the body | body | manifest of the arrays |
+//   | magic | flags and format | size of the body | body | manifest of the arrays |
 //
-// The body is a walk of the object (walk.hpp), or else a pickle (pickled.hpp).
+// The format says whether the body is a walk of the object (walk_format.hpp) or a pickle
+// (pickle_format.hpp). The flags are the upper four bits of the same byte. Reducers set them, and
+// `tensorlease._serialization.transport` defines them.
 #pragma once
 
-#include "codec/cargo.hpp"
+#include "codec/array_table.hpp"
 #include "tensorlease/message.hpp"
 
 namespace tensorlease::python {
 
-/// The tensors of other domains that a message for `queue` holds by tickets, as it does where it
-/// shares in place. They are freed with the queue if the message is never received.
-struct Loans {
-  /// Frees them now, for a message that was not sent.
-  void take_back() const {
-    if (sending.is_valid()) sending.attr("take_back")();
+/// The tickets that were issued while a message for `queue` was encoded in place. They hold tensors
+/// of other domains, and are revoked when the queue ends if the message is never received.
+struct PendingTickets {
+  /// Revokes the tickets at once, because the message was not sent.
+  void revoke() const {
+    if (send_context.is_valid()) send_context.attr("undo")();
   }
 
   const Queue& queue;
-  nb::object sending = {};
+  nb::object send_context = {};
 };
 
-Message encode(nb::handle object, const Domain& domain, Sharing sharing, Loans* loans = nullptr);
+/// Encodes `object` as a message of `domain`.
+Message encode(nb::handle object, const Domain& domain, Sharing sharing,
+               PendingTickets* tickets = nullptr);
 
-/// A message that no `encode` made becomes a `tensorlease.Message`. After an exception, the same
-/// message can be decoded again.
-nb::object decode(const Message& message, Access access);
+/// Decodes a message. A message that `encode` did not make becomes a `tensorlease.Message`. If this
+/// throws, the same message can be decoded again.
+nb::object decode(const Message& message, Writability writability);
+
+/// Returns the flags of an encoded object without decoding it, or zero for any other message.
+unsigned flags_of(const Message& message);
 
 }  // namespace tensorlease::python

@@ -1,7 +1,9 @@
 // SPDX-License-Identifier: Apache-2.0
+// Reading a manifest, which makes Python arrays over a message's tensors.
 #include "codec/manifest.hpp"
 
 #include "arrays/numpy.hpp"
+#include "tensorlease/core/shape.hpp"
 
 namespace tensorlease::python::manifest {
 
@@ -22,7 +24,8 @@ Tensor read_view(const Tensor& row, DType dtype, Reader& in) {
   return {row.storage(), dtype, dims(shape), dims(strides), row.byte_offset() + offset};
 }
 
-// Makes numpy arrays. Neighbours on one storage share a base, which is larger than a small array.
+// Makes numpy arrays. Consecutive arrays on one storage share their base object, because a base
+// takes more memory than a small array.
 class NdarrayReader {
  public:
   nb::object read(const Message& message, Reader& in, std::uint8_t flags, bool read_only) {
@@ -31,7 +34,7 @@ class NdarrayReader {
     const auto type_number = in.get<std::uint8_t>();
     const std::optional<DType> dtype = dtype_of_type_number(type_number);
     if (!dtype || tensor.storage().on_device() || (!is_within && *dtype != tensor.dtype())) {
-      in.fail();
+      fail_malformed();
     }
     const nb::handle base = base_for(tensor.storage(), read_only);
     if (!is_within) return make_ndarray(tensor, type_number, base, read_only);
@@ -53,17 +56,15 @@ class NdarrayReader {
 };
 
 nb::object read_on_torch_storage(const Tensor& tensor, Reader& in) {
-  if (tensor.storage().on_device()) in.fail();
+  if (tensor.storage().on_device()) fail_malformed();
   const std::size_t offset = in.get_index(tensor.byte_offset() + 1);
   const std::size_t size = in.get_index(tensor.storage().size() - offset + 1);
-  // The view must lie within that storage, on an element of its own type.
-  const std::int64_t bits = tensor.dtype().element_bits();
-  std::int64_t last = 0;
-  for (std::size_t dim = 0; dim < tensor.ndim() && tensor.numel() != 0; ++dim) {
-    last += (tensor.shape()[dim] - 1) * tensor.strides()[dim];
-  }
-  const auto first_bit = static_cast<std::int64_t>(tensor.byte_offset() - offset) * 8;
-  if (first_bit % bits != 0 || std::cmp_greater(first_bit + (last + 1) * bits, size * 8)) in.fail();
+  // The view must lie within the torch storage, at a whole number of elements from its start.
+  const auto first = static_cast<std::int64_t>(tensor.byte_offset() - offset);
+  const std::int64_t end =
+      first + detail::reach_of(tensor.shape(), tensor.strides(), tensor.dtype()).end;
+  if (first * 8 % tensor.dtype().element_bits() != 0 || std::cmp_greater(end, size))
+    fail_malformed();
   return callbacks::rebuild_shared_tensor(
       make_array(tensor, Library::torch),
       reinterpret_cast<std::uintptr_t>(tensor.storage().data() + offset), size);
@@ -75,19 +76,19 @@ const Tensor& read_byte_row(const Message& message, Reader& in) {
   const Tensor& row = read_tensor(message, in);
   if (row.dtype() != uint8 || row.ndim() != 1 || !row.is_contiguous() ||
       row.storage().on_device()) {
-    in.fail();
+    fail_malformed();
   }
   return row;
 }
 
-std::vector<nb::object> read_arrays(const Message& message, Reader& in, Access access) {
+std::vector<nb::object> read_arrays(const Message& message, Reader& in, Writability writability) {
   std::vector<nb::object> arrays;
   arrays.reserve(message.size());
   NdarrayReader ndarrays;
   while (!in.rest.empty()) {
     const auto flags = in.get<std::uint8_t>();
     const auto library = static_cast<Library>(flags & library_mask);
-    const bool read_only = access == Access::read_only || (flags & is_read_only) != 0;
+    const bool read_only = writability == Writability::read_only || (flags & is_read_only) != 0;
     const int place = flags & ~(library_mask | is_read_only);
     if (library == Library::numpy && (place == 0 || place == is_within_tensor)) {
       arrays.push_back(ndarrays.read(message, in, flags, read_only));
@@ -96,7 +97,7 @@ std::vector<nb::object> read_arrays(const Message& message, Reader& in, Access a
     } else if (library < Library::numpy && place == 0) {
       arrays.push_back(make_array(read_tensor(message, in), library, read_only));
     } else {
-      in.fail();
+      fail_malformed();
     }
   }
   return arrays;

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// A hash table from addresses to indices. It allocates nothing until it has more than a few.
+// A hash table from addresses to indices, which allocates nothing while it has only a few keys.
 #pragma once
 
 #include <array>
@@ -11,7 +11,7 @@
 
 namespace tensorlease::python {
 
-/// Null is never a key.
+/// The map ignores a null key.
 class PointerMap {
  public:
   PointerMap() = default;
@@ -24,7 +24,7 @@ class PointerMap {
     return cell.key == nullptr ? std::nullopt : std::optional(cell.index);
   }
 
-  /// A key that is there already keeps its index.
+  /// Adds a key. A key that is already in the map keeps its index.
   void insert(const void* key, std::uint32_t index) {
     Cell& cell = cell_for(cells_, key);
     if (key == nullptr || cell.key != nullptr) return;
@@ -38,7 +38,7 @@ class PointerMap {
     std::uint32_t index = 0;
   };
 
-  // The cell that has `key`, or the free one where it belongs.
+  // Returns the cell that has `key`, or else the free cell where the key belongs.
   static Cell& cell_for(std::span<Cell> cells, const void* key) noexcept {
     constexpr std::uint64_t golden_ratio = 0x9e3779b97f4a7c15;
     for (std::size_t at = (reinterpret_cast<std::uintptr_t>(key) * golden_ratio) >> 32;; ++at) {

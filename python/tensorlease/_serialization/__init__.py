@@ -1,2 +1,9 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Python objects as messages, and handles that travel to other processes."""
+"""The Python half of the object codec, which turns objects into messages.
+
+- `pickling` has the pickler, with its two policies: copy, and share in place.
+- `transport` has the state of the send or the receive in progress, and the scopes of tickets.
+- `handles` has the reducers of domains, channels and tensors.
+- `cross_domain` sends a tensor through a channel of another domain.
+- `fragments` reads a pickle that lies in several buffers.
+"""

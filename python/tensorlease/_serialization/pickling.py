@@ -1,30 +1,24 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Pickling: the general route of a message, and handles that travel to other processes."""
+"""The pickler, which encodes every object that the native module's fast format cannot.
 
-import os
+The native module takes the plain arrays out of the pickle. For everything else there are two
+policies:
+
+- Copy, for native queues, topics and the catalog. A tensor is reduced to plain tensors, whose
+  elements are copied.
+- Share in place, for `tensorlease.multiprocessing`. It uses the reducers of `multiprocessing`'s own
+  pickler, so that a queue, a pipe and the arguments of a process all treat an object alike.
+"""
+
 import pickle
 from collections.abc import Callable
-from multiprocessing import context
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 from tensorlease import _native
-from tensorlease._errors import DomainError
-from tensorlease._native import Catalog, Domain, Queue, Scope, Tensor, Topic, _PickleSink
-from tensorlease._serialization import loans as _loans
-from tensorlease._serialization import transport as _transport
-from tensorlease._serialization.parts import PartsReader
-from tensorlease._serialization.transport import Reduction as Reduction
-
-
-def destination() -> Domain:
-    """The domain into which to move what is being pickled."""
-    sending = _transport.local.sending
-    return _native._default_domain() if sending is None else sending.domain
-
-
-def unique_name(kind: str) -> str:
-    return f"{kind}-{os.getpid()}-{os.urandom(6).hex()}"
+from tensorlease._native import Domain, Tensor, _PickleSink
+from tensorlease._serialization.fragments import FragmentReader
+from tensorlease._serialization.transport import SendContext, decode_caches, local
 
 
 class SentByReference:
@@ -40,11 +34,11 @@ class SentByReference:
         raise NotImplementedError
 
 
-class _Arrival:
-    """What a message's pickle calls to get each of its arrays.
+class _ArrayLookup:
+    """The function that a message's pickle calls to get each of the message's arrays.
 
-    It is the first entry in the memos of the pickler and the unpickler, and is never pickled.
-    Persistent ids would cost a call for every number and string in the message.
+    It is the first entry in the memos of the pickler and the unpickler, so it is never pickled.
+    Persistent ids would do the same job, but cost a call for every number and string.
     """
 
     __slots__ = ("_arrays",)
@@ -57,10 +51,10 @@ class _Arrival:
         return array if dtype is None else _native._ndarray_from_bytes(array, dtype)
 
 
-_ARRIVAL = _Arrival([])
-# An unpickler's memo cannot be set. These opcodes put its out-of-band buffer, any object, there.
-_REMEMBER_ARRIVAL = pickle.NEXT_BUFFER + pickle.MEMOIZE + pickle.POP
-
+_LOOKUP_PLACEHOLDER = _ArrayLookup([])
+# An unpickler's memo cannot be set directly. These opcodes put its first out-of-band buffer, which
+# may be any object, in the memo.
+_MEMOIZE_LOOKUP = pickle.NEXT_BUFFER + pickle.MEMOIZE + pickle.POP
 
 _copy_reducers: dict[Callable[[], tuple[type, ...]], Callable[[object], Any]] = {}
 
@@ -71,13 +65,12 @@ def register_copy_reducer(
     """Has the copy policy call `reduce` for instances of the types that `find_types` returns.
 
     The types are looked up for each message, since their library may be imported at any time.
+    `reduce` must return `NotImplemented` for any other object.
     """
     _copy_reducers[find_types] = reduce
 
 
-class _Pickler(pickle.Pickler):
-    """Takes tensors apart until they are plain, as a native queue needs them."""
-
+class _CopyPickler(pickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, SentByReference):
             return obj._reduce_by_reference()
@@ -89,9 +82,10 @@ class _Pickler(pickle.Pickler):
 
 def dump(
     obj: object, sink: _PickleSink, domain: Domain, in_place: bool, channel: str | None
-) -> _transport.Sending:
-    """For the native module: pickles an object into `sink`, which takes its plain arrays."""
-    pickler: Any = (ForkingPickler if in_place else _Pickler)(sink, 5)
+) -> SendContext:
+    """Pickles an object into `sink`, which takes its plain arrays. The native module calls this."""
+    pickler: Any = (ForkingPickler if in_place else _CopyPickler)(sink, 5)
+    # The sink calls `reduce` only for instances of `types`, which saves a call for other objects.
     reduce = getattr(pickler, "reducer_override", None)
     if in_place:
         types = () if reduce is None else getattr(reduce, "types", (object,))
@@ -99,116 +93,29 @@ def dump(
         types = (SentByReference,)
         for find_types in _copy_reducers:
             types += find_types()
-    pickler.memo = {id(_ARRIVAL): (0, _ARRIVAL)}
-    sink.configure(_ARRIVAL, types, reduce or id)
+    pickler.memo = {id(_LOOKUP_PLACEHOLDER): (0, _LOOKUP_PLACEHOLDER)}
+    sink.configure(_LOOKUP_PLACEHOLDER, types, reduce or id)
     pickler.reducer_override = sink.reduce
-    sending = _transport.Sending(domain, channel)
-    sending.run(pickler.dump, obj)
-    return sending
+    context = SendContext(domain, channel)
+    context.run(pickler.dump, obj)
+    return context
 
 
 def load(data: bytes | list[bytes | Tensor], arrays: list[object]) -> object:
-    """For the native module: unpickles what `dump` wrote, as one short part or a list."""
-    buffers: list[Any] = [_Arrival(arrays)]
-    outer, claims = _loans.receiving.claims, []  # type: ignore[var-annotated]
+    """Unpickles one short fragment, or a list of fragments. The native module calls this."""
+    buffers: list[Any] = [_ArrayLookup(arrays)]
+    outer, keys = local.cache_keys, []  # type: ignore[var-annotated]
     try:
-        _loans.receiving.claims = claims
+        local.cache_keys = keys
         if isinstance(data, bytes):
-            obj = pickle.loads(_REMEMBER_ARRIVAL + data, buffers=buffers)
+            obj = pickle.loads(_MEMOIZE_LOOKUP + data, buffers=buffers)
         else:
-            file: Any = PartsReader([_REMEMBER_ARRIVAL, *data])
+            file: Any = FragmentReader([_MEMOIZE_LOOKUP, *data])
             obj = pickle.load(file, buffers=buffers)
     finally:
-        _loans.receiving.claims = outer
-    # No call may follow: a signal handler could raise in it, and the tickets would be gone.
-    if claims and claims[0] in _loans.claimed:
-        del _loans.claimed[claims[0]]
+        local.cache_keys = outer
+    # No call may follow this statement. A signal handler could raise in that call, and the message
+    # would then be decoded again without its redeemed tickets.
+    if keys and keys[0] in decode_caches:
+        del decode_caches[keys[0]]
     return obj
-
-
-def _keep_for_child(handle: object) -> None:
-    """Keeps a handle for as long as the process that is being started, if any, is referenced."""
-    if (child := context.get_spawning_popen()) is not None:
-        vars(child).setdefault("_tensorlease_handles", []).append(handle)
-
-
-def reduce_domain(domain: Domain) -> Reduction:
-    # Opening it makes a forked child admit whoever unpickles this, should all others be gone.
-    Domain(domain.name)
-    _keep_for_child(domain)
-    if (sending := _transport.local.sending) is not None:
-        sending.note = pickle.dumps(_join_domain, 5)
-    return _join_domain, (domain.name, domain._is_default())
-
-
-def _join_domain(name: str, is_default: bool) -> Domain:
-    domain = Domain.join(name)
-    if is_default:
-        domain._adopt_as_default()
-    return domain
-
-
-def reduce_queue(queue: Queue) -> Reduction:
-    _keep_for_child(queue)
-    return _find, (queue.domain, "queue", queue.name)
-
-
-def reduce_topic(topic: Topic) -> Reduction:
-    _keep_for_child(topic)
-    return _find, (topic.domain, "topic", topic.name)
-
-
-def _find(domain: Domain, kind: str, name: str) -> Queue | Topic:
-    found = domain.find_queue(name) if kind == "queue" else domain.find_topic(name)
-    if found is None:
-        raise DomainError(f"{kind} {name!r} ended before it reached this process")
-    return found
-
-
-def reduce_catalog(catalog: Catalog) -> Reduction:
-    return _open_catalog, (catalog.domain,)
-
-
-def _open_catalog(domain: Domain) -> Catalog:
-    return domain.catalog()
-
-
-def reduce_scope(scope: Scope) -> Reduction:
-    _keep_for_child(scope)
-    return _open_scope, (scope.domain, scope.name)
-
-
-def _open_scope(domain: Domain, name: str) -> Scope:
-    return domain.scope(name)
-
-
-# Tickets that no pipe or child process answers for end with the process that made them.
-_own_scopes: dict[Domain, Scope] = {}
-os.register_at_fork(after_in_child=_own_scopes.clear)
-
-
-def _ticket_scope(domain: Domain) -> Scope:
-    child = context.get_spawning_popen()
-    scopes = _own_scopes if child is None else vars(child).setdefault("_tensorlease_scopes", {})
-    if domain not in scopes:
-        scopes.setdefault(domain, domain.scope(unique_name("tickets")))
-    return scopes[domain]
-
-
-def _reduce_tensor(tensor: Tensor) -> Reduction:
-    domain, sending = tensor.domain, _transport.local.sending
-    if sending is None or context.get_spawning_popen() is not None:
-        ticket = domain.ticket(tensor, _ticket_scope(domain))
-    elif domain != sending.domain:
-        return _loans.lend(tensor, sending)
-    else:
-        ticket = sending.issue(tensor, sending.scope or _ticket_scope(domain))
-    return _redeem, (domain, ticket, tensor.read_only)
-
-
-def _redeem(_domain: Domain, ticket: bytes, read_only: bool) -> Tensor:
-    tensor = _native.redeem(ticket)
-    return _native._read_only(tensor) if read_only else tensor
-
-
-ForkingPickler.register(Tensor, _reduce_tensor)

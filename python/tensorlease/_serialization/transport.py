@@ -1,9 +1,15 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Where the current thread is pickling to, for the reducers that need to know."""
+"""What a reducer needs to know about the transport that carries its object.
+
+A reducer gets no arguments but its object, so the send or the receive in progress is kept in
+thread-local state. The transport owns the scope of each ticket: `ticket_scope` has the rule.
+"""
 
 import contextlib
+import os
 import threading
 from collections.abc import Callable
+from multiprocessing.context import get_spawning_popen
 from typing import Any, TypeVar
 
 from tensorlease import _native
@@ -11,62 +17,120 @@ from tensorlease._errors import TicketError
 from tensorlease._native import Domain, Scope, Tensor
 
 _T = TypeVar("_T")
+_CacheKey = tuple[str | None, bytes]
 
 Reduction = tuple[Callable[..., Any], tuple[Any, ...]]
 
+# These flags are stored in a message's header, which has four bits for them. A relay reads them
+# without decoding the message.
+HAS_HOST_HANDLE = 1
+"""The message has a handle or a ticket, which is valid only on the host that made it."""
+IS_RELAY_ERROR = 2
+"""The message takes the place of the messages that a broken relay could not deliver."""
 
-class Sending:
-    """One object on its way into a queue or a pipe of `domain`."""
+
+class SendContext:
+    """The state of one object that is being pickled for a queue or a pipe of `domain`."""
 
     def __init__(self, domain: Domain, channel: str | None, scope: Scope | None = None) -> None:
         self.domain = domain
         self.channel = channel
         """The name of the queue, or of the pipe's scope, if it is known."""
         self.scope = scope
-        """A pipe's. Its tickets end with it."""
+        """The scope of the pipe, or None for a queue."""
         self.tickets: list[bytes] = []
-        self.vacated: list[object] = []
-        """The bytes that torch storages have left. Another array may still view them."""
-        self.note = b""
-        """What a relay must find in the payload, where a large pickle is not."""
+        self.old_buffers: list[object] = []
+        """The buffers that torch storages were moved out of. Other arrays may still view them."""
+        self.flags = 0
         self.undo_steps: list[Callable[[], None]] = []
-        """What `take_back` does besides revoking the tickets."""
+        """What `undo` does besides revoking the tickets."""
 
     def run(self, work: Callable[[Any], _T], obj: object) -> _T:
-        """Returns `work(obj)`, which pickles. If that raises, its tickets are taken back."""
+        """Returns `work(obj)`, which pickles the object. If it raises, the send is undone."""
         # A context manager would let a signal handler raise between its steps.
-        outer = local.sending
+        outer = local.send_context
         try:
-            local.sending = self
+            local.send_context = self
             return work(obj)
         except BaseException:
-            local.sending = outer
-            self.take_back()
+            local.send_context = outer
+            self.undo()
             raise
         finally:
-            local.sending, self.vacated = outer, []
+            local.send_context, self.old_buffers = outer, []
 
-    def take_back(self) -> None:
+    def undo(self) -> None:
         """Revokes the tickets of an object that was not sent after all."""
         for ticket in self.tickets:
             revoke(ticket)
         for step in self.undo_steps:
             step()
 
-    def issue(self, tensor: Tensor, scope: Scope | None) -> bytes:
-        """A ticket that `run` answers for."""
+    def issue_ticket(self, tensor: Tensor, scope: Scope | None) -> bytes:
+        """Returns a new ticket, which `undo` revokes."""
         # No signal handler can run between making the ticket and recording it.
         self.tickets.extend(map(tensor.domain._ticket, [tensor], [scope]))
         return self.tickets[-1]
 
 
-class _Local(threading.local):
-    sending: Sending | None = None
+class _ThreadState(threading.local):
+    send_context: SendContext | None = None
+    cache_keys: list[_CacheKey] | None = None
+    """The keys given to `decode_cache` for the queue's message that is being decoded, if any."""
 
 
-local = _Local()
+local = _ThreadState()
+
+decode_caches: dict[_CacheKey, dict[bytes, Any]] = {}
+"""The objects that each unfinished decoding has obtained, by channel and by the message's key.
+
+A message whose decoding was interrupted is decoded again, but a ticket can be redeemed only once,
+and a pipe's descriptor can be fetched only once.
+"""
+_process_scopes: dict[Domain, Scope] = {}
+os.register_at_fork(after_in_child=decode_caches.clear)
+os.register_at_fork(after_in_child=_process_scopes.clear)
+
+
+def decode_cache(channel: str | None, key: bytes) -> dict[bytes, Any]:
+    """Returns the cache of the message that this thread is decoding. Its first key names it."""
+    if local.cache_keys is None:
+        return {}
+    local.cache_keys.append((channel, key))
+    return decode_caches.setdefault(local.cache_keys[0], {})
+
+
+def destination() -> Domain:
+    """Returns the domain into which to move the tensors that are being pickled."""
+    context = local.send_context
+    return _native._default_domain() if context is None else context.domain
+
+
+def set_flag(flag: int) -> None:
+    """Sets a flag of the message that this thread is encoding, if there is such a message."""
+    if (context := local.send_context) is not None:
+        context.flags |= flag
+
+
+def unique_name(kind: str) -> str:
+    """Returns a new name for a channel or a scope."""
+    return f"{kind}-{os.getpid()}-{os.urandom(6).hex()}"
+
+
+def ticket_scope(domain: Domain) -> Scope:
+    """Returns the scope for a ticket that no pipe carries.
+
+    A ticket for a process that is being started lasts as long as that process's object. Any other
+    ticket lasts as long as the process that made it.
+    """
+    child = get_spawning_popen()
+    scopes = _process_scopes if child is None else vars(child).setdefault("_tensorlease_scopes", {})
+    if domain not in scopes:
+        scopes.setdefault(domain, domain.scope(unique_name("tickets")))
+    return scopes[domain]
 
 
 def revoke(ticket: bytes) -> None:
+    """Releases a ticket's hold, unless the ticket has been redeemed or has expired."""
     with contextlib.suppress(TicketError):
         _native.redeem(ticket)

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from tensorlease._native import Domain, Tensor
-from tensorlease._serialization import pickling as _pickling
+from tensorlease._native import Domain, Tensor, _memory_order
+from tensorlease._serialization import transport
 from tensorlease._torch import tensors as sharing
 
 _used_devices: set[int] = set()
@@ -26,7 +26,7 @@ def current_stream(device: int) -> int:
 
 def copy_to_pool(tensor: torch.Tensor, domain: Domain) -> torch.Tensor:
     """For the native module: a copy that keeps the order of the dimensions in memory."""
-    order = sorted(range(tensor.ndim), key=tensor.stride().__getitem__, reverse=True)
+    order = _memory_order(tensor.stride())
     copy = domain.empty([tensor.shape[dim] for dim in order], tensor.dtype, device=tensor.device)
     return copy.permute([order.index(dim) for dim in range(tensor.ndim)]).copy_(tensor)
 
@@ -53,7 +53,7 @@ def _after_collecting(function: Callable[[], Any]) -> Callable[[], Any]:
     return collect_first
 
 
-def reduce_empty(tensor: torch.Tensor) -> _pickling.Reduction:
+def reduce_empty(tensor: torch.Tensor) -> transport.Reduction:
     return _rebuild_empty, (tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device)
 
 
@@ -63,11 +63,11 @@ def _rebuild_empty(
     return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
 
-def reduce_in_place(tensor: torch.Tensor) -> _pickling.Reduction:
+def reduce_in_place(tensor: torch.Tensor) -> transport.Reduction:
     """Shares a plain tensor's whole storage where it is."""
     storage = tensor.untyped_storage()
     whole = sharing.view_of(storage, torch.uint8, 0, (storage.nbytes(),), (1,))
-    data = _pickling.destination().share(whole)
+    data = transport.destination().share(whole)
     sharing.unique(storage)
     return _rebuild_in_place, (data, tensor.dtype, *sharing.geometry(tensor))
 

@@ -13,7 +13,7 @@ import torch
 from torch.multiprocessing import reductions as by_torch
 from torch.utils.hooks import warn_if_has_hooks
 
-from tensorlease._serialization.pickling import Reduction
+from tensorlease._serialization.transport import Reduction
 from tensorlease._torch import cuda as _torch_cuda
 from tensorlease._torch import tensors as sharing
 from tensorlease._torch.tensors import Storage

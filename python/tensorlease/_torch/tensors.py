@@ -20,8 +20,7 @@ from torch.multiprocessing.reductions import reduce_storage as _reduce_by_torch
 from tensorlease import _native
 from tensorlease._errors import InvalidArgumentError
 from tensorlease._native import Domain, Tensor
-from tensorlease._serialization import pickling as _pickling
-from tensorlease._serialization import transport as _transport
+from tensorlease._serialization import transport
 
 Storage = torch.UntypedStorage
 
@@ -115,9 +114,9 @@ def share_storage(
     if shared_by_torch(storage):
         return False
 
-    domain = domain or _pickling.destination()
-    if vacated is None and (sending := _transport.local.sending) is not None:
-        vacated = sending.vacated
+    domain = domain or transport.destination()
+    if vacated is None and (sending := transport.local.send_context) is not None:
+        vacated = sending.old_buffers
     # Keeping a few bytes for a moment costs less than asking whether anything else has them.
     is_alone = (
         size > _FEW_BYTES

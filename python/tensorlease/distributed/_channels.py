@@ -9,12 +9,12 @@ import threading
 from collections.abc import Callable, Iterator
 from functools import partial
 from queue import Empty, Full
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from tensorlease import _timeouts
 from tensorlease._errors import ClosedError, InvalidArgumentError
 from tensorlease._native import Catalog, Domain, Queue, Subscription, Topic, _Raw
-from tensorlease._serialization import pickling as _pickling
+from tensorlease._serialization import transport
 from tensorlease._threads import Latch
 from tensorlease.distributed._outcome import NO_MEMORY, RelayError
 from tensorlease.distributed._words import Word
@@ -31,7 +31,8 @@ class _Break:
     def __init__(self, reason: str, *queue: str) -> None:
         self._arguments = reason, *queue
 
-    def __reduce__(self) -> _pickling.Reduction:
+    def __reduce__(self) -> transport.Reduction:
+        transport.set_flag(transport.IS_RELAY_ERROR)
         return _broke, self._arguments
 
     def give_to(self, put: Callable[["_Break"], object]) -> None:
@@ -53,18 +54,11 @@ def _broke(reason: str, domain: str | None = None, name: str = "") -> NoReturn:
     raise RelayError(f"the relay broke: {reason}")
 
 
-def _pickles_call(description: bytes, function: Any) -> bool:
-    name = function.__name__.encode()
-    as_pickled = b"\x8c%c%b\x94" % (len(name), name)
-    return as_pickled in description and function.__module__.encode() in description
-
-
-def check_may_leave(description: bytes) -> None:
+def check_may_leave(message: _Raw) -> None:
     """Raises if a message would mean something else in another domain."""
-    if _pickles_call(description, _broke):
+    if message.flags & transport.IS_RELAY_ERROR:
         raise RelayError("the relay before this one broke")
-    # Every handle, and every pickled ticket, joins its domain first.
-    if _pickles_call(description, _pickling._join_domain):
+    if message.flags & transport.HAS_HOST_HANDLE:
         raise RelayError(
             "a message has a handle to a domain, queue, topic, catalog or scope, "
             "which cannot leave its host; send its name instead"

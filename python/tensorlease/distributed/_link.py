@@ -22,8 +22,8 @@ from tensorlease.distributed._outcome import RelayError
 from tensorlease.distributed._waiter import Waiter
 from tensorlease.distributed._words import Word
 
-_HEAD = struct.Struct("=BQQ")  # the word, the number of pieces, the size of the body
-_PIECE = struct.Struct("=Q?")  # its size, and whether it was on a GPU
+_HEAD = struct.Struct("=BQQ")  # the word, the number of segments, the size of the body
+_SEGMENT = struct.Struct("=Q?")  # its size, and whether it was on a GPU
 _FRAME = 2048
 _ROOM = _FRAME - _HEAD.size
 _CHUNK = 64 << 20
@@ -113,14 +113,14 @@ class Link:
             self._listening = self._gloo.recv([self._in_tensor], self._other, _FRAMES)
 
     def _read_frame(self) -> tuple[Word, int, int]:
-        word, pieces, size = _HEAD.unpack_from(self._in)
+        word, segments, size = _HEAD.unpack_from(self._in)
         if word == Word.FAILED:
             reason = self._in[_HEAD.size :][:size].decode(errors="replace")
             raise LinkError(f"rank {self._peer} stopped: {reason}")
-        return Word(word), pieces, size
+        return Word(word), segments, size
 
-    def _send_frame(self, word: Word, body: bytes = b"", pieces: int = 0) -> Any:
-        _HEAD.pack_into(self._out, 0, word, pieces, len(body))
+    def _send_frame(self, word: Word, body: bytes = b"", segments: int = 0) -> Any:
+        _HEAD.pack_into(self._out, 0, word, segments, len(body))
         if len(body) <= _ROOM:
             self._out[_HEAD.size : _HEAD.size + len(body)] = body
         return self._gloo.send([self._out_tensor], self._other, _FRAMES)
@@ -144,19 +144,19 @@ class Link:
         with contextlib.suppress(RuntimeError, TimeoutError):
             self._wait(self._send_frame(word, reason.encode(errors="replace")[:_ROOM]))
 
-    def send(self, description: bytes, pieces: list[Tensor]) -> None:
-        places = [(piece, piece.device != "cpu") for piece in pieces]
-        body = b"".join(_PIECE.pack(piece.nbytes, on_gpu) for piece, on_gpu in places) + description
+    def send(self, description: bytes, segments: list[Tensor]) -> None:
+        places = [(row, row.device != "cpu") for row in segments]
+        body = b"".join(_SEGMENT.pack(row.nbytes, on_gpu) for row, on_gpu in places) + description
         rows = [] if len(body) <= _ROOM else [_over(bytearray(body))]
         by_nccl = []
-        for piece, on_gpu in places:
+        for row, on_gpu in places:
             if on_gpu and self._nccl is not None:
-                by_nccl.append(piece)
+                by_nccl.append(row)
             else:
-                rows.append((piece.domain.copy(piece, device="cpu") if on_gpu else piece).torch())
+                rows.append((row.domain.copy(row, device="cpu") if on_gpu else row).torch())
         with self._on_the_wire():
             self._listen()
-            frame = self._send_frame(Word.MESSAGE, body, len(pieces))
+            frame = self._send_frame(Word.MESSAGE, body, len(segments))
             self._move(self._gloo.send, rows)
             self._wait(frame)
             if self._nccl is not None:
@@ -176,22 +176,22 @@ class Link:
             else:
                 body = bytearray(size)
                 self._move(self._gloo.recv, [_over(body)])
-        start = count * _PIECE.size
-        pieces = self._receive_pieces(domain, list(_PIECE.iter_unpack(body[:start])))
-        return _Raw.assemble(bytes(memoryview(body)[start:]), pieces, domain)
+        start = count * _SEGMENT.size
+        segments = self._receive_segments(domain, list(_SEGMENT.iter_unpack(body[:start])))
+        return _Raw.assemble(bytes(memoryview(body)[start:]), segments, domain)
 
-    def _receive_pieces(self, domain: Domain, places: list[tuple[int, bool]]) -> list[Tensor]:
+    def _receive_segments(self, domain: Domain, places: list[tuple[int, bool]]) -> list[Tensor]:
         gpu = "cpu" if self._device is None else f"cuda:{self._device}"
-        pieces = [
+        segments = [
             domain.empty(size, "uint8", device=gpu if on_gpu and self._nccl else None)
             for size, on_gpu in places
         ]
-        rows = [piece.torch() for piece in pieces if piece.device == "cpu"]
+        rows = [segment.torch() for segment in segments if segment.device == "cpu"]
         with self._on_the_wire():
             self._move(self._gloo.recv, rows)
             if self._nccl is not None:
-                self._nccl.move([piece for piece in pieces if piece.device != "cpu"])
+                self._nccl.move([segment for segment in segments if segment.device != "cpu"])
         return [
-            domain.copy(piece, device=gpu) if on_gpu and piece.device != gpu else piece
-            for piece, (_, on_gpu) in zip(pieces, places, strict=True)
+            domain.copy(segment, device=gpu) if on_gpu and segment.device != gpu else segment
+            for segment, (_, on_gpu) in zip(segments, places, strict=True)
         ]

@@ -29,12 +29,12 @@ class NcclLink:
         options._timeout = timedelta(days=1, seconds=self._timeout)
         self._backend = dist.ProcessGroupNCCL(self._store, int(not self._sends), 2, options)
 
-    def move(self, pieces: list[Tensor]) -> None:
-        """Sends or fills each piece, and waits until that is done. Raises `TimeoutError`."""
-        if pieces and self._backend is None:
+    def move(self, segments: list[Tensor]) -> None:
+        """Sends or fills each segment, and waits until that is done. Raises `TimeoutError`."""
+        if segments and self._backend is None:
             self._open()
-        for piece in pieces:
-            row = piece.torch()
+        for segment in segments:
+            row = segment.torch()
             if self._sends:
                 self._finish(self._backend.send([row.to(f"cuda:{self._device}")], 1, 0))
             else:
@@ -44,7 +44,7 @@ class NcclLink:
         waits = _timeouts.slices(self._timeout)
         while not work.is_completed():
             if next(waits, None) is None:
-                # Before the piece is let go, so that no kernel goes on using it.
+                # Before the segment is let go, so that no kernel goes on using it.
                 self.close()
                 raise TimeoutError
             time.sleep(1e-4)

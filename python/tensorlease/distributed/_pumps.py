@@ -63,9 +63,8 @@ def send(link: Link, reader: Reader, domain: Domain, stop: Stop) -> Outcome:
 
 
 def _send_message(link: Link, message: _Raw, domain: Domain) -> None:
-    description, pieces = message.split(domain)
-    check_may_leave(description)
-    link.send(description, pieces)
+    check_may_leave(message)
+    link.send(*message.split(domain))
 
 
 def receive(link: Link, channel: Channel, beat: float, stop: Stop) -> Outcome:

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from tensorlease import _native
 from tensorlease._errors import InvalidArgumentError
 from tensorlease._native import Subscription, Topic
-from tensorlease._serialization import pickling as _pickling
+from tensorlease._serialization import transport
 from tensorlease.distributed import _outcome, _pumps
 from tensorlease.distributed._channels import Channel
 from tensorlease.distributed._link import Link
@@ -65,7 +65,7 @@ class Setup:
         self._device = _own_device()
         self._has_nccl = self._device is not None and "nccl" in dist.get_backend_config(group)
         # Whoever can find this topic is in the same domain.
-        self._board = _claim_board(channel, _pickling.unique_name("relay"))
+        self._board = _claim_board(channel, transport.unique_name("relay"))
         self._part = Part(channel, min(timeout, _LONGEST_GRACE))
         self._links: list[Link] = []
 

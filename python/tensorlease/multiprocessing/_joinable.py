@@ -9,7 +9,7 @@ from typing import Any
 
 from tensorlease import _native
 from tensorlease._native import Subscription, Tensor, Topic, _call
-from tensorlease._serialization import pickling as _pickling
+from tensorlease._serialization import transport
 from tensorlease._signals import is_interrupted
 from tensorlease.multiprocessing._queues import Queue
 
@@ -36,7 +36,7 @@ class JoinableQueue(Queue):
     def __init__(self, maxsize: int = 0, *, ctx: object = None) -> None:
         super().__init__(maxsize)
         domain = _native._default_domain()
-        calls = domain.topic(_pickling.unique_name("calls"), capacity=1, temporary=True)
+        calls = domain.topic(transport.unique_name("calls"), capacity=1, temporary=True)
         self._attach(domain.zeros(5, "int64"), calls)
 
     def _attach(self, counts: Tensor, calls: Topic) -> None:

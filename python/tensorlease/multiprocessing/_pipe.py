@@ -9,9 +9,7 @@ from typing import Any
 
 from tensorlease import _native, _threads
 from tensorlease._native import Scope
-from tensorlease._serialization import loans as _loans
-from tensorlease._serialization import pickling as _pickling
-from tensorlease._serialization import transport as _transport
+from tensorlease._serialization import cross_domain, transport
 
 
 class Connection(connection.Connection):
@@ -24,14 +22,14 @@ class Connection(connection.Connection):
     def send(self, obj: object) -> None:
         if (scope := self._scope) is None:
             raise OSError("handle is closed")
-        _transport.Sending(scope.domain, scope.name, scope).run(super().send, obj)
+        transport.SendContext(scope.domain, scope.name, scope).run(super().send, obj)
 
     def close(self) -> None:
         super().close()
         if self._scope is not None:
             domain, name = self._scope.domain, self._scope.name
             self._scope = None
-            _loans.channel_dropped(domain, name)
+            cross_domain.channel_dropped(domain, name)
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         if not is_finalizing():
@@ -40,7 +38,7 @@ class Connection(connection.Connection):
 
 def Pipe(duplex: bool = True) -> tuple[Connection, Connection]:  # noqa: N802
     """Two connected ends. Unless `duplex`, the first only receives and the second only sends."""
-    scope = _native._default_domain().scope(_pickling.unique_name("pipe"))
+    scope = _native._default_domain().scope(transport.unique_name("pipe"))
     ends = []
     for standard in connection.Pipe(duplex):
         with standard:
@@ -55,13 +53,13 @@ def _reduce(end: Connection) -> Any:
 
 
 def _rebuild(key: bytes, handle: Any, readable: bool, writable: bool, scope: Scope) -> Connection:
-    ends: dict[bytes, Connection] = _loans.taken_so_far(None, key)
+    ends: dict[bytes, Connection] = transport.decode_cache(None, key)
 
     def fetch() -> None:
         if key not in ends:
             ends[key] = Connection(handle.detach(), readable, writable, scope)
 
-    if _loans.receiving.claims is None:
+    if transport.local.cache_keys is None:
         fetch()
     else:
         _threads.finish(fetch)

@@ -9,8 +9,7 @@ from typing import Any
 
 from tensorlease import _native
 from tensorlease._native import _call
-from tensorlease._serialization import loans as _loans
-from tensorlease._serialization import pickling as _pickling
+from tensorlease._serialization import cross_domain, transport
 from tensorlease.multiprocessing._selectable import Selectable
 
 # A queue takes 256 bytes for each place in it, so a larger `maxsize` is taken to mean no bound.
@@ -21,7 +20,7 @@ _put, _get = _native.Queue._put, _native.Queue._get
 
 def open_channel(capacity: float) -> _native.Queue:
     """A native queue that shares in place, and ends with the last handle to it."""
-    name = _pickling.unique_name("queue")
+    name = transport.unique_name("queue")
     queue = _native._default_domain().queue(name, capacity=capacity, temporary=True)
     return queue._in_place()
 
@@ -44,7 +43,7 @@ class _Base:
         if self._channel is not None:
             domain, name = self._channel.domain, self._channel.name
             self._channel = None
-            _loans.channel_dropped(domain, name)
+            cross_domain.channel_dropped(domain, name)
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         if not is_finalizing():

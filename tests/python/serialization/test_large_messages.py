@@ -14,7 +14,7 @@ from support import through
 import tensorlease
 import tensorlease.multiprocessing as mp
 from tensorlease._native import _Raw
-from tensorlease._serialization import transport as _transport
+from tensorlease._serialization import transport
 from tensorlease.distributed import RelayError
 from tensorlease.distributed._channels import check_may_leave
 
@@ -51,10 +51,16 @@ def test_a_late_need_for_pickle_copies_no_array_twice(domain, queue):
     assert queue.get_nowait()["rest"][0].all()
 
 
-def test_a_relay_finds_a_handle_in_a_large_pickle(domain, queue):
+def test_a_relay_finds_a_handle_in_a_large_pickle(queue):
     queue.put([list(range(50_000)), queue, list(range(50_000))])
     with pytest.raises(RelayError, match="cannot leave its host"):
-        check_may_leave(_Raw.get(queue, 0).split(domain)[0])
+        check_may_leave(_Raw.get(queue, 0))
+
+
+def test_a_relay_passes_data_that_only_names_a_reducer(queue):
+    rebuild, _ = queue.domain.__reduce__()
+    queue.put({pickle.dumps(rebuild, 5)})
+    check_may_leave(_Raw.get(queue, 0))
 
 
 class InterruptError(Exception):
@@ -91,7 +97,7 @@ def test_an_interrupted_put_sends_nothing_and_leaks_nothing(domain, queue, in_pl
         message = [torch.ones(3), np.ones(2, "U1"), parameter, domain.zeros(2, "int8")]
         if not interrupted(partial(put, message), step):
             break
-        assert channel.empty() and _transport.local.sending is None
+        assert channel.empty() and transport.local.send_context is None
     assert step > 10 and channel.get_nowait()[2].tolist() == [1, 1, 1]
     del message, parameter
     domain.check_no_leaks()

@@ -160,7 +160,7 @@ def test_a_class_that_takes_the_name_of_numpys_array():
 
 def test_a_pickler_that_outlives_its_put_is_refused(queue, monkeypatch):
     sinks = []
-    monkeypatch.setattr(_pickling, "_Pickler", lambda sink, *_: sinks.append(sink) or 1 / 0)
+    monkeypatch.setattr(_pickling, "_CopyPickler", lambda sink, *_: sinks.append(sink) or 1 / 0)
     with pytest.raises(ZeroDivisionError):
         queue.put({1})
     with pytest.raises(ValueError, match="not encoding"):

@@ -26,7 +26,7 @@ struct Reach {
 };
 
 /// Throws `InvalidArgument` if there is not one stride per dimension, or if they overflow.
-Reach reach_of(Dims shape, Dims strides, DType dtype);
+TENSORLEASE_API Reach reach_of(Dims shape, Dims strides, DType dtype);
 
 /// Throws `InvalidArgument` unless the view is valid, aligned and within a storage of `size` bytes.
 /// No strides means row-major.

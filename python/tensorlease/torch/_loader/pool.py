@@ -17,7 +17,7 @@ from typing import Any
 from tensorlease import _native, _threads, _timeouts
 from tensorlease._errors import ClosedError
 from tensorlease._native import Domain, Queue, Tensor, _call
-from tensorlease._serialization import pickling as _pickling
+from tensorlease._serialization import transport
 from tensorlease._serving import server as _serving
 from tensorlease._signals import is_interrupted
 from tensorlease.torch._loader import lifeline as _lifeline
@@ -78,7 +78,7 @@ def _reap_in_background(leaving: list[_Running]) -> None:
 
 def _new_queue(domain: Domain) -> Queue:
     # Unbounded, so that no put waits. The number of tasks in flight is what bounds it.
-    name = _pickling.unique_name("loader")
+    name = transport.unique_name("loader")
     return domain.queue(name, capacity=math.inf, temporary=True)
 
 

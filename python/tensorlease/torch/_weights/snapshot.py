@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Copies of a model's tensors that keep what is tied together."""
+"""Copying a model's tensors so that tied weights and views of one storage stay that way."""
 
 import copy
 from collections.abc import Callable, Hashable, Mapping
@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from tensorlease import _native
 from tensorlease._torch import tensors as sharing
 
 
@@ -23,22 +24,12 @@ def _is_plain(value: object) -> bool:
     )
 
 
-def _identity(tensor: torch.Tensor) -> Hashable:
-    return tensor.dtype, sharing.geometry(tensor)
-
-
-def _byte_range(tensor: torch.Tensor) -> tuple[int, int]:
-    offset, shape, strides = sharing.geometry(tensor)
-    last = offset + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-    return offset * tensor.element_size(), (last + 1) * tensor.element_size()
-
-
 def _view(data: torch.Tensor, dtype: torch.dtype, *geometry: Any) -> torch.Tensor:
     return sharing.view_of(data.untyped_storage(), dtype, *geometry)
 
 
 class _View:
-    """Unpickles as a view of `data`. Sent as tensors, views would get a torch storage each."""
+    """An object that unpickles as a view. Views sent as tensors would each get a torch storage."""
 
     def __init__(self, *arguments: Any) -> None:
         self._arguments = arguments
@@ -50,18 +41,18 @@ class _View:
 def _copy_views(
     views: list[torch.Tensor], copy_bytes: Callable[[torch.Tensor], torch.Tensor], to_send: bool
 ) -> list[Any]:
-    """Copies the part of one storage that its views span."""
-    starts, ends = zip(*map(_byte_range, views), strict=True)
-    if len(views) == 1 and ends[0] - starts[0] > views[0].nbytes:
+    """Copies distinct views of one storage, as the native layout planner directs."""
+    geometries = [(view.element_size(), *sharing.geometry(view)) for view in views]
+    begin, end, last, is_compacted = _native._plan_storage_copy(geometries)
+    if is_compacted:
         return _copy_views([views[0].detach().clone()], copy_bytes, to_send)
-    start, end = min(starts), max(ends)
-    start -= start % max(view.element_size() for view in views)
-    storage = views[ends.index(end)].untyped_storage()
-    data = copy_bytes(sharing.view_of(storage, torch.uint8, start, (end - start,), (1,)))
+    # Torch storages at one address can differ in size, so this takes one that has the whole range.
+    storage = views[last].untyped_storage()
+    data = copy_bytes(sharing.view_of(storage, torch.uint8, begin, (end - begin,), (1,)))
     make = _View if to_send and len(views) > 1 else _view
     return [
-        make(data, view.dtype, (first - start) // view.element_size(), *sharing.geometry(view)[1:])
-        for view, first in zip(views, starts, strict=True)
+        make(data, view.dtype, offset - begin // view.element_size(), shape, strides)
+        for view, (_, offset, shape, strides) in zip(views, geometries, strict=True)
     ]
 
 
@@ -71,14 +62,17 @@ def snapshot(
     *,
     to_send: bool = False,
 ) -> dict[str, Any]:
-    """Copies each value. Equal views become one object, and views of a storage share its copy."""
+    """Copies each value. Equal views become one object, and views of a storage share its copy.
+
+    `copy_bytes` copies a row of bytes. With `to_send`, the result is only good for pickling.
+    """
     copies = dict.fromkeys(values)
     storages: dict[Hashable, dict[Hashable, list[str]]] = {}
     memo: dict[int, Any] = {}
     for key, value in values.items():
         if _is_plain(value):
             views = storages.setdefault((value.device, value.untyped_storage().data_ptr()), {})
-            views.setdefault(_identity(value), []).append(key)
+            views.setdefault((value.dtype, sharing.geometry(value)), []).append(key)
         elif isinstance(value, torch.Tensor):
             if id(value) not in memo:
                 memo[id(value)] = value.detach().clone()

@@ -1,32 +1,30 @@
 // SPDX-License-Identifier: Apache-2.0
-#include "codec/pickled.hpp"
+// The native half of the pickler, which takes its arrays and stores what it writes.
+#include "codec/pickle_format.hpp"
 
-#include <algorithm>
 #include <memory>
 
 namespace tensorlease::python {
 
 namespace {
 
-enum class Part : std::uint8_t {
-  in_body,
-  in_tensor,
-  note,  // for a relay, which reads the payload only; no part of the pickle
-};
+enum class Fragment : std::uint8_t { in_body, in_tensor };
 
-// What a pickler writes to, and asks about each object that is not of a built-in type. A traceback
-// can keep it for longer than its message is being encoded, and it then refuses every call.
+// The file that a pickler writes to. The pickler also asks it about each object that is not of a
+// built-in type. A traceback can keep the sink alive after its message has been encoded, and the
+// sink then refuses every call.
 class PickleSink {
  public:
   struct Target {
-    Cargo& cargo;
+    ArrayTable& table;
     Writer& out;
     nb::object fetch_array = {};
     nb::tuple special_types = {};
     nb::object reduce_special = {};
   };
 
-  // Python code runs within a call, so another thread could otherwise outlast the target.
+  // Only the encoding thread may call the sink. Python code runs within a call, so another thread's
+  // call could still be running when the target is destroyed.
   [[nodiscard]] Target& target() const {
     if (target_ == nullptr || thread_ != PyThread_get_thread_ident()) {
       throw nb::value_error("this thread is not encoding that message");
@@ -48,20 +46,20 @@ class PickleSink {
     if (PyObject_GetBuffer(data.ptr(), &view, PyBUF_ANY_CONTIGUOUS) != 0) throw nb::python_error();
     const std::unique_ptr<Py_buffer, void (*)(Py_buffer*)> release(&view, PyBuffer_Release);
     const std::string_view bytes(static_cast<const char*>(view.buf), view.len);
-    if (bytes.size() < Cargo::long_bytes) {
-      to.out.put(Part::in_body);
+    if (bytes.size() < ArrayTable::long_bytes) {
+      to.out.put(Fragment::in_body);
       to.out.put_text(bytes);
     } else {
-      const std::uint32_t index = to.cargo.add_bytes(bytes);
-      to.out.put(Part::in_tensor);
+      const std::uint32_t index = to.table.add_bytes(bytes);
+      to.out.put(Fragment::in_tensor);
       to.out.put_size(index);
     }
   }
 
-  // The pickler's `reducer_override`. For most objects it runs no Python code.
+  // This is the pickler's `reducer_override`. For most objects it runs no Python code.
   [[nodiscard]] nb::object reduce(nb::handle object) const {
     Target& to = target();
-    if (const std::optional<Cargo::Added> added = to.cargo.add(object)) {
+    if (const std::optional<ArrayTable::Added> added = to.table.add(object)) {
       const nb::object arguments =
           added->is_bytes ? nb::make_tuple(added->index, nb::object(object.attr("dtype")))
                           : nb::make_tuple(added->index);
@@ -83,40 +81,36 @@ class PickleSink {
 
 }  // namespace
 
-nb::object write_pickle(nb::handle object, Cargo& cargo, nb::handle channel_name, Writer& out) {
-  PickleSink::Target target{cargo, out};
+nb::object write_pickle(nb::handle object, ArrayTable& table, nb::handle channel_name,
+                        Writer& out) {
+  PickleSink::Target target{table, out};
   const nb::object sink = nb::cast(PickleSink());
   const auto detach = [](PickleSink* attached) { attached->attach(nullptr); };
   const std::unique_ptr<PickleSink, decltype(detach)> attached(nb::inst_ptr<PickleSink>(sink));
   attached->attach(&target);
-  nb::object sending = callbacks::dump_pickle(object, sink, cargo.domain(),
-                                              cargo.sharing() == Sharing::in_place, channel_name);
-  if (const nb::bytes note(sending.attr("note")); note.size() != 0) {
-    out.put(Part::note);
-    out.put_text({note.c_str(), note.size()});
-  }
-  return sending;
+  return callbacks::dump_pickle(object, sink, table.domain(), table.sharing() == Sharing::in_place,
+                                channel_name);
 }
 
 nb::object read_pickle(std::string_view body, const Message& message,
                        std::span<const nb::object> arrays) {
-  nb::list parts;
+  nb::list fragments;
   for (Reader in{body}; !in.rest.empty();) {
-    const auto part = in.get<Part>();
-    if (part == Part::in_body) {
-      parts.append(make_bytes(in.get_text()));
-    } else if (part == Part::in_tensor) {
-      parts.append(make_array(manifest::read_byte_row(message, in), Library::tensorlease, true));
-    } else if (part == Part::note) {
-      in.get_text();
+    const auto fragment = in.get<Fragment>();
+    if (fragment == Fragment::in_body) {
+      fragments.append(make_bytes(in.get_text()));
+    } else if (fragment == Fragment::in_tensor) {
+      fragments.append(
+          make_array(manifest::read_byte_row(message, in), Library::tensorlease, true));
     } else {
-      in.fail();
+      fail_malformed();
     }
   }
   nb::list array_list;
   for (const nb::object& array : arrays) array_list.append(array);
-  const bool is_short = parts.size() == 1 && nb::isinstance<nb::bytes>(parts[0]);
-  return callbacks::load_pickle(is_short ? nb::object(parts[0]) : nb::object(parts), array_list);
+  const bool is_short = fragments.size() == 1 && nb::isinstance<nb::bytes>(fragments[0]);
+  return callbacks::load_pickle(is_short ? nb::object(fragments[0]) : nb::object(fragments),
+                                array_list);
 }
 
 void bind_pickling(nb::module_& module) {

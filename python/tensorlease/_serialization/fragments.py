@@ -5,17 +5,17 @@ from collections.abc import Iterable
 from typing import Any
 
 
-class PartsReader:
-    """A file for `pickle.load`. The parts are what a pickler wrote, one for each of its writes."""
+class FragmentReader:
+    """A file for `pickle.load`. Each fragment is the data of one of the pickler's writes."""
 
-    def __init__(self, parts: Iterable[Any]) -> None:
-        self._parts = (memoryview(part) for part in parts)
+    def __init__(self, fragments: Iterable[Any]) -> None:
+        self._fragments = (memoryview(fragment) for fragment in fragments)
         self._rest = memoryview(b"")
 
     def read(self, size: int) -> memoryview:
-        """A pickler splits no frame and no value between writes, so this stays within one part."""
+        """Reads within one fragment, since a pickler never splits a frame or a value."""
         if size and not self._rest:
-            self._rest = next(self._parts, self._rest)
+            self._rest = next(self._fragments, self._rest)
         taken, self._rest = self._rest[:size], self._rest[size:]
         return taken
 
@@ -25,5 +25,5 @@ class PartsReader:
         return len(taken)
 
     def readline(self) -> bytes:
-        """The opcodes that end in a newline are those of protocols before 4."""
+        """Returns no data, since only protocols before 4 have opcodes that end in a newline."""
         return b""

@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0
-// Writing and reading a payload. Both ends are on one machine, so numbers keep its byte order.
+// Writing and reading the numbers and strings in the payload of an encoded object. The sender and
+// the receiver have the same architecture, so numbers keep the native byte order.
 #pragma once
 
 #include <cstdint>
@@ -11,6 +12,10 @@
 
 namespace tensorlease::python {
 
+[[noreturn]] inline void fail_malformed() {
+  throw InvalidArgument("the message's payload starts like a Python object, but is malformed");
+}
+
 struct Writer {
   template <typename T>
   void put(T value) {
@@ -20,12 +25,12 @@ struct Writer {
       bytes.append(reinterpret_cast<const char*>(&value), sizeof value);
     }
   }
-  /// Each byte has seven bits of the size, and a top bit that says whether more bytes follow.
+  /// Writes a varint: each byte has seven bits of the size, and a top bit if more bytes follow.
   void put_size(std::uint64_t size) {
     for (; size > 0x7f; size >>= 7) bytes.push_back(static_cast<char>(size | 0x80));
     bytes.push_back(static_cast<char>(size));
   }
-  /// The sign goes in the lowest bit, so that a small negative number is short too.
+  /// Writes a varint with the sign in its lowest bit, so that a small negative number is short too.
   void put_signed(std::int64_t value) {
     put_size((static_cast<std::uint64_t>(value) << 1) ^ static_cast<std::uint64_t>(value >> 63));
   }
@@ -37,10 +42,10 @@ struct Writer {
   std::string bytes;
 };
 
+/// Reads what a `Writer` wrote. Every call throws `InvalidArgument` if the bytes are malformed.
 struct Reader {
-  [[noreturn]] void fail() const { throw InvalidArgument(complaint); }
   std::string_view take(std::uint64_t size) {
-    if (size > rest.size()) fail();
+    if (size > rest.size()) fail_malformed();
     const std::string_view taken(rest.data(), size);
     rest.remove_prefix(size);
     return taken;
@@ -58,12 +63,12 @@ struct Reader {
       size |= std::uint64_t{byte & 0x7fU} << shift;
       if (byte <= 0x7f) return size;
     }
-    fail();
+    fail_malformed();
   }
-  /// A size that must be below `limit`.
+  /// Reads a size that must be below `limit`.
   std::size_t get_index(std::size_t limit) {
     const std::uint64_t index = get_size();
-    if (index >= limit) fail();
+    if (index >= limit) fail_malformed();
     return index;
   }
   std::int64_t get_signed() {
@@ -73,7 +78,6 @@ struct Reader {
   std::string_view get_text() { return take(get_size()); }
 
   std::string_view rest;
-  const char* complaint = "the message's payload starts like a Python object, but is malformed";
 };
 
 }  // namespace tensorlease::python

@@ -1,17 +1,17 @@
 // SPDX-License-Identifier: Apache-2.0
-// The description of a relayed message, over pieces that lie within larger storages. What is
-// accepted must stay within its pieces, and survive being relayed again.
+// Fuzzes the description of a relayed message, over segments that lie within larger storages. An
+// accepted message must stay within its segments, and must survive being relayed again.
 #include <unistd.h>
 
-#include "codec/pieces.hpp"
 #include "fuzz.hpp"
 #include "tensorlease/error.hpp"
+#include "tensorlease/ipc/segments.hpp"
 
 namespace tensorlease::fuzz {
 
 namespace {
 
-constexpr std::int64_t piece_size = 256;
+constexpr std::int64_t segment_size = 256;
 constexpr std::int64_t margin = 64;
 
 const Domain& domain() {
@@ -19,17 +19,23 @@ const Domain& domain() {
   return opened;
 }
 
-// A piece has no zero in it, and its margins have nothing else.
-Tensor make_piece() {
-  Tensor piece =
-      domain().zeros({piece_size + 2 * margin}, uint8).slice(0, margin, margin + piece_size);
-  for (std::int64_t at = 0; at < piece_size; ++at) {
-    piece.data<std::uint8_t>()[at] = static_cast<std::uint8_t>(at % 255 + 1);
-  }
-  return piece;
+// No tensor here is on a GPU, so no function is needed to copy one.
+detail::SegmentedMessage split(const Message& message) {
+  return detail::split_message(message, domain(), nullptr);
 }
 
-// Nothing for a tensor that is too large to copy, as a broadcast one can be.
+// Returns a segment without a zero byte, between two margins of zeros.
+Tensor make_segment() {
+  Tensor segment =
+      domain().zeros({segment_size + 2 * margin}, uint8).slice(0, margin, margin + segment_size);
+  for (std::int64_t at = 0; at < segment_size; ++at) {
+    segment.data<std::uint8_t>()[at] = static_cast<std::uint8_t>(at % 255 + 1);
+  }
+  return segment;
+}
+
+// Returns a tensor's elements, or no bytes if it is too large to copy, as a broadcast tensor can
+// be.
 std::string bytes_of(const Tensor& tensor) {
   if (tensor.nbytes() > 4096 || tensor.dtype().element_bits() % 8 != 0) return {};
   const Tensor copy = domain().copy(tensor);
@@ -38,8 +44,8 @@ std::string bytes_of(const Tensor& tensor) {
 }
 
 void check_relays_again(const Message& message) {
-  const python::Pieces pieces = python::split(message, domain());
-  const Message again = python::assemble(pieces.description, pieces.runs, domain());
+  const auto [description, segments] = split(message);
+  const Message again = detail::assemble_message(description, segments, domain());
   require(again.payload() == message.payload() && again.size() == message.size(),
           "a message keeps its payload and its tensors");
   auto other = again.begin();
@@ -54,16 +60,16 @@ void check_relays_again(const Message& message) {
 }  // namespace
 
 void test_one(std::string_view input) {
-  static const std::vector<Tensor> pieces{make_piece(), make_piece()};
+  static const std::vector<Tensor> segments{make_segment(), make_segment()};
   Message message;
   try {
-    message = python::assemble(input, pieces, domain());
+    message = detail::assemble_message(input, segments, domain());
   } catch (const InvalidArgument&) {
     return;
   }
   for (const auto& [name, tensor] : message) {
     require_within_storage(tensor);
-    require(bytes_of(tensor).find('\0') == std::string::npos, "a tensor is within its piece");
+    require(bytes_of(tensor).find('\0') == std::string::npos, "a tensor is within its segment");
   }
   check_relays_again(message);
 }
@@ -75,7 +81,7 @@ std::vector<std::string> seeds() {
                        {"reversed", {matrix.storage(), int16, {3, 2}, {-2, 0}, 16}},
                        {"nothing", matrix.slice(0, 0, 0)}},
                       "payload");
-  return {python::split(views, domain()).description, python::split({}, domain()).description};
+  return {split(views).description, split({}).description};
 }
 
 }  // namespace tensorlease::fuzz

@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0
-#include "codec/walk.hpp"
+// Writing and reading the walk of an object.
+#include "codec/walk_format.hpp"
 
 namespace tensorlease::python {
 
@@ -7,8 +8,8 @@ namespace {
 
 enum class Tag : std::uint8_t {
   none,
-  yes,
-  no,
+  true_value,
+  false_value,
   integer,
   real,
   text,
@@ -17,25 +18,27 @@ enum class Tag : std::uint8_t {
   tuple,
   dict,
   array,
-  remembered,  // precedes an object that may come again
-  again,
-  long_text,  // in a tensor of the message
+  // As in pickle, `memoize` precedes an object that may occur again, and `memo_get` refers to it.
+  memoize,
+  memo_get,
+  // A long value lies in a tensor of the message.
+  long_text,
   long_bytes,
 };
 
 constexpr int max_depth = 32;
 constexpr std::size_t largest_walk = 64 << 10;
 
-// Each `walk` is false if the object needs pickle.
-class Walker {
+// Writes a walk. Each function that returns a bool returns false if the object must be pickled.
+class WalkWriter {
  public:
-  Walker(Cargo& cargo, Writer& out) noexcept : cargo_(cargo), out_(out) {}
+  WalkWriter(ArrayTable& table, Writer& out) noexcept : table_(table), out_(out) {}
 
   bool walk(PyObject* object, int depth = 0) {
     if (out_.bytes.size() > largest_walk) return false;
     const PyTypeObject* type = Py_TYPE(object);
     if (object == Py_None) return put(Tag::none);
-    if (type == &PyBool_Type) return put(object == Py_True ? Tag::yes : Tag::no);
+    if (type == &PyBool_Type) return put(object == Py_True ? Tag::true_value : Tag::false_value);
     if (type == &PyFloat_Type) return put(Tag::real, PyFloat_AS_DOUBLE(object));
     if (type == &PyLong_Type) {
       int overflow = 0;
@@ -44,30 +47,31 @@ class Walker {
       out_.put_signed(value);
       return overflow == 0;
     }
-    if (type == &PyUnicode_Type || type == &PyBytes_Type) return walk_once(object, depth);
+    if (type == &PyUnicode_Type || type == &PyBytes_Type) return walk_memoized(object, depth);
     if (type == &PyDict_Type || type == &PyList_Type || type == &PyTuple_Type) {
-      return depth < max_depth && walk_once(object, depth);
+      return depth < max_depth && walk_memoized(object, depth);
     }
-    const std::optional<Cargo::Added> added = cargo_.add(nb::borrow(object));
+    const std::optional<ArrayTable::Added> added = table_.add(nb::borrow(object));
     return added && !added->is_bytes && put_sized(Tag::array, added->index);
   }
 
-  // Copies the long texts and bytes, once it is certain that pickle will not copy them instead.
+  // Copies the long strings and bytes into tensors. This waits until the walk has succeeded,
+  // because otherwise the pickler would copy them again.
   void copy_long_values() {
     for (const auto& [owner, bytes, index_at] : long_values_) {
-      // The index fills the room that was left for it, with leading zeros.
-      std::uint32_t index = cargo_.add_bytes(bytes);
-      for (std::size_t at = 0; at < index_room; ++at, index >>= 7) {
+      // The index is a varint that is padded to fill the bytes reserved for it.
+      std::uint32_t index = table_.add_bytes(bytes);
+      for (std::size_t at = 0; at < index_bytes; ++at, index >>= 7) {
         out_.bytes[index_at + at] =
-            static_cast<char>((index & 0x7f) | (at + 1 < index_room ? 0x80 : 0));
+            static_cast<char>((index & 0x7f) | (at + 1 < index_bytes ? 0x80 : 0));
       }
     }
   }
 
  private:
-  static constexpr std::size_t index_room = 5;
+  static constexpr std::size_t index_bytes = 5;
 
-  struct Remembered {
+  struct MemoEntry {
     nb::object object;
     bool is_complete;
   };
@@ -89,18 +93,18 @@ class Walker {
     return true;
   }
 
-  bool walk_once(PyObject* object, int depth) {
+  bool walk_memoized(PyObject* object, int depth) {
     const bool may_repeat = Py_REFCNT(object) > 1;
     // Adding an array can run Python code, which may drop this object.
     nb::object kept = nb::borrow(object);
     if (!may_repeat) return walk_contents(object, depth);
     if (const std::optional<std::uint32_t> seen = by_object_.find(object)) {
-      return memo_[*seen].is_complete && put_sized(Tag::again, *seen);
+      return memo_[*seen].is_complete && put_sized(Tag::memo_get, *seen);
     }
     const auto index = static_cast<std::uint32_t>(memo_.size());
     memo_.push_back({std::move(kept), false});
     by_object_.insert(object, index);
-    if (!put(Tag::remembered) || !walk_contents(object, depth)) return false;
+    if (!put(Tag::memoize) || !walk_contents(object, depth)) return false;
     memo_[index].is_complete = true;
     return true;
   }
@@ -128,13 +132,13 @@ class Walker {
   }
 
   bool put_bytes(PyObject* owner, std::string_view bytes, Tag if_short, Tag if_long) {
-    if (bytes.size() < Cargo::long_bytes) {
+    if (bytes.size() < ArrayTable::long_bytes) {
       out_.put(if_short);
       out_.put_text(bytes);
     } else {
       out_.put(if_long);
       long_values_.push_back({nb::borrow(owner), bytes, out_.bytes.size()});
-      out_.bytes.append(index_room, '\0');
+      out_.bytes.append(index_bytes, '\0');
     }
     return true;
   }
@@ -146,7 +150,7 @@ class Walker {
     PyObject* value = nullptr;
     Py_ssize_t left = size;
     for (Py_ssize_t at = 0; PyDict_Next(dict, &at, &key, &value) != 0; --left) {
-      // Walking a key of these types runs no Python code, so its value is still there afterwards.
+      // Walking a key of these types runs no Python code, so `value` is still alive afterwards.
       const bool is_plain_key = PyUnicode_CheckExact(key) || PyLong_CheckExact(key);
       if (!is_plain_key || !walk(key, depth + 1) || !walk(value, depth + 1) ||
           PyDict_GET_SIZE(dict) != size) {
@@ -156,34 +160,34 @@ class Walker {
     return left == 0;
   }
 
-  Cargo& cargo_;
+  ArrayTable& table_;
   Writer& out_;
   PointerMap by_object_;
-  boost::container::small_vector<Remembered, 8> memo_;
+  boost::container::small_vector<MemoEntry, 8> memo_;
   std::vector<LongValue> long_values_;
 };
 
-class Builder {
+class WalkReader {
  public:
-  Builder(std::string_view body, const Message& message,
-          std::span<const nb::object> arrays) noexcept
+  WalkReader(std::string_view body, const Message& message,
+             std::span<const nb::object> arrays) noexcept
       : in_{body}, message_(message), arrays_(arrays) {}
 
   nb::object build_all() {
     nb::object object = build(0);
-    if (!in_.rest.empty()) in_.fail();
+    if (!in_.rest.empty()) fail_malformed();
     return object;
   }
 
  private:
   nb::object build(int depth) {
-    if (depth > 2 * max_depth + 2) in_.fail();
+    if (depth > 2 * max_depth + 2) fail_malformed();
     switch (const auto tag = in_.get<Tag>()) {
       case Tag::none:
         return nb::none();
-      case Tag::yes:
-      case Tag::no:
-        return nb::bool_(tag == Tag::yes);
+      case Tag::true_value:
+      case Tag::false_value:
+        return nb::bool_(tag == Tag::true_value);
       case Tag::integer:
         return checked(PyLong_FromLongLong(in_.get_signed()));
       case Tag::real:
@@ -203,20 +207,20 @@ class Builder {
         return build_dict(depth);
       case Tag::array:
         return arrays_[in_.get_index(arrays_.size())];
-      case Tag::remembered: {
+      case Tag::memoize: {
         const std::size_t index = memo_.size();
         memo_.emplace_back();
         nb::object object = build(depth + 1);
         memo_[index] = object;
         return object;
       }
-      case Tag::again: {
+      case Tag::memo_get: {
         const nb::object& object = memo_[in_.get_index(memo_.size())];
-        if (!object.is_valid()) in_.fail();
+        if (!object.is_valid()) fail_malformed();
         return object;
       }
     }
-    in_.fail();
+    fail_malformed();
   }
 
   std::string_view get_long_value() {
@@ -228,7 +232,7 @@ class Builder {
     const auto size = static_cast<Py_ssize_t>(in_.get_index(in_.rest.size() + 1));
     nb::object sequence = checked(tag == Tag::list ? PyList_New(size) : PyTuple_New(size));
     if (size == 0) return sequence;
-    // The collector shows what it tracks to Python code, which must not find a null item.
+    // Python code can reach whatever the garbage collector tracks, and must not find a null item.
     PyObject_GC_UnTrack(sequence.ptr());
     PyObject** items = PySequence_Fast_ITEMS(sequence.ptr());
     for (Py_ssize_t index = 0; index < size; ++index) {
@@ -242,7 +246,7 @@ class Builder {
     nb::object dict = checked(PyDict_New());
     for (std::uint64_t left = in_.get_size(); left > 0; --left) {
       const nb::object key = build(depth + 1);
-      if (!PyUnicode_CheckExact(key.ptr()) && !PyLong_CheckExact(key.ptr())) in_.fail();
+      if (!PyUnicode_CheckExact(key.ptr()) && !PyLong_CheckExact(key.ptr())) fail_malformed();
       const nb::object value = build(depth + 1);
       if (PyDict_SetItem(dict.ptr(), key.ptr(), value.ptr()) != 0) throw nb::python_error();
     }
@@ -257,16 +261,16 @@ class Builder {
 
 }  // namespace
 
-bool write_walk(nb::handle object, Cargo& cargo, Writer& out) {
-  Walker walker(cargo, out);
-  if (!walker.walk(object.ptr())) return false;
-  walker.copy_long_values();
+bool write_walk(nb::handle object, ArrayTable& table, Writer& out) {
+  WalkWriter writer(table, out);
+  if (!writer.walk(object.ptr())) return false;
+  writer.copy_long_values();
   return true;
 }
 
 nb::object read_walk(std::string_view body, const Message& message,
                      std::span<const nb::object> arrays) {
-  return Builder(body, message, arrays).build_all();
+  return WalkReader(body, message, arrays).build_all();
 }
 
 }  // namespace tensorlease::python
