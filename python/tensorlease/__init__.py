@@ -4,8 +4,8 @@
 Importing this package starts no thread, and imports neither torch nor numpy.
 """
 
-from tensorlease import _callbacks as _callbacks  # the native module needs these first
-from tensorlease._arrays import CatalogEntry, Message, is_shared
+from tensorlease import _callbacks as _callbacks  # This completes the native module.
+from tensorlease._arrays import is_shared
 from tensorlease._errors import (
     ClosedError,
     DeadlineError,
@@ -21,6 +21,7 @@ from tensorlease._errors import (
     ServerError,
     TicketError,
 )
+from tensorlease._messages import CatalogEntry, Message
 from tensorlease._native import (
     Catalog,
     Domain,

@@ -1,43 +1,26 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Arrays of any library, without importing one that the program has not."""
+"""Recognises the arrays, dtypes and devices of torch and numpy, without importing either."""
 
 import re
 import sys
-from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from tensorlease import _native
 from tensorlease._errors import InvalidArgumentError
 
-# The values of the native module's `Library`.
+# The pickles of release 0.1.0 name this module for these two classes.
+from tensorlease._messages import CatalogEntry, Message  # noqa: F401
+
+# These are the values of the native module's `Library`.
 _TENSORLEASE, _TORCH, _NUMPY = range(3)
 
 
-class Message(dict[str, Any]):
-    """Named tensors and a payload of bytes, as C++ sends and receives them."""
-
-    payload: bytes
-
-    def __init__(
-        self, tensors: Mapping[str, Any] | Iterable[tuple[str, Any]] = (), payload: bytes = b""
-    ) -> None:
-        super().__init__(tensors)
-        self.payload = payload
-
-    def __repr__(self) -> str:
-        return f"tensorlease.Message({super().__repr__()}, payload={self.payload!r})"
-
-
-class CatalogEntry(NamedTuple):
-    """What a catalog has under a name."""
-
-    version: int
-    """Above 0. It rises by one with each replacement, and never repeats for a name."""
-    value: Any
-
-
 def is_shared(array: object) -> bool:
-    """Whether an array's elements are in a domain, so that sending it copies nothing."""
+    """Returns whether an array's elements are in a domain.
+
+    Sending such an array within its domain copies nothing. `array` is anything with DLPack or the
+    buffer protocol, and any other object raises `TypeError`.
+    """
     if isinstance(array, _native.Tensor):
         return True
     torch = sys.modules.get("torch")
@@ -45,7 +28,7 @@ def is_shared(array: object) -> bool:
         return array.layout == torch.strided and _native._is_lent(array.data_ptr())
     numpy = sys.modules.get("numpy")
     if numpy is not None and isinstance(array, numpy.ndarray):
-        # DLPack and the buffer protocol each lack some of its dtypes.
+        # DLPack and the buffer protocol each lack some of numpy's dtypes.
         return _native._is_lent(array.__array_interface__["data"][0])
     try:
         _native.from_dlpack(array)
@@ -54,8 +37,8 @@ def is_shared(array: object) -> bool:
     return True
 
 
-def name_dtype(dtype: Any) -> tuple[str, int]:
-    """The name of a dtype, and the library whose arrays it asks for."""
+def parse_dtype(dtype: Any) -> tuple[str, int]:
+    """Returns the name of a dtype, and the library whose arrays the dtype asks for."""
     if isinstance(dtype, str):
         return dtype, _TENSORLEASE
     torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
@@ -70,8 +53,8 @@ def name_dtype(dtype: Any) -> tuple[str, int]:
     raise TypeError(f"expected a torch dtype, a numpy dtype or the name of one, not {dtype!r}")
 
 
-def number_device(device: object, for_torch: bool) -> int | None:
-    """The number of the GPU that "cuda", "cuda:1" or a `torch.device` names. None for "cpu"."""
+def parse_device(device: object, for_torch: bool) -> int | None:
+    """Returns the GPU's number for "cuda", "cuda:N" or a `torch.device`, and None for "cpu"."""
     name = str(device)
     if name == "cpu":
         return None

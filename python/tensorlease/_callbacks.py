@@ -9,7 +9,7 @@ the package imports neither torch nor numpy.
 import importlib
 import queue
 
-from tensorlease import _arrays, _errors, _native, _signals, _stats, _threads
+from tensorlease import _arrays, _errors, _messages, _native, _signals, _stats, _threads
 from tensorlease._serialization import handles, pickling
 
 
@@ -53,11 +53,11 @@ CALLBACKS: dict[str, object] = {
     "queue_empty": queue.Empty,
     "is_from_handler": _signals.is_from_handler,
     "send_again_at_exit": _signals.send_again_at_exit,
-    "message_type": _arrays.Message,
-    "catalog_entry_type": _arrays.CatalogEntry,
+    "message_type": _messages.Message,
+    "catalog_entry_type": _messages.CatalogEntry,
     "stats_types": _stats,
-    "parse_dtype": _arrays.name_dtype,
-    "parse_device": _arrays.number_device,
+    "parse_dtype": _arrays.parse_dtype,
+    "parse_device": _arrays.parse_device,
     "dump_pickle": pickling.dump,
     "load_pickle": pickling.load,
     "load_numpy": _load_numpy,

@@ -1,9 +1,9 @@
 # SPDX-License-Identifier: Apache-2.0
-"""The errors. Where Python has an exception for the same thing, ours is one of those too."""
+"""The package's errors. Each is also the built-in exception of the same meaning, if one exists."""
 
 
 class Error(Exception):
-    """The base of tensorlease's errors."""
+    """The base class of all of tensorlease's errors."""
 
 
 class InvalidArgumentError(Error, ValueError):
@@ -11,7 +11,7 @@ class InvalidArgumentError(Error, ValueError):
 
 
 class OutOfMemoryError(Error, MemoryError):
-    """Shared memory is exhausted. The text says what was asked, and who holds the rest."""
+    """Shared memory is exhausted. The text says how much was asked for, and who holds the rest."""
 
 
 class LimitError(Error):
@@ -19,14 +19,14 @@ class LimitError(Error):
 
 
 class DeadlineError(Error, TimeoutError):
-    """The members of a domain did not answer in time, or what was awaited did not come."""
+    """A member of the domain did not answer in time, or a wait reached its timeout."""
 
     _is_from_member = False
-    """Whether a member was in the way, so that the same call can succeed later."""
+    """This is true if a stopped member was in the way, so that the same call can succeed later."""
 
 
 class ClosedError(Error, EOFError):
-    """A put on a closed queue or topic, or a get after the end of its stream."""
+    """`put` was called on a closed queue or topic, or `get` after the end of the stream."""
 
 
 class TicketError(Error):
@@ -38,7 +38,10 @@ class DomainError(Error):
 
 
 class ServerError(Error, RuntimeError):
-    """A served loader's server died, failed or has no epoch left, or its name has one already."""
+    """The server of a `ServedLoader` has died, has failed, or has no epoch left.
+
+    `serve` raises this error if its name already has a server.
+    """
 
 
 class LeakError(Error):
@@ -46,7 +49,11 @@ class LeakError(Error):
 
 
 class DeviceError(Error):
-    """A GPU cannot be used: there is no driver, or this process was forked after CUDA started."""
+    """A GPU cannot be used.
+
+    There is no driver, the device is hidden, a driver call failed, or this process was forked after
+    CUDA was initialised.
+    """
 
 
 class NotExportableError(DeviceError):

@@ -1,4 +1,6 @@
 # SPDX-License-Identifier: Apache-2.0
+# The types and the documentation of the native module. The build copies these docstrings into the
+# module, so this file is their only source. Of several overloads, the first has the docstring.
 import os
 import sys
 from collections.abc import Iterable
@@ -8,7 +10,7 @@ import numpy as np
 import numpy.typing as npt
 import torch as pytorch
 
-from tensorlease._arrays import CatalogEntry
+from tensorlease._messages import CatalogEntry
 from tensorlease._stats import Stats
 
 __version__: str
@@ -20,35 +22,60 @@ _Scalar = TypeVar("_Scalar", bound=np.generic)
 
 @final
 class Tensor:
-    """A strided view of shared memory, which other libraries read with no copy.
+    """A strided view of shared memory that belongs to no array library.
 
-    It offers DLPack and the buffer protocol. Its memory is held for as long as it, or any array
-    made from it, is alive.
+    A tensor offers DLPack and the buffer protocol, so `torch.from_dlpack(tensor)`,
+    `numpy.from_dlpack(tensor)` and `memoryview(tensor)` view it without a copy. Its memory is held
+    for as long as the tensor, or any array made from it, is alive.
+
+    Tensors come from a `Domain`, from messages, from `from_dlpack` and from `redeem`.
     """
 
     @property
-    def shape(self) -> tuple[int, ...]: ...
+    def shape(self) -> tuple[int, ...]:
+        """The size of each dimension."""
     @property
     def strides(self) -> tuple[int, ...]:
-        """In elements."""
+        """The step of each dimension, counted in elements and not in bytes."""
     @property
-    def dtype(self) -> str: ...
+    def dtype(self) -> str:
+        """The name of the elements' type, such as "float32"."""
     @property
     def nbytes(self) -> int:
-        """The size of the elements if they were contiguous."""
+        """The number of bytes that the elements would take if they were contiguous."""
     @property
-    def domain(self) -> Domain: ...
+    def domain(self) -> Domain:
+        """The domain whose memory the tensor views."""
     @property
     def device(self) -> str:
-        """Either "cpu" or "cuda:N"."""
+        """Where the elements are: "cpu" or "cuda:N"."""
     def wait(self, timeout: float | None = None) -> bool:
-        """Waits for the GPU work of the tensor's senders. False if it is not done in time."""
+        """Waits until the GPU work of the tensor's senders is done.
+
+        Returns false if that takes more than `timeout` seconds, and true at once for a host tensor.
+        Raises `ProducerGoneError` if a sender died before its work was done. A process that ends by
+        `os._exit` loses its queued GPU work, so it should call this after its last `put`.
+        """
     @property
-    def read_only(self) -> bool: ...
+    def read_only(self) -> bool:
+        """Whether writing is refused, as it is for a tensor from a topic or the catalog.
+
+        The buffer protocol, numpy and DLPack carry this flag. Torch ignores it: a write through
+        torch succeeds, and every holder sees it.
+        """
     def data_ptr(self) -> int:
-        """The address, in this process, of the element at index zero."""
-    def torch(self) -> pytorch.Tensor: ...
-    def numpy(self) -> npt.NDArray[Any]: ...
+        """Returns the address, in this process, of the element at index zero."""
+    def torch(self) -> pytorch.Tensor:
+        """Returns a `torch.Tensor` over the same memory, and imports torch if that is needed.
+
+        For a GPU tensor, torch's current stream waits for the work of the tensor's senders. Raises
+        `ValueError` if a stride is negative.
+        """
+    def numpy(self) -> npt.NDArray[Any]:
+        """Returns a `numpy.ndarray` over the same memory, which is read-only if the tensor is.
+
+        Raises `BufferError` for a GPU tensor, or for a dtype that numpy lacks, such as bfloat16.
+        """
     def __dlpack__(
         self,
         *,
@@ -56,147 +83,247 @@ class Tensor:
         max_version: tuple[int, int] | None = None,
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
-    ) -> Any: ...
-    def __dlpack_device__(self) -> tuple[int, int]: ...
+    ) -> Any:
+        """Returns a DLPack capsule: versioned if `max_version` allows, and otherwise legacy.
+
+        For a GPU tensor, `stream` is made to wait for the work of the senders, and must outlive the
+        tensor. `copy=True` exports a new copy in the same domain. Raises `BufferError` if
+        `dl_device` is another device, or if a read-only tensor would need a legacy capsule.
+        """
+    def __dlpack_device__(self) -> tuple[int, int]:
+        """Returns DLPack's device type and the number of the device."""
     if sys.version_info >= (3, 12):
         def __buffer__(self, flags: int, /) -> memoryview: ...
         def __release_buffer__(self, buffer: memoryview, /) -> None: ...
 
-    def _fetch_add(self, index: int, amount: int) -> int: ...
+    def _fetch_add(self, index: int, amount: int) -> int:
+        """Atomically adds to an element of an int64 tensor, and returns the element's old value."""
 
 @final
 class Queue:
-    """Carries each object to one receiver, in order, between any processes and threads."""
+    """Carries each object to one receiver, in order, between any processes and threads.
+
+    `Domain.queue` opens a queue. A queue pickles by name, so it can be an argument of a `Process`.
+    Its stream of objects ends when it is closed, or when all its declared senders are gone.
+    """
 
     def put(self, obj: object, block: bool = True, timeout: float | None = None) -> None:
-        """Sends any picklable object. Once this returns, it no longer depends on this process.
+        """Sends any picklable object. Once sent, the message does not depend on the sender.
 
-        Arrays in the queue's domain are shared, and others are copied. Raises `queue.Full`,
-        `ClosedError`, `MemoryError`, or whatever pickling raises.
+        Arrays in the queue's domain are not copied, so the sender and the receiver see each other's
+        writes. The elements of any other array are copied once.
+
+        If the queue is full, this waits for up to `timeout` seconds, without a limit if `timeout`
+        is None, and not at all if `block` is false. It then raises `queue.Full`. It raises
+        `ClosedError` if the stream has ended, `OutOfMemoryError` if the copies do not fit, and
+        whatever pickling the object raises. A call that raises has sent nothing.
         """
     def get(self, block: bool = True, timeout: float | None = None) -> Any:
-        """The next object. Raises `queue.Empty`, or `ClosedError` at the end of the stream."""
-    def put_nowait(self, obj: object) -> None: ...
-    def get_nowait(self) -> Any: ...
+        """Removes the next object and returns it. Its arrays arrive in shared memory.
+
+        If the queue is empty, this waits for up to `timeout` seconds, without a limit if `timeout`
+        is None, and not at all if `block` is false. It then raises `queue.Empty`. It raises
+        `ClosedError` if the stream has ended and no object is left.
+
+        Receiving unpickles, so the members of a domain must trust one another. A message that
+        cannot be unpickled is consumed by the call that raises its error.
+        """
+    def put_nowait(self, obj: object) -> None:
+        """Does the same as `put(obj, block=False)`."""
+    def get_nowait(self) -> Any:
+        """Does the same as `get(block=False)`."""
     def __iter__(self) -> Self:
-        """Yields objects until the stream ends."""
+        """Yields each object as `get` would return it, until the stream ends."""
     def __next__(self) -> Any: ...
-    def qsize(self) -> int: ...
-    def empty(self) -> bool: ...
-    def full(self) -> bool: ...
+    def qsize(self) -> int:
+        """Returns how many objects are waiting. Other processes may change that at any time."""
+    def empty(self) -> bool:
+        """Returns whether no object is waiting."""
+    def full(self) -> bool:
+        """Returns whether as many objects are waiting as the capacity allows."""
     def close(self) -> None:
-        """Ends the stream for every process. What was sent can still be received."""
+        """Ends the stream for every process, permanently.
+
+        The objects that were sent can still be received. A later `put` raises `ClosedError`.
+        """
     def ended(self) -> bool:
-        """Whether it is closed, or its declared senders are gone, and nothing is left."""
+        """Returns whether the stream has ended and no object is left to receive."""
     def begin_sending(self) -> None:
-        """Counts this process as a declared sender now, rather than at its first put."""
+        """Counts this process as one of the declared `senders` now, and not at its first `put`.
+
+        Call this at start-up, so that the stream also ends if the process dies before it sends.
+        """
     def finish_sending(self) -> None:
-        """Counts this process as a sender that has finished, as its end would."""
+        """Counts this process as a declared sender that has finished, as its exit would."""
     @property
-    def name(self) -> str: ...
+    def name(self) -> str:
+        """The queue's name in its domain."""
     @property
     def capacity(self) -> int | None:
-        """None if it is unbounded."""
+        """How many objects may wait in the queue, or None if it is unbounded."""
     @property
-    def domain(self) -> Domain: ...
+    def domain(self) -> Domain:
+        """The domain that the queue is in."""
     def _put(self, obj: object, block: bool, timeout: float | None) -> None: ...
     def _get(self, block: bool, timeout: float | None) -> Any: ...
-    def _in_place(self) -> Queue: ...
+    def _in_place(self) -> Queue:
+        """Returns a handle whose `put` moves torch's private storages into the domain."""
 
 @final
 class Topic:
-    """Carries each object to every subscriber, in one order, from any processes and threads."""
+    """Carries each object to every subscriber, in one order, from any processes and threads.
+
+    `Domain.topic` opens a topic. A topic pickles by name, so it can be an argument of a `Process`.
+    Its stream of objects ends when it is closed, or when all its declared senders are gone.
+    """
 
     def put(self, obj: object, block: bool = True, timeout: float | None = None) -> None:
-        """Sends to all subscribers at once, or to none. It shares, copies and raises as a queue.
+        """Sends any picklable object to all the subscribers at once, or to none if this raises.
 
-        With the policy "wait" it waits until the slowest has room, and an object that has no
-        subscriber is dropped.
+        The arguments, the copying and the errors are those of `Queue.put`. A private array is
+        copied once, however many subscribers there are.
+
+        With the policy "wait", this waits until the slowest subscriber has room, and drops the
+        object if there is no subscriber. With "latest", it replaces the object that the topic
+        keeps, and never waits for a subscriber.
         """
-    def put_nowait(self, obj: object) -> None: ...
+    def put_nowait(self, obj: object) -> None:
+        """Does the same as `put(obj, block=False)`."""
     def subscribe(self) -> Subscription:
-        """Starts with the next object or, with the policy "latest", with the one that is kept."""
+        """Returns a new `Subscription` for this process.
+
+        With the policy "wait", the subscription gets every object that is sent from now on. With
+        "latest", it gets the newest object that it has not had, starting with the object that the
+        topic keeps. Raises `LimitError` if the topic has too many subscribers.
+        """
     def subscribers(self) -> int:
-        """How many subscriptions there are, in all processes."""
+        """Returns how many subscriptions there are, in all processes."""
     def wait_for_subscribers(self, count: int, timeout: float | None = None) -> bool:
-        """Waits until there are at least `count`. False after `timeout`, or if the stream ended."""
+        """Waits until there are at least `count` subscriptions.
+
+        Returns false if `timeout` seconds pass first, or if the stream ends.
+        """
     def close(self) -> None:
-        """Ends the stream for every process. What was sent can still be received."""
+        """Ends the stream for every process, permanently.
+
+        The objects that were sent can still be received. A later `put` raises `ClosedError`.
+        """
     def begin_sending(self) -> None:
-        """Counts this process as a declared sender now, rather than at its first put."""
+        """Counts this process as one of the declared `senders` now, and not at its first `put`.
+
+        Call this at start-up, so that the stream also ends if the process dies before it sends.
+        """
     def finish_sending(self) -> None:
-        """Counts this process as a sender that has finished, as its end would."""
+        """Counts this process as a declared sender that has finished, as its exit would."""
     @property
-    def name(self) -> str: ...
+    def name(self) -> str:
+        """The topic's name in its domain."""
     @property
-    def policy(self) -> Literal["wait", "latest"]: ...
+    def policy(self) -> Literal["wait", "latest"]:
+        """Either "wait" or "latest". `Domain.topic` describes both."""
     @property
-    def capacity(self) -> int: ...
+    def capacity(self) -> int:
+        """How many unread objects a subscriber may have."""
     @property
-    def domain(self) -> Domain: ...
+    def domain(self) -> Domain:
+        """The domain that the topic is in."""
     def _put(self, obj: object, block: bool, timeout: float | None) -> None: ...
 
 @final
 class Subscription:
-    """One subscriber's place in a topic. It belongs to the process that subscribed.
+    """One subscriber's position in a topic, which `Topic.subscribe` returns.
 
-    It ends with `close`, a `with` block, its last reference or its process.
+    A subscription ends with `close`, a `with` block, its last reference or its process. It cannot
+    be pickled, and a forked child must subscribe for itself.
     """
 
     def get(self, block: bool = True, timeout: float | None = None) -> Any:
-        """The next object, read-only where it can be. Raises as `Queue.get` does."""
-    def get_nowait(self) -> Any: ...
+        """Returns the next object. The arguments and the errors are those of `Queue.get`.
+
+        All subscribers get the same memory, so numpy arrays and `Tensor`s arrive read-only. Torch
+        has no such flag: a write to a torch tensor succeeds, and every holder sees it.
+        """
+    def get_nowait(self) -> Any:
+        """Does the same as `get(block=False)`."""
     def __iter__(self) -> Self:
-        """Yields objects until the stream ends."""
+        """Yields each object as `get` would return it, until the stream ends."""
     def __next__(self) -> Any: ...
     def qsize(self) -> int:
-        """How many objects are unread."""
+        """Returns how many objects this subscriber has not read."""
     def ended(self) -> bool:
-        """Whether this is closed, or the stream has ended and nothing is left to read."""
+        """Returns whether the subscription is closed, or has read all of a stream that ended."""
     def close(self) -> None:
-        """Leaves the topic, giving up what is unread. The other subscribers go on."""
+        """Leaves the topic, and gives up the unread objects. Other subscribers are not affected."""
     def __enter__(self) -> Self: ...
     def __exit__(self, *failure: object) -> None: ...
     def _get(self, block: bool, timeout: float | None) -> Any: ...
     @property
-    def topic(self) -> Topic: ...
+    def topic(self) -> Topic:
+        """The topic that this subscription reads."""
 
 @final
 class Catalog:
-    """A domain's objects kept under names. An entry outlives its publisher."""
+    """The objects that a domain keeps under names. `Domain.catalog` returns the catalog.
+
+    An entry outlives its publisher, but not its domain. The catalog can be pickled, and `name in
+    catalog` tells whether an entry exists.
+    """
 
     def publish(self, name: _Name, obj: object) -> int:
-        """Adds or replaces an entry in one step, and returns its version.
+        """Adds or replaces an entry with any picklable object, and returns the entry's new version.
 
-        Arrays in the catalog's domain are shared, and others are copied.
+        The change is one step: a reader gets all of one version, even if the publisher is killed.
+        Arrays in the catalog's domain are not copied, and other arrays are copied once. Raises
+        `OutOfMemoryError` if the copies do not fit, and whatever pickling the object raises.
         """
     def get(self, name: _Name) -> CatalogEntry:
-        """The current entry, its arrays read-only. Raises `KeyError` if there is none."""
+        """Returns the current version and value of an entry. Raises `KeyError` if there is none.
+
+        The reader may keep the value for as long as it likes. Its numpy arrays and `Tensor`s are
+        read-only. A write to one of its torch tensors succeeds, and every holder sees it.
+        """
     def wait(self, name: _Name, newer_than: int = 0, timeout: float | None = None) -> CatalogEntry:
-        """The current entry, once its version is above `newer_than`. Raises `TimeoutError`."""
+        """Returns an entry as `get` does, once it exists with a version above `newer_than`.
+
+        Raises `DeadlineError`, which is a `TimeoutError`, after `timeout` seconds.
+        """
     def version(self, name: _Name) -> int:
-        """The current version, or 0 if there is no such entry."""
-    def names(self) -> list[str]: ...
+        """Returns the current version of an entry, or 0 if there is no such entry."""
+    def names(self) -> list[str]:
+        """Returns the names of all the entries."""
     def remove(self, name: _Name) -> bool:
-        """False if there is no such entry. Readers keep what they have."""
+        """Removes an entry, and returns whether it existed. Readers keep what they have read."""
     def __contains__(self, name: _Name) -> bool: ...
     def _publish(self, name: _Name, obj: object) -> int: ...
     def _remove(self, name: _Name) -> bool: ...
     @property
-    def domain(self) -> Domain: ...
+    def domain(self) -> Domain:
+        """The domain that the catalog belongs to."""
 
 @final
 class Scope:
-    """Bounds the life of tickets: they are revoked once no process has their scope."""
+    """Bounds the life of tickets. `Domain.scope` opens a scope, and it pickles by name.
+
+    The unredeemed tickets of a scope are revoked when no process has the scope any more.
+    """
 
     @property
-    def name(self) -> str: ...
+    def name(self) -> str:
+        """The scope's name in its domain."""
     @property
-    def domain(self) -> Domain: ...
+    def domain(self) -> Domain:
+        """The domain that the scope is in."""
 
 @final
 class Domain:
-    """The processes of one user that share one heap. It lasts as long as it has a member."""
+    """A group of one user's processes that share one heap, with its queues, topics and catalog.
+
+    A domain lasts for as long as some process has it or anything in it, so open it in the parent
+    before starting children. A domain pickles by name, so it can be an argument of a `Process`.
+
+    The name of a queue, a topic, a catalog entry or a scope is a string, bytes or a path of up to
+    200 bytes.
+    """
 
     def __init__(
         self,
@@ -206,15 +333,45 @@ class Domain:
         capacity: int | None = None,
         timeout: float | None = 10.0,
     ) -> None:
-        """Joins the domain of that name or creates it. With no name, it is the default domain."""
+        """Joins the domain of that name, or creates it.
+
+        - `name` has up to 80 bytes. A name with a "/" is the path of a socket file. Without a name
+          this opens the default domain, which takes its options from the environment, and in which
+          the process then stays.
+        - `backing` is "shm" or "memfd". The default comes from `TENSORLEASE_BACKING`, or else
+          depends on the room in /dev/shm.
+        - `capacity` is the most bytes that storages may take. No memory is committed until it is
+          used. The default comes from `TENSORLEASE_CAPACITY`, or else is all that the backing
+          offers.
+        - `timeout` is the most seconds to wait for the members to answer, and later for a member
+          that was stopped while it changed the heap.
+
+        Raises `DeadlineError` if no member answers, and `DomainError` if the domain belongs to
+        another user or an incompatible version, or if the system refuses a resource.
+        """
     @staticmethod
     def join(name: _Name, timeout: float | None = 10.0) -> Domain:
-        """Joins a domain, or raises `DomainError` if there is none."""
+        """Joins a domain, and never creates one. Raises `DomainError` if the domain does not exist.
+
+        `name` and `timeout` mean what they do for `Domain`.
+        """
     @property
-    def name(self) -> str: ...
+    def name(self) -> str:
+        """The name with which another process opens or joins this domain."""
     @overload
     def empty(self, shape: _Shape, dtype: str, *, device: _Device = None) -> Tensor:
-        """An uninitialised array in shared memory, of the library that `dtype` is from."""
+        """Returns an uninitialised array in shared memory, which can be sent without a copy.
+
+        `shape` is an int or a sequence of ints. A torch `dtype` gives a `torch.Tensor`, a numpy
+        dtype an `ndarray`, and a name such as "float32" a `Tensor`.
+
+        `device` is "cpu", which is the default, "cuda", "cuda:N" or a `torch.device`. "cuda" is
+        torch's current device for a torch dtype, and otherwise device 0. GPU memory comes from
+        tensorlease's pool, whose tensors outlive their producer.
+
+        This never waits for other holders to release memory, but raises `OutOfMemoryError`. It
+        raises `DeviceError` if the GPU cannot be used.
+        """
     @overload
     def empty(
         self, shape: _Shape, dtype: pytorch.dtype, *, device: _Device = None
@@ -224,7 +381,8 @@ class Domain:
         self, shape: _Shape, dtype: type[_Scalar] | np.dtype[_Scalar]
     ) -> npt.NDArray[_Scalar]: ...
     @overload
-    def zeros(self, shape: _Shape, dtype: str) -> Tensor: ...
+    def zeros(self, shape: _Shape, dtype: str) -> Tensor:
+        """Returns an array of zeros in shared host memory. It is otherwise like `empty`."""
     @overload
     def zeros(self, shape: _Shape, dtype: pytorch.dtype) -> pytorch.Tensor: ...
     @overload
@@ -232,15 +390,29 @@ class Domain:
         self, shape: _Shape, dtype: type[_Scalar] | np.dtype[_Scalar]
     ) -> npt.NDArray[_Scalar]: ...
     def copy(self, array: object, *, device: _Device = None) -> Any:
-        """A copy in shared memory, by default on the same device. On the host it is contiguous.
+        """Returns a copy, in shared memory, of anything with DLPack or the buffer protocol.
 
-        That of a torch tensor or a numpy array is one too. That of anything else with DLPack or
-        the buffer protocol is a `Tensor`.
+        The copy of a torch tensor or a numpy array has the same type. Any other copy, and that of a
+        numpy array on a GPU, is a `Tensor`. A copy on the host is contiguous. DLPack elements of
+        under 8 bits must be packed, not padded.
+
+        `device` is as for `empty`, but its default is the array's own device. Raises `TypeError` if
+        `array` offers neither protocol, `BufferError` if its elements cannot be read, and
+        `OutOfMemoryError` if the copy does not fit.
         """
     def share(self, array: object) -> Tensor:
-        """A `Tensor` over another library's GPU array, with no copy, for as long as it is held."""
+        """Returns a `Tensor` over the GPU memory of any DLPack producer's array, without a copy.
+
+        The memory is kept until every holder has dropped it, but it ends with this process. Raises
+        `NotExportableError` if the driver cannot share that kind of memory, and
+        `InvalidArgumentError` for private host memory. Use `copy` in both cases.
+        """
     def collect(self, timeout: float = 1.0) -> bool:
-        """Frees and closes idle GPU memory now. False if other processes did not in time."""
+        """Frees, closes and unpins idle GPU memory now, which otherwise happens in the background.
+
+        This waits for other processes to close idle memory, and for this process's streams to pass
+        its dropped tensors. It returns false if they have not done so after `timeout` seconds.
+        """
     def queue(
         self,
         name: _Name,
@@ -249,10 +421,25 @@ class Domain:
         senders: int | None = None,
         temporary: bool | None = None,
     ) -> Queue:
-        """Opens or creates a queue. Its capacity is 64 by default, and may be `math.inf`."""
-    def find_queue(self, name: _Name) -> Queue | None: ...
+        """Opens the queue of that name, or creates it.
+
+        - `capacity` is how many objects may wait. The default is 64, and `math.inf` is unbounded.
+        - `senders` ends the stream when that many processes have begun sending and all are gone. A
+          sender is gone when it finishes, drops its last handle to the queue, or dies. By default
+          only `Queue.close` ends the stream.
+        - `temporary` makes the queue and its messages end with the last handle to it. By default
+          the queue lasts until `remove_queue`.
+
+        The first process to name a queue fixes its options. Other processes give the same values or
+        leave them out, or else this raises `InvalidArgumentError`.
+        """
+    def find_queue(self, name: _Name) -> Queue | None:
+        """Opens the queue of that name, or returns None if there is none."""
     def remove_queue(self, name: _Name) -> bool:
-        """Frees the name now, and the queue with the last handle to it."""
+        """Frees a queue's name for another queue, and returns whether the name was in use.
+
+        The queue itself ends with the last handle to it.
+        """
     def topic(
         self,
         name: _Name,
@@ -262,27 +449,55 @@ class Domain:
         senders: int | None = None,
         temporary: bool | None = None,
     ) -> Topic:
-        """Opens or creates a topic. By default it waits once a subscriber is 64 objects behind."""
-    def find_topic(self, name: _Name) -> Topic | None: ...
+        """Opens the topic of that name, or creates it.
+
+        - `policy` is "wait", the default, or "latest". With "wait", each subscriber gets every
+          object, and the slowest subscriber holds the senders back. With "latest", the topic keeps
+          only its newest object, and no send waits for a subscriber.
+        - `capacity` is how many objects a subscriber of a "wait" topic may leave unread. The
+          default is 64.
+        - `senders` and `temporary` are as for `queue`.
+
+        The first process to name a topic fixes its options. Other processes give the same values or
+        leave them out, or else this raises `InvalidArgumentError`.
+        """
+    def find_topic(self, name: _Name) -> Topic | None:
+        """Opens the topic of that name, or returns None if there is none."""
     def remove_topic(self, name: _Name) -> bool:
-        """Frees the name now, and the topic with the last handle to it."""
-    def catalog(self) -> Catalog: ...
-    def scope(self, name: _Name) -> Scope: ...
+        """Frees a topic's name for another topic, and returns whether the name was in use.
+
+        The topic itself ends with the last handle to it.
+        """
+    def catalog(self) -> Catalog:
+        """Returns the domain's `Catalog`."""
+    def scope(self, name: _Name) -> Scope:
+        """Opens the `Scope` of that name, or creates it."""
     def ticket(self, array: object, scope: Scope | None = None) -> bytes:
-        """A few bytes that hold a shared array until some process passes them to `redeem`."""
+        """Returns a few bytes that hold a shared array until some process passes them to `redeem`.
+
+        The bytes can travel through any transport. An unredeemed ticket is revoked when no process
+        has its `scope`. Without a scope, it lasts as long as the domain. Raises
+        `InvalidArgumentError` if the array is not in this domain.
+        """
     def trim(self) -> int:
         """Gives unheld memory back to the machine now, and returns how many bytes that was."""
-    def stats(self) -> Stats: ...
+    def stats(self) -> Stats:
+        """Returns a `Stats` of what each member, queue, topic, catalog entry and scope holds."""
     def check_no_leaks(self, timeout: float = 1.0) -> None:
-        """For tests: collects garbage, then waits until nothing holds a storage.
+        """Collects garbage, and then waits until nothing holds a storage. This is meant for tests.
 
-        Raises `LeakError`, which names the holders, if something still does after `timeout`.
+        Raises `LeakError`, which names the holders, if a storage is still held after `timeout`
+        seconds. A catalog entry counts as a holder, and so does the object that a "latest" topic
+        keeps.
         """
     def _ticket(self, array: object, scope: Scope | None) -> bytes: ...
-    def _may_have_queue(self, name: str) -> bool: ...
+    def _may_have_queue(self, name: str) -> bool:
+        """Returns false if the domain certainly has no queue of that name. It takes no lock."""
     def _is_default(self) -> bool: ...
-    def _adopt_as_default(self) -> None: ...
-    def _copy_bytes(self, address: int, size: int) -> pytorch.Tensor: ...
+    def _adopt_as_default(self) -> None:
+        """Makes this the default domain, unless the process already has one."""
+    def _copy_bytes(self, address: int, size: int) -> pytorch.Tensor:
+        """Copies this process's bytes at `address` into the domain."""
 
 @final
 class _CallBySubscript:
@@ -312,10 +527,13 @@ class _Raw:
     def publish(self, catalog: Catalog, name: str, /) -> None: ...
 
 def from_dlpack(array: object) -> Tensor:
-    """A `Tensor` over an array that is in shared memory. It never copies: others raise."""
+    """Returns a `Tensor` over any library's array whose elements are already in shared memory.
 
-def redeem(ticket: bytes, timeout: float | None = 10.0) -> Tensor:
-    """Turns a ticket into its tensor, once, joining its domain if need be."""
+    This never copies. It raises `InvalidArgumentError`, which is a `ValueError`, for private
+    memory.
+    """
+
+def redeem(ticket: bytes, timeout: float | None = 10.0) -> Tensor: ...
 @final
 class _PickleSink:
     def configure(
@@ -331,7 +549,9 @@ def _docstring(name: str, /) -> str:
 def _load_torch() -> None:
     """Imports torch and the package's support for it, unless that has been done."""
 
-def _send_again() -> None: ...
+def _send_again() -> None:
+    """Puts the messages that this process received and gave back at the end of their queues."""
+
 def _ndarray_from_bytes(array: object, dtype: object, /) -> Any: ...
 def _plan_storage_copy(
     views: list[tuple[int, int, tuple[int, ...], tuple[int, ...]]], /
@@ -340,6 +560,11 @@ def _memory_order(strides: tuple[int, ...], /) -> list[int]: ...
 def _read_only(tensor: Tensor) -> Tensor: ...
 def _default_domain() -> Domain: ...
 def _device_count() -> int: ...
-def _find_bytes(address: int, size: int) -> Tensor | None: ...
-def _is_lent(address: int) -> bool: ...
-def _pin(array: object, devices: list[int]) -> Any: ...
+def _find_bytes(address: int, size: int) -> Tensor | None:
+    """Returns a tensor of those bytes, or None unless they are all in one shared storage."""
+
+def _is_lent(address: int) -> bool:
+    """Returns whether an address is in a shared storage that some array of this process views."""
+
+def _pin(array: object, devices: list[int]) -> Any:
+    """Returns a DLPack capsule of a shared host array, page-locked for `devices`."""

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Telling a signal handler's exception from others, and keeping the message that it interrupted."""
+"""Tells a signal handler's exception from others, and keeps the message that it interrupted."""
 
 import contextlib
 import functools
@@ -15,15 +15,16 @@ from tensorlease import _native
 
 
 def is_interrupted() -> bool:
-    """Whether a signal handler raised the exception that is being handled."""
+    """Returns whether a signal handler raised the exception that is being handled."""
     error = sys.exception()
     return error is not None and is_from_handler(error)
 
 
 def is_from_handler(error: BaseException) -> bool:
-    """Whether a signal handler raised this exception, or the one that caused it."""
+    """Returns whether a signal handler raised this exception, or an exception that caused it."""
     handlers = [*filter(callable, map(signal.getsignal, range(1, signal.NSIG)))]
-    # A handler that raised has ended. Reading a running frame's variables would also keep them.
+    # A handler that raised has ended, so running frames are skipped. Reading the variables of a
+    # running frame would also keep their objects alive.
     running = {id(frame) for frame, _ in traceback.walk_stack(sys._getframe())}
     causes: list[BaseException | None] = [error]
     while (cause := causes[-1]) is not None and all(cause is not seen for seen in causes[:-1]):
@@ -32,7 +33,7 @@ def is_from_handler(error: BaseException) -> bool:
         for frame, _ in traceback.walk_tb(cause.__traceback__):
             if id(frame) in running:
                 continue
-            # A handler may delete its arguments, or put another in its place, but hardly both.
+            # A handler may delete its arguments, or install another handler, but hardly does both.
             if _has_arguments_of_handler(frame) or any(_is_call_of(one, frame) for one in handlers):
                 return True
         causes.append(cause.__cause__)
@@ -40,6 +41,7 @@ def is_from_handler(error: BaseException) -> bool:
 
 
 def _is_call_of(handler: Any, frame: FrameType) -> bool:
+    """Returns whether `frame` belongs to a call of `handler`."""
     while isinstance(handler, functools.partial):
         handler = handler.func
     if not hasattr(handler, "__code__"):
@@ -49,7 +51,7 @@ def _is_call_of(handler: Any, frame: FrameType) -> bool:
     # The functions that one decorator wraps share their code, as do the methods of two objects.
     bound = {}
     for name, cell in zip(code.co_freevars, handler.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # the cell is empty
+        with contextlib.suppress(ValueError):  # The cell is empty.
             bound[name] = cell.cell_contents
     if inspect.ismethod(handler) and code.co_argcount:
         bound[code.co_varnames[0]] = handler.__self__
@@ -57,7 +59,7 @@ def _is_call_of(handler: Any, frame: FrameType) -> bool:
 
 
 def _has_arguments_of_handler(frame: FrameType) -> bool:
-    """A handler is passed the frame that it interrupts."""
+    """Returns whether a frame was passed the frame that it interrupted, as a handler's is."""
     names, rest, _, values = inspect.getargvalues(frame)
     arguments = [values.get(name) for name in names]
     if isinstance(others := values.get(rest or ""), tuple):
@@ -67,7 +69,7 @@ def _has_arguments_of_handler(frame: FrameType) -> bool:
 
 @functools.cache
 def send_again_at_exit() -> None:
-    """For the native module: leaves to other receivers what this process has given back."""
+    """Arranges that the messages which this process gave back go to other receivers at its exit."""
     from multiprocessing import util
 
     # Unlike `atexit`, this also runs in a child of multiprocessing.

@@ -7,7 +7,11 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Usage:
-    """A number of storages, and the sum of their sizes."""
+    """An amount of shared memory.
+
+    - `storages` is the number of storages.
+    - `bytes` is the sum of their sizes.
+    """
 
     storages: int
     bytes: int
@@ -15,12 +19,22 @@ class Usage:
 
 @dataclass(frozen=True)
 class MemberStats:
+    """What one process of a domain holds.
+
+    - `id` is the member's number in the domain.
+    - `pid` is the process's id, in its own pid namespace.
+    - `command` is the name of its program.
+    - `held` is the host storages that the member holds, and `device_held` is the GPU storages.
+    - `limbo` is the host storages that the member produced and dropped, and that others still hold.
+      `device_limbo` is the same for GPU storages.
+    - `device_mapped` is the blocks of GPU memory that the member exports or has imported.
+    """
+
     id: int
     pid: int
     command: str
     held: Usage
     limbo: Usage
-    """What it produced and dropped, and others still hold."""
     device_held: Usage
     device_limbo: Usage
     device_mapped: Usage
@@ -28,9 +42,19 @@ class MemberStats:
 
 @dataclass(frozen=True)
 class QueueStats:
+    """The state of one queue.
+
+    - `name` is the queue's name.
+    - `capacity` is how many messages may wait, or None if the queue is unbounded.
+    - `depth` is how many messages are waiting.
+    - `sent` and `received` count the messages since the queue was created.
+    - `closed` is whether the queue is closed.
+    - `held` is the host storages that the waiting messages hold, and `device_held` is the GPU
+      storages.
+    """
+
     name: str
     capacity: int | None
-    """None if it is unbounded."""
     depth: int
     sent: int
     received: int
@@ -41,17 +65,33 @@ class QueueStats:
 
 @dataclass(frozen=True)
 class SubscriberStats:
+    """The state of one subscription to a topic.
+
+    - `pid` is the id of the subscriber's process.
+    - `unread` is how many messages the subscriber has yet to read.
+    """
+
     pid: int
     unread: int
 
 
 @dataclass(frozen=True)
 class TopicStats:
+    """The state of one topic.
+
+    - `name`, `policy` and `capacity` are those of the `Topic`.
+    - `depth` is how many messages the topic keeps.
+    - `sent` counts the messages since the topic was created.
+    - `closed` is whether the topic is closed.
+    - `held` is the host storages that the kept messages hold, and `device_held` is the GPU
+      storages.
+    - `subscribers` has a `SubscriberStats` for each subscription.
+    """
+
     name: str
     policy: Literal["wait", "latest"]
     capacity: int
     depth: int
-    """How many messages it keeps."""
     sent: int
     closed: bool
     held: Usage
@@ -61,7 +101,11 @@ class TopicStats:
 
 @dataclass(frozen=True)
 class EntryStats:
-    """An entry of the catalog."""
+    """The state of one entry of the catalog.
+
+    - `name` is the entry's name, and `version` is its current version.
+    - `held` is the host storages that this version holds, and `device_held` is the GPU storages.
+    """
 
     name: str
     version: int
@@ -71,8 +115,14 @@ class EntryStats:
 
 @dataclass(frozen=True)
 class ScopeStats:
+    """The state of one scope of tickets.
+
+    - `name` is the scope's name. It is empty for the domain's own scope.
+    - `tickets` is how many of its tickets are unredeemed.
+    - `held` is the host storages that those tickets hold, and `device_held` is the GPU storages.
+    """
+
     name: str
-    """Empty for the domain's own scope."""
     tickets: int
     held: Usage
     device_held: Usage
@@ -80,13 +130,26 @@ class ScopeStats:
 
 @dataclass(frozen=True)
 class Stats:
-    """A snapshot of a domain, exact while nothing moves. GPU storages count only in `device_*`."""
+    """A snapshot of a domain, which `Domain.stats` returns. It is exact while nothing changes.
+
+    A storage counts once in the totals, and once for each holder in the lists.
+
+    - `name`, `backing` and `capacity` are those of the `Domain`.
+    - `committed_bytes` is all the memory that the domain takes from the machine.
+    - `registry_bytes` is the part of that memory which is bookkeeping and not heap.
+    - `held` is the host storages that anything holds, and `device_held` is the GPU storages.
+    - `limbo` is the host storages that their producers have dropped and that others still hold.
+      `device_limbo` is the same for GPU storages.
+    - `device_mapped` is the blocks of GPU memory that members export or have imported, each counted
+      once.
+    - `members`, `queues`, `scopes`, `topics` and `catalog` list a `MemberStats`, `QueueStats`,
+      `ScopeStats`, `TopicStats` or `EntryStats` for each.
+    """
 
     name: str
     backing: Literal["shm", "memfd"]
     capacity: int
     committed_bytes: int
-    """All the memory that the domain takes from the machine."""
     registry_bytes: int
     held: Usage
     limbo: Usage

@@ -1,8 +1,9 @@
 # SPDX-License-Identifier: Apache-2.0
 """Timeouts that count only the time in which this process ran.
 
-A job that was suspended as a whole must blame none of its processes when it resumes. No clock tells
-of a suspension, so a wait is cut into short slices, and a slice that ends far too late had one.
+When a job is suspended as a whole and then resumes, none of its processes must time out. No clock
+reports a suspension. So a wait is cut into short slices, and a slice that ends far too late is
+taken to have contained a suspension.
 """
 
 import math
@@ -14,9 +15,9 @@ _SHORTEST_SUSPENSION = 0.1
 
 
 def slices(timeout: float | None) -> Iterator[float]:
-    """Yields the most seconds to wait for next, at least once, until `timeout` is used up.
+    """Yields the length in seconds of each next wait, at least once, until `timeout` is used up.
 
-    Without a timeout there is one endless slice.
+    If `timeout` is None, there is one endless slice.
     """
     if timeout is None:
         yield math.inf

@@ -1,58 +1,73 @@
 # SPDX-License-Identifier: Apache-2.0
-"""The calls that send or take something, made so that they either raise or have their effect.
+"""The calls that send or take something, written so that they either raise or have their effect.
 
-Python runs signal handlers as soon as a call of native code returns. One that raised there would
-discard a message that was just taken, or make a send look as if it had failed. Python runs none
-after a subscript, or after a function written in Python returns. So each of these reaches its
-native half by a subscript, and the next handler runs once the caller has the result.
+Python runs signal handlers as soon as a call of native code returns. A handler that raised there
+would discard a message that was just taken, or make a send look as if it had failed. Python runs no
+handler after a subscript, or after a function written in Python returns. So each of these calls is
+a Python function that reaches its native half by a subscript, and the next handler runs once the
+caller has the result.
+
+Importing this module adds the methods to the native classes. _native.pyi has their docstrings.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from tensorlease import _native
 from tensorlease._native import Catalog, Domain, Queue, Scope, Subscription, Tensor, Topic, _call
 
 
-def put(self: Queue | Topic, obj: object, block: bool = True, timeout: float | None = None) -> None:
-    _call[type(self)._put, self, obj, block, timeout]
+def _method_of(owner: type) -> Callable[[Callable[..., Any]], None]:
+    def add(method: Callable[..., Any]) -> None:
+        method.__qualname__ = f"{owner.__name__}.{method.__name__}"
+        method.__doc__ = _native._docstring(method.__qualname__)
+        setattr(owner, method.__name__, method)
+
+    return add
 
 
-def put_nowait(self: Queue | Topic, obj: object) -> None:
-    _call[type(self)._put, self, obj, False, None]
+for _sink in Queue, Topic:
+
+    @_method_of(_sink)
+    def put(self: Any, obj: object, block: bool = True, timeout: float | None = None) -> None:
+        _call[type(self)._put, self, obj, block, timeout]
+
+    @_method_of(_sink)
+    def put_nowait(self: Any, obj: object) -> None:
+        _call[type(self)._put, self, obj, False, None]
 
 
-def get(self: Queue | Subscription, block: bool = True, timeout: float | None = None) -> Any:
-    return _call[type(self)._get, self, block, timeout]
+for _source in Queue, Subscription:
+
+    @_method_of(_source)
+    def get(self: Any, block: bool = True, timeout: float | None = None) -> Any:
+        return _call[type(self)._get, self, block, timeout]
+
+    @_method_of(_source)
+    def get_nowait(self: Any) -> Any:
+        return _call[type(self)._get, self, False, None]
 
 
-def get_nowait(self: Queue | Subscription) -> Any:
-    return _call[type(self)._get, self, False, None]
+@_method_of(Catalog)
+def publish(self: Catalog, name: Any, obj: object) -> int:
+    return _call[Catalog._publish, self, name, obj]  # type: ignore[no-any-return]
 
 
-def publish(self: Catalog, name: Any, obj: object) -> Any:
-    return _call[Catalog._publish, self, name, obj]
+@_method_of(Catalog)
+def remove(self: Catalog, name: Any) -> bool:
+    return _call[Catalog._remove, self, name]  # type: ignore[no-any-return]
 
 
-def remove(self: Catalog, name: Any) -> Any:
-    return _call[Catalog._remove, self, name]
-
-
-def ticket(self: Domain, array: object, scope: Scope | None = None) -> Any:
-    return _call[Domain._ticket, self, array, scope]
+@_method_of(Domain)
+def ticket(self: Domain, array: object, scope: Scope | None = None) -> bytes:
+    return _call[Domain._ticket, self, array, scope]  # type: ignore[no-any-return]
 
 
 def redeem(ticket: bytes, timeout: float | None = 10.0) -> Tensor:
-    """Turns a ticket into its tensor, once, joining its domain if need be."""
-    tensor: Tensor = _call[_native.redeem, ticket, timeout]
-    return tensor
+    """Returns the tensor that a ticket from `Domain.ticket` holds. A ticket is redeemed only once.
 
-
-for _kind, _methods in (
-    (Queue, (put, put_nowait, get, get_nowait)),
-    (Topic, (put, put_nowait)),
-    (Subscription, (get, get_nowait)),
-    (Catalog, (publish, remove)),
-    (Domain, (ticket,)),
-):
-    for _method in _methods:
-        setattr(_kind, _method.__name__, _method)
+    Any process of the same user may call this. If the process is not in the ticket's domain, it
+    joins, and waits up to `timeout` seconds for a member to answer. Raises `TicketError` if the
+    ticket is damaged, redeemed or revoked, or if its domain has ended.
+    """
+    return _call[_native.redeem, ticket, timeout]  # type: ignore[no-any-return]

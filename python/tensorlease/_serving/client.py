@@ -32,16 +32,31 @@ def _read(board: Topic | None) -> tuple[Notice | None, bool]:
 
 
 class ServedLoader:
-    """Iterates over the batches that `serve` offers under a name. Each `iter` is one whole epoch.
+    """Iterates over the batches that `serve` offers under a name.
 
-    Every trainer gets the same memory, so treat batches as read-only. A wait of more than `timeout`
-    seconds raises `TimeoutError`. By default only that for a server to appear does, after 60.
+    Each `iter()` asks for the next epoch that starts, and yields all of it. Breaking out of an
+    epoch, as `next(iter(loader))` does, uses the epoch up. `len()` is that of the served iterable.
+    The attribute `epoch` is the server's number for the epoch of the latest batch, or None before
+    the first batch. A `with` block closes the loader.
+
+    Every trainer gets the same memory, so treat batches as read-only. Numpy enforces that, but
+    torch cannot.
+
+    Iteration raises `ServerError`, after the batches that were sent, if the server has died, has
+    raised an exception, or has no epoch left. A later `iter()` uses a restarted server, whose
+    epochs count from 0 again. If a signal handler raises inside `next`, the following call gives
+    the batch that was due.
     """
 
     epoch: int | None
     """The server's number for the epoch of the latest batch."""
 
     def __init__(self, domain: Domain, name: str, *, timeout: float | None = None) -> None:
+        """Makes a loader for the server of `name` in `domain`. The server may start later.
+
+        A wait of more than `timeout` seconds raises `DeadlineError`, which is a `TimeoutError`. By
+        default only the wait for a server to appear has a limit, of 60 seconds.
+        """
         _serving.check_address(domain, name)
         _serving.check_seconds(timeout, "timeout")
         self._domain, self._name, self._timeout = domain, name, timeout
@@ -60,7 +75,7 @@ class ServedLoader:
         return notice.length
 
     def __iter__(self) -> Iterator[Any]:
-        """Asks for the next epoch that starts, and leaves the current one."""
+        """Leaves the current epoch, if there is one, and asks for the next epoch that starts."""
         self._leave_epoch("a later iter() of its loader")
         iterator = _EpochIterator()
         reference = weakref.ref(iterator)
@@ -69,7 +84,10 @@ class ServedLoader:
         return iterator
 
     def close(self) -> None:
-        """Tells the server not to wait for this trainer, as dropping the loader would."""
+        """Leaves the current epoch, and tells the server not to wait for this trainer.
+
+        Dropping the loader does the same.
+        """
         self._leave_epoch("the closing of its loader")
         self._places = []
 

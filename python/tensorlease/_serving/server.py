@@ -201,15 +201,29 @@ def serve(
     patience: float = 30.0,
     timeout: float | None = None,
 ) -> None:
-    """Iterates over `batches` once per epoch, for every `ServedLoader` of that name.
+    """Iterates over `batches` once per epoch, and gives each batch to every `ServedLoader`.
 
-    The first epoch starts when `trainers` have asked for it. A later one starts when one has, and
-    those of the last epoch have too, or have had `patience` seconds to. `set_epoch` is called with
-    each epoch's number before it starts.
+    `batches` is any iterable of picklable objects. It is iterated only when a trainer asks for an
+    epoch, and about 4 batches ahead of the slowest trainer. Arrays in `domain` are not copied,
+    which includes the batches of a `tensorlease.torch.DataLoader` whose workers start during this
+    call. Other arrays are copied once, however many trainers there are.
 
-    Returns after `epochs`, by default never, or after one if `batches` is an iterator. Raises
-    `TimeoutError` if it waits `timeout` seconds for the trainers, and `ServerError` if the name has
-    a server already.
+    - `name` is what the trainers ask for, and has 1 to 150 bytes. Topics and queues whose names
+      start with it and a "/" belong to the server.
+    - `trainers` is how many trainers must be asking for the first epoch before it starts. A trainer
+      that has died does not count.
+    - `epochs` is the number of epochs after which this call returns. By default it never returns.
+      An iterator, such as a generator, has only one epoch.
+    - `set_epoch`, such as a sampler's method of that name, is called with each epoch's number
+      before the epoch starts.
+    - `patience` is how many seconds to wait for the other trainers of the last epoch, once one
+      trainer has asked for the next. Raise it if their validation times differ by more.
+    - `timeout` is how many seconds to wait for trainers to ask for an epoch or to take a batch.
+      After that, this raises `DeadlineError`, which is a `TimeoutError`.
+
+    Both limits count only the time in which this process ran. Raises `ServerError` if the name
+    already has a server. After any exception, the trainers get a `ServerError` that quotes it, and
+    `serve` can be called again.
     """
     check_address(domain, name)
     check_seconds(patience, "patience")

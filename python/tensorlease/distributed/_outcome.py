@@ -9,7 +9,7 @@ from tensorlease._native import Domain, Subscription, Topic
 
 
 class RelayError(Error, ConnectionError):
-    """A relay could not start, or stopped before the end of its stream."""
+    """A relay could not start, or broke before the end of its stream."""
 
     __module__ = "tensorlease.distributed"
 

@@ -28,10 +28,13 @@ _running: set["Relay"] = set()
 
 @final
 class Relay:
-    """What `relay` returns. Its work is done by threads of its own.
+    """One rank's part in a running relay, which `relay` returns. Its own threads do the work.
 
-    A `with` block closes it, and raises `RelayError` if it has failed. On the sending side of a
-    queue or a topic, the block first waits for the end of the stream.
+    A `with` block closes the relay, and raises `RelayError` if the relay has failed. On the sending
+    side of a queue or a topic, the block first waits for the end of the stream.
+
+    If a signal handler raises inside `wait` or `close`, the relay is not harmed, and the call can
+    be made again.
     """
 
     __module__ = "tensorlease.distributed"
@@ -68,18 +71,23 @@ class Relay:
             self._thread.join()
 
     def wait(self, timeout: float | None = None) -> None:
-        """Waits until the stream has crossed to its end, or its receivers have left.
+        """Waits until the stream has been relayed to its end, or until all its receivers have left.
 
-        Raises `RelayError` as soon as a peer is lost, or `TimeoutError`.
+        Raises `RelayError` as soon as a peer is lost. Raises `DeadlineError`, which is a
+        `TimeoutError`, after `timeout` seconds. A rank that does nothing but relay calls this.
         """
         if not self._over.wait(None if timeout == math.inf else timeout):
             raise DeadlineError(f"the relay did not end within {timeout} s")
         self._raise_failure()
 
     def close(self) -> None:
-        """Stops this rank's part. If a stream has not ended, its receivers get `RelayError`.
+        """Stops this rank's part now. If the stream has not ended, its receivers get `RelayError`.
 
-        The relay of a catalog entry ends cleanly: the sending side first sends its latest version.
+        A receiving host leaves by this call, which is no error for the sender. The relay of a
+        catalog entry ends cleanly: the sending side first sends its latest version.
+
+        Closing a broken relay waits for a receiver to make room for the error, for up to 5 seconds,
+        or the relay's `timeout` if that is less.
         """
         if self._receives:
             self._stop.ask(None)
@@ -199,11 +207,27 @@ def relay(
     group: dist.ProcessGroup | None = None,
     timeout: float = 30.0,
 ) -> Relay:
-    """Relays a queue, a topic or a catalog's `entry` from the domain of rank `src` to the others.
+    """Relays a queue, a topic or a catalog entry between the hosts of a process group.
 
-    With `dst` instead, it relays every other domain's queue or topic into that of rank `dst`.
-    Every rank of `group` calls this, in the same order, with a handle from its own domain. It
-    returns once they are all connected. A peer that is silent for `timeout` seconds is lost.
+    A host here is a domain. Every rank of the group calls this, in the same order and within
+    `timeout` of the others, with a handle from its own domain. The call returns a `Relay` once all
+    are connected, so subscribe before it to miss nothing of a topic.
+
+    - `what` is the queue, topic or catalog. Its name and capacity may differ between hosts. Declare
+      `senders` on the sending side only.
+    - `entry` is the name of the entry, for a catalog only.
+    - `src` is the global rank that sends. Each message of its queue goes to one other host that has
+      room. Each message of its topic goes to every other host. Every other host's entry is kept at
+      the latest version of the sender's.
+    - `dst`, given instead of `src`, is the global rank whose queue or topic receives the messages
+      of every other host, and is closed when they have all ended.
+    - `group` has the ranks that take part. The default is all of them.
+    - `timeout` is how many seconds a peer may be silent before it is lost, from 0.01 to 10**7. It
+      counts only the time in which the waiting rank ran.
+
+    Raises `InvalidArgumentError` if an argument is wrong, or if the ranks differ in their
+    arguments, their version of tensorlease or their byte order. Raises `RelayError` if another rank
+    does not join or cannot start.
     """
     channel = channel_of(what, entry)
     hub = dst if src is None else src
@@ -227,10 +251,12 @@ def relay(
 
 @contextlib.contextmanager
 def watch(what: Queue | Topic | Catalog, entry: str | None = None) -> Iterator[None]:
-    """For a receiver that is not a rank, and may outlive all the ranks of its host.
+    """Returns a context manager that protects a receiver which is not a rank of the relay.
 
-    Within the block, it gets `RelayError` even if the process that relays into `what` is killed.
-    The block may begin before the relay does, and needs no process group.
+    Within the block, the receiver gets `RelayError` even if the process that relays into `what` is
+    killed, and no other rank of the host is left to report that. Without the block, the receiver
+    would wait for ever. The block may begin before the relay does, and needs no process group.
+    `what` and `entry` are as for `relay`.
     """
     channel = channel_of(what, entry)
     board = _outcome.open_board(channel.domain, channel.board_name()).subscribe()
