@@ -12,7 +12,7 @@ namespace tensorlease::cli {
 inline constexpr int exit_failed = 1;
 inline constexpr int exit_usage = 2;
 
-struct LookOptions {
+struct InspectOptions {
   std::vector<std::string> domains;  ///< all of the user's if empty
   double timeout = 0.5;
   double interval = 1;
@@ -41,8 +41,8 @@ struct StressOptions {
   [[nodiscard]] bool with_kills() const { return kills.value_or(1) != 0; }
 };
 
-int run_ls(const LookOptions& options, bool json);
-int run_top(const LookOptions& options, bool json);
+int run_ls(const InspectOptions& options, bool json);
+int run_top(const InspectOptions& options, bool json);
 int run_doctor(bool json);
 int run_stress(StressOptions options, bool json);
 

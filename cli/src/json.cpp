@@ -3,8 +3,7 @@
 
 #include <nlohmann/json.hpp>
 
-#include "output.hpp"
-#include "tensorlease/queue.hpp"
+#include "tensorlease/ipc/stats_fields.hpp"
 
 namespace tensorlease::cli {
 
@@ -16,53 +15,11 @@ std::string dump(const Json& json) {
   return json.dump(2, ' ', true, Json::error_handler_t::replace) + '\n';
 }
 
-Json encode(Usage usage) { return {{"storages", usage.storages}, {"bytes", usage.bytes}}; }
-
-Json encode(const MemberStats& member) {
-  return {{"id", member.id},
-          {"pid", member.pid},
-          {"command", member.command},
-          {"held", encode(member.held)},
-          {"limbo", encode(member.limbo)},
-          {"device_held", encode(member.device_held)},
-          {"device_limbo", encode(member.device_limbo)},
-          {"device_mapped", encode(member.device_mapped)}};
-}
-
-Json encode(const QueueStats& queue) {
-  return {{"name", queue.name},
-          {"capacity", queue.capacity == Queue::unbounded ? Json() : Json(queue.capacity)},
-          {"depth", queue.depth},
-          {"sent", queue.sent},
-          {"received", queue.received},
-          {"closed", queue.closed},
-          {"held", encode(queue.held)},
-          {"device_held", encode(queue.device_held)}};
-}
-
-Json encode(const SubscriberStats& subscriber) {
-  return {{"pid", subscriber.pid}, {"unread", subscriber.unread}};
-}
-
-Json encode(const EntryStats& entry) {
-  return {{"name", entry.name},
-          {"version", entry.version},
-          {"held", encode(entry.held)},
-          {"device_held", encode(entry.device_held)}};
-}
-
-Json encode(const ScopeStats& scope) {
-  return {{"name", scope.name},
-          {"tickets", scope.tickets},
-          {"held", encode(scope.held)},
-          {"device_held", encode(scope.device_held)}};
-}
-
-Json encode(const Finding& finding) {
-  return {{"check", finding.check},
-          {"status", finding.status()},
-          {"found", finding.found},
-          {"remedy", finding.remedy.empty() ? Json() : Json(finding.remedy)}};
+Json encode(const CheckResult& result) {
+  return {{"check", result.check},
+          {"status", result.status()},
+          {"found", result.found},
+          {"remedy", result.remedy.empty() ? Json() : Json(result.remedy)}};
 }
 
 Json encode(const Figures& figures) {
@@ -71,70 +28,59 @@ Json encode(const Figures& figures) {
   return json;
 }
 
-Json encode(const TopicStats& topic);
-Json encode(const Sighting& sighting);
+Json encode(const DomainReport& report);
 
-template <typename Item>
-Json encode_all(const std::vector<Item>& items) {
-  Json json = Json::array();
-  for (const Item& item : items) json.push_back(encode(item));
-  return json;
-}
-
-Json encode(const TopicStats& topic) {
-  return {{"name", topic.name},
-          {"policy", name_of(topic.policy)},
-          {"capacity", topic.capacity},
-          {"depth", topic.depth},
-          {"sent", topic.sent},
-          {"closed", topic.closed},
-          {"held", encode(topic.held)},
-          {"device_held", encode(topic.device_held)},
-          {"subscribers", encode_all(topic.subscribers)}};
-}
-
-Json encode(const Sighting& sighting) {
-  Json json{{"name", sighting.name}, {"state", sighting.state}};
-  if (!sighting.stats) {
-    json["problem"] = sighting.problem;
+// Encodes a vector, a struct of statistics, or one field of such a struct.
+template <typename Value>
+Json encode(const Value& value) {
+  if constexpr (detail::StatsStruct<Value>) {
+    Json json;
+    detail::for_each_field(
+        value, [&](const char* name, const auto& field) { json[name] = encode(field); });
+    return json;
+  } else if constexpr (std::is_enum_v<Value>) {
+    return detail::enum_name(value);
+  } else if constexpr (std::is_same_v<Value, std::uint64_t>) {
+    return value == detail::no_limit ? Json() : Json(value);
+  } else if constexpr (std::is_integral_v<Value> || std::is_same_v<Value, std::string>) {
+    return value;
+  } else {
+    Json json = Json::array();
+    for (const auto& item : value) json.push_back(encode(item));
     return json;
   }
-  const Stats& stats = *sighting.stats;
-  json.update({{"backing", name_of(stats.backing)},
-               {"capacity", stats.capacity},
-               {"committed_bytes", stats.committed_bytes},
-               {"registry_bytes", stats.registry_bytes},
-               {"held", encode(stats.held)},
-               {"limbo", encode(stats.limbo)},
-               {"device_held", encode(stats.device_held)},
-               {"device_limbo", encode(stats.device_limbo)},
-               {"device_mapped", encode(stats.device_mapped)},
-               {"members", encode_all(stats.members)},
-               {"queues", encode_all(stats.queues)},
-               {"topics", encode_all(stats.topics)},
-               {"catalog", encode_all(stats.catalog)},
-               {"scopes", encode_all(stats.scopes)}});
-  for (std::size_t i = 0; i < sighting.queue_flows.size(); ++i) {
-    const Flow& flow = sighting.queue_flows[i];
-    json["queues"][i].update({{"sent_per_second", flow.sent},
-                              {"received_per_second", flow.received},
-                              {"bottleneck", flow.bottleneck.key}});
+}
+
+Json encode(const DomainReport& report) {
+  Json json{{"name", report.name}, {"state", report.state}};
+  if (!report.stats) {
+    json["problem"] = report.problem;
+    return json;
   }
-  for (std::size_t i = 0; i < sighting.topic_flows.size(); ++i) {
-    const Flow& flow = sighting.topic_flows[i];
-    json["topics"][i].update({{"sent_per_second", flow.sent}, {"bottleneck", flow.bottleneck.key}});
+  json.update(encode(*report.stats));
+  json["name"] = report.name;  // as the user gave it; the statistics have an absolute path
+  for (std::size_t i = 0; i < report.queue_throughputs.size(); ++i) {
+    const Throughput& throughput = report.queue_throughputs[i];
+    json["queues"][i].update({{"sent_per_second", throughput.sent},
+                              {"received_per_second", throughput.received},
+                              {"bottleneck", throughput.bottleneck.key}});
+  }
+  for (std::size_t i = 0; i < report.topic_throughputs.size(); ++i) {
+    const Throughput& throughput = report.topic_throughputs[i];
+    json["topics"][i].update(
+        {{"sent_per_second", throughput.sent}, {"bottleneck", throughput.bottleneck.key}});
   }
   return json;
 }
 
 }  // namespace
 
-std::string to_json(const std::vector<Sighting>& sightings) {
-  return dump({{"domains", encode_all(sightings)}});
+std::string to_json(const std::vector<DomainReport>& reports) {
+  return dump({{"domains", encode(reports)}});
 }
 
-std::string to_json(const std::vector<Finding>& findings, bool passed) {
-  return dump({{"passed", passed}, {"checks", encode_all(findings)}});
+std::string to_json(const std::vector<CheckResult>& results, bool passed) {
+  return dump({{"passed", passed}, {"checks", encode(results)}});
 }
 
 std::string to_json(const StressReport& report) {

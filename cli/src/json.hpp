@@ -6,13 +6,13 @@
 #include <vector>
 
 #include "inspect/doctor.hpp"
-#include "inspect/survey.hpp"
+#include "inspect/domain_report.hpp"
 #include "stress/report.hpp"
 
 namespace tensorlease::cli {
 
-std::string to_json(const std::vector<Sighting>& sightings);
-std::string to_json(const std::vector<Finding>& findings, bool passed);
+std::string to_json(const std::vector<DomainReport>& reports);
+std::string to_json(const std::vector<CheckResult>& results, bool passed);
 std::string to_json(const StressReport& report);
 
 }  // namespace tensorlease::cli

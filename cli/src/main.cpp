@@ -58,7 +58,7 @@ void add_size(CLI::App& app, const std::string& flag, Target& target, const std:
   if constexpr (std::is_integral_v<Target>) option->default_str(cat(target));
 }
 
-void add_look_flags(CLI::App& app, LookOptions& options) {
+void add_inspect_flags(CLI::App& app, InspectOptions& options) {
   app.add_option("DOMAIN", options.domains,
                  "Names or socket paths. By default, all your domains that are not named by a path")
       ->type_name("");
@@ -85,7 +85,7 @@ void add_stress_flags(CLI::App& app, StressOptions& options) {
               "Fail if a dead member's memory takes longer to be reusable");
   app.add_flag("--cuda", options.cuda, "Put half of the tensors on GPU 0");
   app.footer(
-      "The storm ends at the first limit reached, or after 10 s if none is given. It fails if\n"
+      "The run ends at the first limit reached, or after 10 s if none is given. It fails if\n"
       "anything is corrupt, duplicated, disordered, lost, leaked or wedged.");
   app.callback([&options] {
     if (options.min_size > options.max_size) {
@@ -115,27 +115,28 @@ int run(int argc, char** argv) {
     command.add_flag("--json", json, "Print the result as JSON");
     return command;
   };
-  LookOptions look;
-  StressOptions storm;
+  InspectOptions inspect_options;
+  StressOptions stress_options;
   CLI::App& ls = add_command("ls", "List your live domains, and who holds their memory");
-  add_look_flags(ls, look);
+  add_inspect_flags(ls, inspect_options);
   CLI::App& top = add_command("top", "Watch holders, rates and bottlenecks");
-  add_look_flags(top, look);
-  add_seconds(top, "--interval", look.interval, "The time over which rates are measured");
-  top.add_flag("--once", look.once, "Print once, as when piped, instead of refreshing");
+  add_inspect_flags(top, inspect_options);
+  add_seconds(top, "--interval", inspect_options.interval,
+              "The time over which rates are measured");
+  top.add_flag("--once", inspect_options.once, "Print once, as when piped, instead of refreshing");
   const CLI::App& doctor = add_command("doctor", "Check this machine's limits, with remedies");
   CLI::App& stress = add_command("stress", "Kill processes that share tensors, and audit them");
-  add_stress_flags(stress, storm);
+  add_stress_flags(stress, stress_options);
 
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : exit_usage;
   }
-  if (ls.parsed()) return run_ls(look, json);
-  if (top.parsed()) return run_top(look, json);
+  if (ls.parsed()) return run_ls(inspect_options, json);
+  if (top.parsed()) return run_top(inspect_options, json);
   if (doctor.parsed()) return run_doctor(json);
-  if (stress.parsed()) return run_stress(storm, json);
+  if (stress.parsed()) return run_stress(stress_options, json);
   std::cerr << app.help();
   return exit_usage;
 }

@@ -23,11 +23,6 @@ enum class Colour : char { red = '1', green = '2', yellow = '3' };
 /// Colours `text` if standard output is a terminal and NO_COLOR is not set.
 std::string paint(std::string_view text, Colour colour);
 
-inline const char* name_of(Backing backing) { return backing == Backing::shm ? "shm" : "memfd"; }
-inline const char* name_of(TopicPolicy policy) {
-  return policy == TopicPolicy::wait ? "wait" : "latest";
-}
-
 inline double in_seconds(Timeout time) { return std::chrono::duration<double>(time).count(); }
 inline Timeout from_seconds(double seconds) {
   return std::chrono::round<Timeout>(std::chrono::duration<double>(seconds));

@@ -3,8 +3,8 @@
 
 #include <thread>
 
-#include "tensorlease/core/collect_stats.hpp"
 #include "tensorlease/core/text.hpp"
+#include "tensorlease/ipc/collect_stats.hpp"
 
 namespace tensorlease::detail {
 
@@ -74,7 +74,7 @@ Loan Runtime::take_from_pool(const Gpu& gpu, std::uint64_t size) {
                         gpu.ordinal, ": ", cause, ". ", format_bytes(free), " of its ",
                         format_bytes(total), " is free, and this process's pool has ",
                         format_bytes(exports.pool_bytes(gpu)), ". ",
-                        describe_holders(collect_stats(member().region()).stats, true)));
+                        describe_holders(collect_stats(member().region()), true)));
 }
 
 Storage Runtime::produce(const Gpu& gpu, Loan loan, std::uint64_t size, CUstream stream,

@@ -5,22 +5,16 @@
 #include <cstring>
 #include <vector>
 
-#include "catalog/catalog_state.hpp"
-#include "queue/queue_state.hpp"
-#include "tensorlease/core/collect_stats.hpp"
 #include "tensorlease/core/shape.hpp"
 #include "tensorlease/core/text.hpp"
+#include "tensorlease/ipc/collect_stats.hpp"
 #include "tensorlease/ipc/domain_state.hpp"
-#include "tensorlease/ipc/queue_hint.hpp"
-#include "ticket/tickets.hpp"
-#include "topic/topic_state.hpp"
 
 namespace tensorlease {
 
 using detail::cannot;
 using detail::cat;
 using detail::DomainState;
-using detail::ObjectKind;
 using detail::quote;
 using detail::with_context;
 
@@ -116,71 +110,6 @@ Tensor Domain::copy(const Tensor& tensor) const {
   return copy(tensor.data(), tensor.shape(), tensor.dtype(), tensor.strides());
 }
 
-Queue Domain::queue(std::string_view name, const QueueOptions& options) const {
-  return with_context(cannot("open queue", name), [&] {
-    return Queue(state_->share_queue(detail::open_queue(state_->member(), name, options)));
-  });
-}
-
-std::optional<Queue> Domain::find_queue(std::string_view name) const {
-  return with_context(cannot("open queue", name), [&]() -> std::optional<Queue> {
-    auto object =
-        detail::find_object(state_->member(), state_->member().context(), ObjectKind::queue, name);
-    if (!object) return std::nullopt;
-    return Queue(state_->share_queue(*std::move(object)));
-  });
-}
-
-bool detail::may_have_queue(const Domain& domain, std::string_view name) noexcept {
-  return may_have_object(DomainState::of(domain).member().region(), ObjectKind::queue, name);
-}
-
-bool Domain::remove_queue(std::string_view name) const {
-  return with_context(cannot("remove queue", name), [&] {
-    return detail::remove_object(state_->member(), ObjectKind::queue, name);
-  });
-}
-
-Topic Domain::topic(std::string_view name, const TopicOptions& options) const {
-  return with_context(cannot("open topic", name), [&] {
-    return Topic(state_->share_topic(detail::open_topic(state_->member(), name, options)));
-  });
-}
-
-std::optional<Topic> Domain::find_topic(std::string_view name) const {
-  return with_context(cannot("open topic", name), [&]() -> std::optional<Topic> {
-    auto object =
-        detail::find_object(state_->member(), state_->member().context(), ObjectKind::topic, name);
-    if (!object) return std::nullopt;
-    return Topic(state_->share_topic(*std::move(object)));
-  });
-}
-
-bool Domain::remove_topic(std::string_view name) const {
-  return with_context(cannot("remove topic", name), [&] {
-    return detail::remove_object(state_->member(), ObjectKind::topic, name);
-  });
-}
-
-Catalog Domain::catalog() const { return Catalog(std::make_shared<detail::CatalogState>(*this)); }
-
-Scope Domain::scope(std::string_view name) const {
-  return with_context(cannot("open scope", name), [&] {
-    return Scope(std::string(name),
-                 detail::open_object(state_->member(), state_->member().context(),
-                                     ObjectKind::scope, name, {})
-                     .control);
-  });
-}
-
-std::string Domain::ticket(const Tensor& tensor) const {
-  return detail::issue_ticket(*state_, tensor, nullptr);
-}
-
-std::string Domain::ticket(const Tensor& tensor, const Scope& scope) const {
-  return detail::issue_ticket(*state_, tensor, &scope.control_storage_);
-}
-
 std::size_t Domain::trim() const {
   return with_context(cannot("trim domain", name()), [this] { return state_->member().trim(); });
 }
@@ -188,7 +117,9 @@ std::size_t Domain::trim() const {
 Stats Domain::stats() const {
   // So that the dead are not reported as holders, even before the next sweep.
   detail::reap_dead_members(state_->member().region());
-  return state_->stats();
+  Stats stats = detail::collect_stats(state_->member().region());
+  stats.name = name();
+  return stats;
 }
 
 void Domain::check_no_leaks(Timeout timeout) const {

@@ -1,57 +1,34 @@
 // SPDX-License-Identifier: Apache-2.0
 #include "tensorlease/ipc/domain_state.hpp"
 
-#include "queue/queue_state.hpp"
-#include "tensorlease/core/collect_stats.hpp"
+#include "stats/encoded_stats.hpp"
 #include "tensorlease/core/text.hpp"
+#include "tensorlease/ipc/channel_kinds.hpp"
+#include "tensorlease/ipc/collect_stats.hpp"
 #include "tensorlease/ipc/control_client.hpp"
-#include "tensorlease/ipc/status.hpp"
-#include "topic/topic_state.hpp"
 
 namespace tensorlease::detail {
 
 namespace {
 
-struct Listed {
+struct ListedDomain {
   const DomainState* state;  // valid while it is listed
   std::weak_ptr<DomainState> handle;
 };
 
 // Newest first, guarded by the fork gate. Never destroyed, since static destructors may drop
 // handles.
-std::vector<Listed>& open_domains() {
-  static constinit std::vector<Listed>* domains = nullptr;
-  if (domains == nullptr) domains = new std::vector<Listed>;
+std::vector<ListedDomain>& open_domains() {
+  static constinit std::vector<ListedDomain>* domains = nullptr;
+  if (domains == nullptr) domains = new std::vector<ListedDomain>;
   return *domains;
 }
 
-template <typename State>
-std::shared_ptr<State> share(std::map<std::uint32_t, std::weak_ptr<State>>& known, Member& member,
-                             OpenObject& object) {
-  std::shared_ptr<State> state;
-  const ForkGate gate;
-  std::weak_ptr<State>& shared = known[object.id];
-  state = shared.lock();
-  if (!state) shared = state = std::make_shared<State>(member, std::move(object));
-  return state;
-}
+constexpr ObjectHooks object_hooks{
+    repair_channels, [](const Region& region) { return describe_holders(collect_stats(region)); },
+    object_kind_names};
 
 }  // namespace
-
-void repair_objects(const Context& context) {
-  const Table<ObjectRecord>& objects = context.region.objects;
-  for (std::uint32_t id = 1; id < objects.used(); ++id) {
-    if (objects[id].kind == ObjectKind::unused || objects[id].kind == ObjectKind::scope) continue;
-    const Transaction keeps_it_from_ending(context);
-    const ObjectKind kind = objects[id].kind;
-    if (kind == ObjectKind::queue) Ring(context.region, id).repair_all(context.self);
-    if (kind == ObjectKind::topic || kind == ObjectKind::entry) {
-      const Log log(context.region, id);
-      static_cast<void>(log.settle(context.self));
-      log.release();
-    }
-  }
-}
 
 // Dropping the last handle joins the loop's thread, which needs the gate. So in this file a handle
 // is always declared before the gate under which it is filled.
@@ -59,7 +36,7 @@ void repair_objects(const Context& context) {
 template <typename Matches>
 std::shared_ptr<DomainState> DomainState::find_if(Matches matches) {
   const ForkGate gate;
-  for (const Listed& listed : open_domains()) {
+  for (const ListedDomain& listed : open_domains()) {
     if (!listed.state->member_.self() || !matches(*listed.state)) continue;
     if (std::shared_ptr<DomainState> state = listed.handle.lock()) return state;
   }
@@ -87,21 +64,21 @@ std::shared_ptr<DomainState> DomainState::open(const Address& address, const Dom
     if (known && known->is_serving()) return known;
 
     std::shared_ptr<DomainState> state;
-    if (std::optional<Answer> answer = ask(address, join, deadline)) {
-      if (answer->fds.size() != 4) throw DomainError("its member's reply lacks the descriptors");
+    if (std::optional<Response> response = send_request(address, join, deadline)) {
+      if (response->fds.size() != 4) throw DomainError("its member's reply lacks the descriptors");
       critical_window();
-      SocketPair socket_pair{std::move(answer->fds[2]), std::move(answer->fds[3])};
-      std::unique_ptr<ControlServer> stopped;
+      SocketPair socket_pair{std::move(response->fds[2]), std::move(response->fds[3])};
+      std::unique_ptr<ControlServer> replaced;
       const ForkGate gate;
-      state = find(answer->reply.domain_id());
+      state = find(response->reply.domain_id());
       if (state) {
-        state->member_.restore_file(std::move(answer->fds[0]));
+        state->member_.restore_file(std::move(response->fds[0]));
         for (const int end : {0, 1}) state->socket_pair_[end].restore(std::move(socket_pair[end]));
       } else {
-        enter(state, address, std::move(answer->fds[0]), std::move(socket_pair), false,
-              options.timeout);
+        create_and_list(state, address, std::move(response->fds[0]), std::move(socket_pair), false,
+                        options.timeout);
       }
-      state->serve(std::move(answer->fds[1]), stopped);
+      state->serve(std::move(response->fds[1]), replaced);
       return state;
     }
 
@@ -113,18 +90,20 @@ std::shared_ptr<DomainState> DomainState::open(const Address& address, const Dom
     if (!listener) continue;
     critical_window();
     state = known;
-    std::unique_ptr<ControlServer> stopped;
+    std::unique_ptr<ControlServer> replaced;
     const ForkGate gate;
     if (!state) {
-      enter(state, address, Region::create_file(plan), make_socket_pair(), true, options.timeout);
+      create_and_list(state, address, Region::create_file(plan), make_socket_pair(), true,
+                      options.timeout);
     }
-    state->serve(std::move(listener), stopped);
+    state->serve(std::move(listener), replaced);
     return state;
   }
 }
 
-void DomainState::enter(std::shared_ptr<DomainState>& state, const Address& address, Fd file,
-                        SocketPair socket_pair, bool is_new, Timeout lock_timeout) {
+void DomainState::create_and_list(std::shared_ptr<DomainState>& state, const Address& address,
+                                  Fd file, SocketPair socket_pair, bool is_new,
+                                  Timeout lock_timeout) {
   state = std::make_shared<DomainState>(address, std::move(file), std::move(socket_pair), is_new,
                                         lock_timeout);
   state->member_.set_owner(state);
@@ -134,7 +113,8 @@ void DomainState::enter(std::shared_ptr<DomainState>& state, const Address& addr
 bool DomainState::unlist_if_last(const std::shared_ptr<DomainState>& state) {
   const ForkGate gate;
   if (state.use_count() != 1) return false;
-  std::erase_if(open_domains(), [&](const Listed& listed) { return listed.state == state.get(); });
+  std::erase_if(open_domains(),
+                [&](const ListedDomain& listed) { return listed.state == state.get(); });
   return true;
 }
 
@@ -142,17 +122,18 @@ DomainState::DomainState(Address address, Fd file, SocketPair socket_pair, bool 
                          Timeout lock_timeout)
     : address_(std::move(address)),
       socket_pair_(std::move(socket_pair)),
-      member_(std::move(file), is_new, lock_timeout, repair_objects) {
+      member_(std::move(file), is_new, lock_timeout, object_hooks) {
   for (Fd& end : socket_pair_) end.let_children_inherit();
 }
 
 DomainState::~DomainState() {
   {
     const ForkGate gate;
-    std::erase_if(open_domains(), [this](const Listed& listed) { return listed.state == this; });
+    std::erase_if(open_domains(),
+                  [this](const ListedDomain& listed) { return listed.state == this; });
   }
   server_.reset();
-  address_.remove_if_vacant();
+  address_.remove_if_stale();
 }
 
 std::string_view DomainState::id() const noexcept {
@@ -160,41 +141,15 @@ std::string_view DomainState::id() const noexcept {
   return {id.data(), id.size()};
 }
 
-Stats DomainState::stats() const {
-  CollectedStats collected = collect_stats(member_.region());
-  collected.stats.name = name();
-  for (std::size_t i = 0; i < collected.queue_objects.size(); ++i) {
-    Ring(member_.region(), collected.queue_objects[i]).count(collected.stats.queues[i]);
-  }
-  for (std::size_t i = 0; i < collected.topic_objects.size(); ++i) {
-    Log(member_.region(), collected.topic_objects[i]).count(collected.stats.topics[i]);
-  }
-  for (std::size_t i = 0; i < collected.entry_objects.size(); ++i) {
-    collected.stats.catalog[i].version =
-        Log(member_.region(), collected.entry_objects[i]).version();
-  }
-  std::erase_if(collected.stats.catalog,
-                [](const EntryStats& entry) { return entry.version == 0; });
-  return std::move(collected.stats);
-}
-
-std::shared_ptr<QueueState> DomainState::share_queue(OpenObject object) {
-  return share(queues_, member_, object);
-}
-
-std::vector<std::shared_ptr<QueueState>> DomainState::open_queues() {
-  std::vector<std::shared_ptr<QueueState>> queues;
+std::vector<std::shared_ptr<void>> DomainState::open_channels(ObjectKind kind) {
+  std::vector<std::shared_ptr<void>> states;
   const ForkGate gate;
-  for (const Listed& listed : open_domains()) {
-    for (const auto& [id, known] : listed.state->queues_) {
-      if (!queues.emplace_back(known.lock())) queues.pop_back();
+  for (const ListedDomain& listed : open_domains()) {
+    for (const auto& [key, shared] : listed.state->channels_) {
+      if (key.first == kind && !states.emplace_back(shared.lock())) states.pop_back();
     }
   }
-  return queues;
-}
-
-std::shared_ptr<TopicState> DomainState::share_topic(OpenObject object) {
-  return share(topics_, member_, object);
+  return states;
 }
 
 bool DomainState::has_descriptors() const noexcept {
@@ -206,16 +161,16 @@ bool DomainState::is_serving() const {
   return server_ && server_->is_running() && has_descriptors();
 }
 
-void DomainState::serve(Fd listener, std::unique_ptr<ControlServer>& stopped) {
+void DomainState::serve(Fd listener, std::unique_ptr<ControlServer>& replaced) {
   if (is_serving()) return;
   const auto sweep_if_able = [this] {
     sweep();
     return has_descriptors();
   };
-  stopped = std::move(server_);
+  replaced = std::move(server_);
   server_ = std::make_unique<ControlServer>(
       std::move(listener),
-      ControlServer::Service{std::bind_front(&DomainState::answer, this), sweep_if_able});
+      ControlServer::Service{std::bind_front(&DomainState::handle_request, this), sweep_if_able});
 }
 
 void DomainState::sweep() noexcept {
@@ -229,15 +184,16 @@ void DomainState::sweep() noexcept {
   }
 }
 
-void DomainState::answer(const proto::Request& request, int listener, proto::Reply& reply,
-                         std::vector<int>& fds) const {
+void DomainState::handle_request(const proto::Request& request, int listener, proto::Reply& reply,
+                                 std::vector<int>& fds) const {
   reply.set_domain_id(std::string(id()));
   switch (request.kind_case()) {
     case proto::Request::kJoin:
       fds = {member_.region().fd(), listener, socket_pair_[0].get(), socket_pair_[1].get()};
       return;
     case proto::Request::kStatus:
-      return encode_stats(stats(), *reply.mutable_snapshot());
+      *reply.mutable_stats() = encode_stats(collect_stats(member_.region()));
+      return;
     case proto::Request::kChunks:
     case proto::Request::KIND_NOT_SET:
       throw DomainError("the request is of an unknown kind");

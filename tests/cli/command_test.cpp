@@ -15,7 +15,7 @@
 #include <map>
 
 #include "examples/program.hpp"
-#include "inspect/survey.hpp"
+#include "inspect/domain_report.hpp"
 #include "support/in_domain.hpp"
 #include "support/sandbox.hpp"
 #include "tensorlease/ipc/address.hpp"

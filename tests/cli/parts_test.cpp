@@ -7,7 +7,7 @@
 #include <sstream>
 
 #include "inspect/doctor.hpp"
-#include "inspect/survey.hpp"
+#include "inspect/domain_report.hpp"
 #include "stress/audit.hpp"
 #include "stress/routes.hpp"
 #include "stress/watch.hpp"
@@ -267,7 +267,7 @@ TEST(StormResources, GrowthOfEachKindIsFound) {
                                                    HasSubstr("resident"), HasSubstr("registry")));
 }
 
-TEST(Survey, FindsOnlyThisUsersListeningSockets) {
+TEST(DomainReport, FindsOnlyThisUsersListeningSockets) {
   std::istringstream table(
       "Num       RefCount Protocol Flags    Type St Inode Path\n"
       "00000000aa: 00000002 00000000 00010000 0001 01   101 @tensorlease/7/with space\n"
@@ -279,50 +279,49 @@ TEST(Survey, FindsOnlyThisUsersListeningSockets) {
   EXPECT_THAT(find_domains(table, "tensorlease/7/"), ElementsAre("two\nlines", "with space"));
 }
 
-TEST(Survey, NamesTheBottleneck) {
-  const auto flow = [](std::uint64_t capacity, std::uint64_t first, std::uint64_t last,
-                       std::uint64_t taken, bool closed = false) {
+TEST(DomainReport, NamesTheBottleneck) {
+  const auto measure = [](std::uint64_t capacity, std::uint64_t first, std::uint64_t last,
+                          std::uint64_t taken, bool closed = false) {
     const std::array samples{QueueStats{"q", capacity, first, first, 0, false, {}},
                              QueueStats{"q", capacity, last, taken + last, taken, closed, {}}};
-    return measure_flow(samples, 2);
+    return measure_throughput(samples, 2);
   };
-  EXPECT_EQ(flow(8, 0, 1, 100).bottleneck.key, "senders");
-  EXPECT_EQ(flow(8, 8, 7, 100).bottleneck.key, "receivers");
-  EXPECT_EQ(flow(8, 4, 4, 100).bottleneck.key, "neither");
-  EXPECT_EQ(flow(8, 1, 1, 0).bottleneck.key, "receivers");
-  EXPECT_EQ(flow(8, 0, 0, 0).bottleneck.key, "idle");
-  EXPECT_EQ(flow(8, 3, 0, 3, true).bottleneck.key, "ended");
-  EXPECT_EQ(flow(Queue::unbounded, 50, 10, 100).bottleneck.key, "senders");
-  const Flow filling = flow(Queue::unbounded, 10, 50, 100);
+  EXPECT_EQ(measure(8, 0, 1, 100).bottleneck.key, "senders");
+  EXPECT_EQ(measure(8, 8, 7, 100).bottleneck.key, "receivers");
+  EXPECT_EQ(measure(8, 4, 4, 100).bottleneck.key, "neither");
+  EXPECT_EQ(measure(8, 1, 1, 0).bottleneck.key, "receivers");
+  EXPECT_EQ(measure(8, 0, 0, 0).bottleneck.key, "idle");
+  EXPECT_EQ(measure(8, 3, 0, 3, true).bottleneck.key, "ended");
+  EXPECT_EQ(measure(Queue::unbounded, 50, 10, 100).bottleneck.key, "senders");
+  const Throughput filling = measure(Queue::unbounded, 10, 50, 100);
   EXPECT_EQ(filling.bottleneck.key, "receivers");
   EXPECT_EQ(filling.sent, 70);
   EXPECT_EQ(filling.received, 50);
 }
 
-TEST(Survey, NamesTheBottleneckOfATopic) {
-  const auto flow = [](TopicPolicy policy, std::uint64_t depth, std::size_t subscribers,
-                       bool closed = false) {
+TEST(DomainReport, NamesTheBottleneckOfATopic) {
+  const auto measure = [](TopicPolicy policy, std::uint64_t depth, std::size_t subscribers,
+                          bool closed = false) {
     const TopicStats first{"t", policy, 8, depth, 10, false};
     TopicStats last{"t", policy, 8, depth, 110, closed};
     last.subscribers.resize(subscribers);
-    return measure_flow(std::array{first, last}, 2);
+    return measure_throughput(std::array{first, last}, 2);
   };
-  EXPECT_EQ(flow(TopicPolicy::wait, 8, 2).bottleneck.key, "receivers");
-  EXPECT_EQ(flow(TopicPolicy::wait, 0, 2).bottleneck.key, "senders");
-  EXPECT_EQ(flow(TopicPolicy::wait, 0, 0).bottleneck.key, "unheard");
-  EXPECT_EQ(flow(TopicPolicy::wait, 0, 0, true).bottleneck.key, "ended");
-  EXPECT_EQ(flow(TopicPolicy::latest, 1, 2).bottleneck.key, "neither");
-  EXPECT_EQ(flow(TopicPolicy::latest, 1, 2, true).bottleneck.key, "ended");
-  EXPECT_EQ(flow(TopicPolicy::latest, 1, 2).sent, 50);
+  EXPECT_EQ(measure(TopicPolicy::wait, 8, 2).bottleneck.key, "receivers");
+  EXPECT_EQ(measure(TopicPolicy::wait, 0, 2).bottleneck.key, "senders");
+  EXPECT_EQ(measure(TopicPolicy::wait, 0, 0).bottleneck.key, "unheard");
+  EXPECT_EQ(measure(TopicPolicy::wait, 0, 0, true).bottleneck.key, "ended");
+  EXPECT_EQ(measure(TopicPolicy::latest, 1, 2).bottleneck.key, "neither");
+  EXPECT_EQ(measure(TopicPolicy::latest, 1, 2, true).bottleneck.key, "ended");
+  EXPECT_EQ(measure(TopicPolicy::latest, 1, 2).sent, 50);
 }
 
 TEST(Doctor, HasARemedyForEachProblem) {
   const auto problems = [](const detail::MachineLimits& limits, const DomainOptions& options) {
     std::vector<std::string> found;
-    for (const Finding& finding : judge_limits(limits, options)) {
-      EXPECT_EQ(finding.remedy.empty(), finding.level == Finding::Level::ok) << finding.check;
-      if (!finding.remedy.empty())
-        found.push_back(detail::cat(finding.status(), " ", finding.check));
+    for (const CheckResult& result : check_limits(limits, options)) {
+      EXPECT_EQ(result.remedy.empty(), result.level == CheckResult::Level::ok) << result.check;
+      if (!result.remedy.empty()) found.push_back(detail::cat(result.status(), " ", result.check));
     }
     return found;
   };

@@ -30,7 +30,7 @@ struct Obstacle {
 };
 
 SharedWord& writer_of_entry(Member& member) {
-  const auto entry = find_object(member, member.context(), ObjectKind::entry, "entry");
+  const auto entry = find_object(member, member.context(), catalog_entry_kind.id, "entry");
   if (!entry) throw std::runtime_error("the entry is gone");
   return Log(member.region(), entry->id).body().writer;
 }

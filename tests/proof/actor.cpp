@@ -182,9 +182,7 @@ void Actor::close_extras() {
 
 void Actor::open_permanent_queue() { open_queue(member(), "permanent", {.capacity = 2}); }
 
-void Actor::remove_permanent_queue() const {
-  remove_object(member(), ObjectKind::queue, "permanent");
-}
+void Actor::remove_permanent_queue() const { remove_object(member(), queue_kind.id, "permanent"); }
 
 void Actor::pin_first_chunk() { pin_chunk(member().context(), 0).release(); }
 
@@ -265,7 +263,7 @@ void Actor::finish() {
   end_logs();
   queue_.reset();
   scope_ = {};
-  remove_object(member(), ObjectKind::queue, "main");
+  remove_object(member(), queue_kind.id, "main");
   remove_permanent_queue();
 }
 

@@ -116,7 +116,7 @@ void Actor::check_logs() {
 
 void Actor::end_logs() {
   leave();
-  if (topic_) remove_object(member(), ObjectKind::topic, topic_.value().name());
+  if (topic_) remove_object(member(), topic_kind.id, topic_.value().name());
   topic_.reset();
   catalog_.value().remove(entry_name);
   catalog_.reset();

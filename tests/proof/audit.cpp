@@ -195,7 +195,7 @@ bool is_alive(const Region& region, std::uint32_t id) {
 std::set<std::uint64_t> audit_cells(const Region& region) {
   std::set<std::uint64_t> waiting;
   for (std::uint32_t id = 1; id < region.objects.used(); ++id) {
-    if (region.objects[id].kind != ObjectKind::queue) continue;
+    if (region.objects[id].kind != queue_kind.id) continue;
     const QueueBody& body = Ring(region, id).body();
     std::uint64_t count = body.cells;
     for (const Level& level : body.levels) {
@@ -214,7 +214,7 @@ std::set<std::uint64_t> audit_cells(const Region& region) {
 }
 
 bool is_log(const ObjectRecord& object) {
-  return object.kind == ObjectKind::topic || object.kind == ObjectKind::entry;
+  return object.kind == topic_kind.id || object.kind == catalog_entry_kind.id;
 }
 
 // Adds the hold words of the messages that logs keep, which must be just those still to be read.
@@ -229,13 +229,14 @@ void audit_logs(const Region& region, std::set<std::uint64_t>& waiting) {
       require(tail - head <= 1, "log ", id, " keeps ", tail - head, " latest messages");
     } else {
       const std::byte* cells_end =
-          region.base() + body.control + body.cells * sizeof(SharedMessage);
+          region.base() + body.control_offset + body.cells * sizeof(SharedMessage);
       std::uint64_t slowest = tail;
-      for (const Seat& seat :
-           std::span(reinterpret_cast<const Seat*>(cells_end), body.seats_used.load())) {
-        const HoldWord owner = seat.owner.load();
+      for (const SubscriberSlot& subscriber :
+           std::span(reinterpret_cast<const SubscriberSlot*>(cells_end),
+                     body.subscriber_slots_used.load())) {
+        const HoldWord owner = subscriber.owner.load();
         if (!owner || is_reaped(region, owner) || !is_alive(region, owner.id())) continue;
-        slowest = std::min(slowest, seat.cursor.load());
+        slowest = std::min(slowest, subscriber.cursor.load());
       }
       require(head == slowest, "log ", id, " starts at message ", head, ", not ", slowest);
     }

@@ -9,11 +9,12 @@
 #include <iterator>
 
 #include "commands.hpp"
-#include "inspect/trials.hpp"
+#include "inspect/self_tests.hpp"
 #include "json.hpp"
 #include "output.hpp"
 #include "tensorlease/core/text.hpp"
 #include "tensorlease/ipc/address.hpp"
+#include "tensorlease/ipc/stats_fields.hpp"
 
 namespace tensorlease::cli {
 
@@ -23,7 +24,7 @@ using detail::cat;
 using detail::format_bytes;
 using detail::MachineLimits;
 using detail::roomy_shm;
-using Level = Finding::Level;
+using Level = CheckResult::Level;
 
 // gVisor's /dev/shm is a roomy tmpfs, in which no nameless file can be made.
 MachineLimits read_usable_limits() {
@@ -35,51 +36,51 @@ MachineLimits read_usable_limits() {
   return limits;
 }
 
-Finding judge_shm(const MachineLimits& limits, const DomainOptions& options) {
-  Finding finding{
+CheckResult check_shm(const MachineLimits& limits, const DomainOptions& options) {
+  CheckResult result{
       "/dev/shm", Level::ok, "missing, not writable, or not a tmpfs with O_TMPFILE", {}};
   if (limits.shm_size) {
-    finding.found = cat(format_bytes(limits.shm_free), " free of ", format_bytes(*limits.shm_size));
+    result.found = cat(format_bytes(limits.shm_free), " free of ", format_bytes(*limits.shm_size));
   }
-  if (limits.shm_free >= roomy_shm) return finding;
+  if (limits.shm_free >= roomy_shm) return result;
   if (options.backing != Backing::shm) {
-    finding.found += "; no problem, since domains use memfd instead";
-    return finding;
+    result.found += "; no problem, since domains use memfd instead";
+    return result;
   }
-  finding.level = limits.shm_size ? Level::warning : Level::failure;
-  finding.remedy =
+  result.level = limits.shm_size ? Level::warning : Level::failure;
+  result.remedy =
       "unset TENSORLEASE_BACKING, or provide a larger /dev/shm (docker run --shm-size=8g, or "
       "mount -o remount,size=8G /dev/shm)";
-  return finding;
+  return result;
 }
 
-Finding judge_limit(std::string_view check, std::optional<std::uint64_t> limit,
-                    const char* remedy) {
+CheckResult check_limit(std::string_view check, std::optional<std::uint64_t> limit,
+                        const char* remedy) {
   if (!limit) return {check, Level::ok, "unlimited", {}};
   if (*limit >= roomy_shm) return {check, Level::ok, format_bytes(*limit), {}};
   return {check, Level::warning, cat(format_bytes(*limit), ", which keeps a domain small"), remedy};
 }
 
-Finding judge_plan(const MachineLimits& limits, const DomainOptions& options) {
+CheckResult check_plan(const MachineLimits& limits, const DomainOptions& options) {
   try {
     const detail::Plan plan = detail::plan_domain(options, limits);
-    Finding finding{
+    CheckResult result{
         "backing",
         Level::ok,
-        cat(name_of(plan.backing), ", with a capacity of ", format_bytes(plan.capacity)),
+        cat(detail::enum_name(plan.backing), ", with a capacity of ", format_bytes(plan.capacity)),
         {}};
     if (options.capacity && plan.capacity < *options.capacity) {
-      finding.level = Level::warning;
-      finding.found += cat(", not the ", format_bytes(*options.capacity), " asked for");
-      finding.remedy = "lower TENSORLEASE_CAPACITY, or raise the lowest of the limits above";
+      result.level = Level::warning;
+      result.found += cat(", not the ", format_bytes(*options.capacity), " asked for");
+      result.remedy = "lower TENSORLEASE_CAPACITY, or raise the lowest of the limits above";
     }
-    return finding;
+    return result;
   } catch (const Error& error) {
     return {"backing", Level::failure, error.what(), "raise that limit"};
   }
 }
 
-Finding judge_descriptors() {
+CheckResult check_descriptors() {
   // A domain takes about a dozen, and up to sixteen more while it admits newcomers.
   constexpr rlim_t enough = 64;
   rlimit limit{};
@@ -91,19 +92,19 @@ Finding judge_descriptors() {
 
 }  // namespace
 
-std::vector<Finding> judge_limits(const MachineLimits& limits, const DomainOptions& options) {
-  return {judge_shm(limits, options),
-          judge_limit("memory", limits.memory, "use a machine with more memory"),
-          judge_limit("cgroup memory", limits.cgroup_memory,
+std::vector<CheckResult> check_limits(const MachineLimits& limits, const DomainOptions& options) {
+  return {check_shm(limits, options),
+          check_limit("memory", limits.memory, "use a machine with more memory"),
+          check_limit("cgroup memory", limits.cgroup_memory,
                       "raise it (docker run --memory, the pod's limits.memory, or MemoryMax=)"),
-          judge_limit("file size", limits.file_size, "lift it with ulimit -f unlimited"),
-          judge_limit("address space", limits.address_space, "lift it with ulimit -v unlimited"),
-          judge_plan(limits, options)};
+          check_limit("file size", limits.file_size, "lift it with ulimit -f unlimited"),
+          check_limit("address space", limits.address_space, "lift it with ulimit -v unlimited"),
+          check_plan(limits, options)};
 }
 
 int run_doctor(bool json) {
   DomainOptions options;
-  Finding environment{"environment", Level::ok, "valid", {}};
+  CheckResult environment{"environment", Level::ok, "valid", {}};
   try {
     options = detail::with_environment({});
     if (const auto name = detail::environment("TENSORLEASE_DOMAIN")) {
@@ -113,23 +114,23 @@ int run_doctor(bool json) {
   } catch (const Error& error) {
     environment = {"environment", Level::failure, error.what(), "correct or unset that variable"};
   }
-  std::vector<Finding> findings = judge_limits(read_usable_limits(), options);
-  findings.insert(findings.begin(), environment);
-  findings.push_back(judge_descriptors());
-  std::ranges::move(try_the_host(options), std::back_inserter(findings));
-  std::ranges::move(try_gpus(), std::back_inserter(findings));
-  const bool passed = std::ranges::count(findings, Level::failure, &Finding::level) == 0;
+  std::vector<CheckResult> results = check_limits(read_usable_limits(), options);
+  results.insert(results.begin(), environment);
+  results.push_back(check_descriptors());
+  std::ranges::move(test_host(options), std::back_inserter(results));
+  std::ranges::move(test_gpus(), std::back_inserter(results));
+  const bool passed = std::ranges::count(results, Level::failure, &CheckResult::level) == 0;
 
   if (json) {
-    std::cout << to_json(findings, passed);
+    std::cout << to_json(results, passed);
   } else {
-    for (const Finding& finding : findings) {
-      const Colour colour = finding.level == Level::ok        ? Colour::green
-                            : finding.level == Level::warning ? Colour::yellow
-                                                              : Colour::red;
-      std::cout << paint(finding.status(), colour) << std::string(9 - finding.status().size(), ' ')
-                << finding.check << ": " << detail::escape(finding.found) << '\n';
-      if (!finding.remedy.empty()) std::cout << "         remedy: " << finding.remedy << '\n';
+    for (const CheckResult& result : results) {
+      const Colour colour = result.level == Level::ok        ? Colour::green
+                            : result.level == Level::warning ? Colour::yellow
+                                                             : Colour::red;
+      std::cout << paint(result.status(), colour) << std::string(9 - result.status().size(), ' ')
+                << result.check << ": " << detail::escape(result.found) << '\n';
+      if (!result.remedy.empty()) std::cout << "         remedy: " << result.remedy << '\n';
     }
   }
   return passed ? 0 : exit_failed;

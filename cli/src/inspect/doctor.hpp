@@ -11,7 +11,7 @@
 
 namespace tensorlease::cli {
 
-struct Finding {
+struct CheckResult {
   enum class Level : std::uint8_t { ok, warning, failure };
 
   std::string_view check;
@@ -25,7 +25,7 @@ struct Finding {
 };
 
 /// Judges /dev/shm and the limits on memory, for a domain with these options.
-std::vector<Finding> judge_limits(const detail::MachineLimits& limits,
-                                  const DomainOptions& options);
+std::vector<CheckResult> check_limits(const detail::MachineLimits& limits,
+                                      const DomainOptions& options);
 
 }  // namespace tensorlease::cli

@@ -8,6 +8,7 @@
 #include <fstream>
 
 #include "tensorlease/core/text.hpp"
+#include "tensorlease/ipc/collect_stats.hpp"
 #include "tensorlease/ipc/domain_state.hpp"
 
 namespace tensorlease::cli {
@@ -75,7 +76,7 @@ std::uint64_t Inspector::leaked_bytes() const {
     at = lseek(region().fd(), data, SEEK_HOLE);
   }
   backed = region().can_punch() ? backed + unrecorded_bytes_ : 0;
-  return std::max({state_->stats().held.bytes, region().capacity() - largest, backed});
+  return std::max({collect_stats(region()).held.bytes, region().capacity() - largest, backed});
 }
 
 void Resources::add_process(pid_t pid) {

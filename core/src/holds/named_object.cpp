@@ -93,8 +93,8 @@ OpenObject open_object(Member& member, const Context& context, ObjectKind kind,
       }
     }
     if (std::exchange(reclaimed, true)) {
-      throw LimitError(cat("the domain has reached its limit of ", region.objects.limit - 1,
-                           " queues, topics, catalog entries and scopes"));
+      throw LimitError(cat("the domain has reached its limit of ", region.objects.limit - 1, " ",
+                           member.hooks().kind_names));
     }
     reap_dead_members(region);
     collect_objects(context);

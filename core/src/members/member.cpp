@@ -6,8 +6,8 @@
 
 namespace tensorlease::detail {
 
-Member::Member(Fd file, bool is_new, Timeout lock_timeout, RepairObjects repair)
-    : region_(std::move(file)), lock_timeout_(lock_timeout), allocator_(region_, repair) {
+Member::Member(Fd file, bool is_new, Timeout lock_timeout, const ObjectHooks& hooks)
+    : region_(std::move(file)), lock_timeout_(lock_timeout), allocator_(region_, hooks) {
   const ForkGate gate;
   liveness_ = std::make_unique<LivenessLock>(region_);
   liveness_->settle();

@@ -1,7 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0
 #include "tensorlease/core/allocator.hpp"
 
-#include "tensorlease/core/collect_stats.hpp"
 #include "tensorlease/core/registry.hpp"
 #include "tensorlease/core/text.hpp"
 
@@ -36,13 +35,13 @@ std::string describe_room(const Context& context) {
   return text;
 }
 
-[[noreturn]] void throw_out_of_memory(const Context& context, std::uint64_t size,
-                                      std::string_view cause) {
+[[noreturn]] void throw_out_of_memory(const Context& context, const ObjectHooks& hooks,
+                                      std::uint64_t size, std::string_view cause) {
   const Region& region = context.region;
   const bool shm_is_short = region.room_in_backing().value_or(size) < size || cause == shm_is_full;
   throw OutOfMemory(cat("cannot allocate ", size, " bytes (", format_bytes(size), "): ", cause,
-                        ". ", describe_room(context), ". ",
-                        describe_holders(collect_stats(region).stats), ". Release tensors, or ",
+                        ". ", describe_room(context), ". ", hooks.describe_holders(region),
+                        ". Release tensors, or ",
                         shm_is_short ? "enlarge /dev/shm or set TENSORLEASE_BACKING=memfd"
                                      : "raise TENSORLEASE_CAPACITY or the memory limit"));
 }
@@ -53,7 +52,7 @@ Hold Allocator::allocate(const Context& context, std::uint64_t size) {
   const Region& region = context.region;
   if (size > region.capacity()) {
     reap_dead_members(region);
-    throw_out_of_memory(context, size, "that is more than the capacity");
+    throw_out_of_memory(context, hooks_, size, "that is more than the capacity");
   }
   try {
     Hold hold = attempt(context, size, Search::quick, Pages::committed_only);
@@ -79,15 +78,14 @@ Hold Allocator::allocate(const Context& context, std::uint64_t size) {
       if (const Hold hold = attempt_own_pool_first(context, size); hold.word) return hold;
     } catch (const NoPages& error) {
       trim(context);
-      throw_out_of_memory(context, size, error.what());
+      throw_out_of_memory(context, hooks_, size, error.what());
     }
   }
   if (region.slots.used() == region.slots.limit && region.slots.state->first_unused == 0) {
     throw LimitError(cat("cannot allocate ", size, " bytes: the domain has reached its limit of ",
-                         region.slots.limit - 1, " storages. ",
-                         describe_holders(collect_stats(region).stats)));
+                         region.slots.limit - 1, " storages. ", hooks_.describe_holders(region)));
   }
-  throw_out_of_memory(context, size, "the domain is full");
+  throw_out_of_memory(context, hooks_, size, "the domain is full");
 }
 
 Hold Allocator::grow_instead_of_collecting(const Context& context, std::uint64_t size) {
@@ -166,7 +164,7 @@ void Allocator::reap_and_repair(const Context& context) {
   std::atomic<std::uint64_t>& repaired = context.region.header->departures_repaired;
   const std::uint64_t departures = count_departures(context.region);
   if (repaired.load() == departures) return;
-  repair_(context);
+  hooks_.repair(context);
   repaired.store(departures);
 }
 

@@ -37,7 +37,7 @@ Worker::Worker(Step step, std::function<void()> finish)
     return nullptr;
   };
   const std::lock_guard lock(mutex_);
-  if (const int error = start_quiet_thread(thread_, enter, this); error != 0) {
+  if (const int error = start_thread_without_signals(thread_, enter, this); error != 0) {
     throw_system_error("cannot start a thread", error);
   }
 }

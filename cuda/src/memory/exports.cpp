@@ -49,7 +49,7 @@ struct PointerFacts {
 Exports::~Exports() {
   if (!server_) return;
   server_.reset();
-  domain_.address_of(domain_.member().self()).remove_if_vacant();
+  domain_.address_of(domain_.member().self()).remove_if_stale();
 }
 
 Loan Exports::take(const Gpu& gpu, std::uint64_t size) {

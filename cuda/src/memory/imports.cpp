@@ -52,7 +52,7 @@ void Import::map_chunks() {
   proto::Request request;
   request.mutable_chunks()->set_block(block_.number);
   for (PeerDeadline deadline(domain_.member().context().lock_timeout); !range_->is_complete();) {
-    const std::optional<Answer> answer = ask(address, request, deadline);
+    const std::optional<Response> answer = send_request(address, request, deadline);
     // Another member may have the exporter's id, and so its address, by now.
     if (!answer || is_reaped(domain_.member().region(), block_.exporter)) throw_producer_gone();
     if (answer->fds.empty() || std::ssize(answer->fds) != answer->reply.chunk_sizes_size()) {

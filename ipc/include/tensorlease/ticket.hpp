@@ -20,8 +20,8 @@ class TENSORLEASE_API Scope {
 
  private:
   friend class Domain;
-  Scope(std::string name, Storage control) noexcept
-      : name_(std::move(name)), control_storage_(std::move(control)) {}
+  Scope(std::string name, Storage control_storage) noexcept
+      : name_(std::move(name)), control_storage_(std::move(control_storage)) {}
 
   std::string name_;
   Storage control_storage_;

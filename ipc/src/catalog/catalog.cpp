@@ -12,6 +12,8 @@ using detail::cannot;
 using detail::Context;
 using detail::with_context;
 
+Catalog Domain::catalog() const { return Catalog(std::make_shared<detail::CatalogState>(*this)); }
+
 std::uint64_t Catalog::publish(std::string_view name, const Message& message) const {
   return with_context(cannot("publish catalog entry", name), [&] {
     return state_->open(state_->member().context(), name)->replace(message);
@@ -28,7 +30,7 @@ std::optional<Catalog::Entry> Catalog::wait(std::string_view name, std::uint64_t
   return with_context(cannot("wait for catalog entry", name), [&] {
     detail::Deadline deadline(timeout);
     const auto in_time = [&](auto operation) {
-      return detail::within(state_->member(), deadline.left(), operation);
+      return detail::run_with_timeout(state_->member(), deadline.left(), operation);
     };
     const auto read = [&](const Context& context) {
       return state_->read(context, name, newer_than);
@@ -55,10 +57,10 @@ std::vector<std::string> Catalog::names() const {
   std::vector<std::string> names;
   with_context([] { return "cannot list the catalog"; },
                [&] {
-                 const detail::Transaction keeps_names_still(state_->member().context());
-                 const detail::Region& region = keeps_names_still.region;
+                 const detail::Transaction transaction(state_->member().context());
+                 const detail::Region& region = transaction.region;
                  for (std::uint32_t id = 1; id < region.objects.used(); ++id) {
-                   if (region.objects[id].kind == detail::ObjectKind::entry &&
+                   if (region.objects[id].kind == detail::catalog_entry_kind.id &&
                        detail::Log(region, id).version() != 0) {
                      names.push_back(detail::read_text(region.objects[id].name));
                    }

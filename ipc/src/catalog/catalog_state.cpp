@@ -9,7 +9,7 @@ namespace tensorlease::detail {
 
 namespace {
 
-constexpr std::size_t names_to_remember = 16;
+constexpr std::size_t max_recent_names = 16;
 
 // Unlike a `Storage` of a control storage, this takes no lock when it ends.
 struct ScopedHold {
@@ -27,7 +27,7 @@ struct ScopedHold {
 std::optional<Catalog::Entry> read_latest(Member& member, const Context& context, const Log& log,
                                           std::uint64_t newer_than) {
   // A read fails only if that version has just been replaced or removed.
-  for (Retries retries(context);; retries.count()) {
+  for (RetryDeadline retries(context);; retries.check()) {
     const std::optional<std::uint64_t> number = log.next(0);
     if (!number || log.version_of(*number) <= newer_than) return std::nullopt;
     if (std::optional<Message> message = log.read(member, context, *number)) {
@@ -36,34 +36,46 @@ std::optional<Catalog::Entry> read_latest(Member& member, const Context& context
   }
 }
 
+// A log without a message is only a name that someone waits for, so it is not listed.
+bool read_stats(const Region& region, std::uint32_t object_id, EntryStats& stats) {
+  stats.version = Log(region, object_id).version();
+  return stats.version != 0;
+}
+
 }  // namespace
+
+constinit const ChannelKind<EntryStats> catalog_entry_kind{.id = ObjectKind{4},
+                                                           .noun = "catalog entry",
+                                                           .list = &Stats::catalog,
+                                                           .repair = Log::repair,
+                                                           .read_stats = read_stats};
 
 CatalogState::CatalogState(const Domain& domain)
     : domain_(domain), member_(DomainState::of(domain).member()) {
-  recent_.reserve(names_to_remember);
+  recent_.reserve(max_recent_names);
 }
 
 std::unique_ptr<TopicState> CatalogState::find(const Context& context, std::string_view name) {
   if (std::unique_ptr<TopicState> known = reopen(context, name)) return known;
-  std::optional<OpenObject> object = find_object(member_, context, ObjectKind::entry, name);
-  return object ? remember(name, *std::move(object)) : nullptr;
+  std::optional<OpenObject> object = find_object(member_, context, catalog_entry_kind.id, name);
+  return object ? add_recent(name, *std::move(object)) : nullptr;
 }
 
 std::unique_ptr<TopicState> CatalogState::open(const Context& context, std::string_view name) {
   if (std::unique_ptr<TopicState> known = reopen(context, name)) return known;
-  const LogShape shape{.policy = TopicPolicy::latest, .cells = Log::cells_for_latest};
-  return remember(name, open_object(member_, context, ObjectKind::entry, name,
-                                    Log::recipe(context.region, shape)));
+  const LogConfig config{.policy = TopicPolicy::latest, .cells = Log::cells_for_latest};
+  return add_recent(name, open_object(member_, context, catalog_entry_kind.id, name,
+                                      Log::spec(context.region, config)));
 }
 
 std::optional<Catalog::Entry> CatalogState::read(const Context& context, std::string_view name,
                                                  std::uint64_t newer_than) {
-  if (const std::optional<Place> place = recall(name)) {
-    const std::optional<std::uint64_t> number = latest_in(*place);
-    if (number && place->first_version + *number <= newer_than) return std::nullopt;
-    if (const ScopedHold control(context, hold_control(context, *place));
-        control.hold.word != nullptr) {
-      return read_latest(member_, context, Log(context.region, place->object), newer_than);
+  if (const std::optional<LogLocation> location = find_recent(name)) {
+    const std::optional<std::uint64_t> number = latest_in(*location);
+    if (number && location->first_version + *number <= newer_than) return std::nullopt;
+    if (const ScopedHold scoped(context, hold_control_storage(context, *location));
+        scoped.hold.word != nullptr) {
+      return read_latest(member_, context, Log(context.region, location->object_id), newer_than);
     }
   }
   const std::unique_ptr<TopicState> entry = find(context, name);
@@ -71,8 +83,8 @@ std::optional<Catalog::Entry> CatalogState::read(const Context& context, std::st
 }
 
 std::uint64_t CatalogState::version(const Context& context, std::string_view name) {
-  if (const std::optional<Place> place = recall(name)) {
-    if (const auto number = latest_in(*place)) return place->first_version + *number;
+  if (const std::optional<LogLocation> location = find_recent(name)) {
+    if (const auto number = latest_in(*location)) return location->first_version + *number;
   }
   const std::unique_ptr<TopicState> entry = find(context, name);
   return entry ? entry->log().version() : 0;
@@ -80,49 +92,54 @@ std::uint64_t CatalogState::version(const Context& context, std::string_view nam
 
 // The named object may be another's by now. The generation is read last, and vouches for what came
 // before.
-std::optional<std::uint64_t> CatalogState::latest_in(const Place& place) const noexcept {
+std::optional<std::uint64_t> CatalogState::latest_in(const LogLocation& location) const noexcept {
   const Region& region = member_.region();
-  const std::uint64_t head = region.objects[place.object].floor.load() - place.first_serial;
-  const std::uint64_t tail = Log(region, place.object).body().tail.load();
-  if (head >= tail || generation_of(region, place.control.slot) != place.control.generation) {
+  const std::uint64_t head =
+      region.objects[location.object_id].floor.load() - location.first_serial;
+  const std::uint64_t tail = Log(region, location.object_id).body().tail.load();
+  if (head >= tail ||
+      generation_of(region, location.control_storage.slot) != location.control_storage.generation) {
     return std::nullopt;
   }
   return tail - 1;
 }
 
-Hold CatalogState::hold_control(const Context& context, const Place& place) const {
-  for (Retries retries(context);; retries.count()) {
-    const std::optional<std::uint64_t> number = latest_in(place);
+Hold CatalogState::hold_control_storage(const Context& context, const LogLocation& location) const {
+  for (RetryDeadline retries(context);; retries.check()) {
+    const std::optional<std::uint64_t> number = latest_in(location);
     if (!number) return {};
-    const HoldWord message(HoldWord::Kind::message, place.object, place.first_serial + *number);
-    if (const Hold hold = copy_hold(context, place.control.slot, message); hold.word) return hold;
+    const HoldWord message(HoldWord::Kind::message, location.object_id,
+                           location.first_serial + *number);
+    if (const Hold hold = copy_hold(context, location.control_storage.slot, message); hold.word)
+      return hold;
   }
 }
 
 std::unique_ptr<TopicState> CatalogState::reopen(const Context& context, std::string_view name) {
-  const std::optional<Place> place = recall(name);
-  if (!place) return nullptr;
-  const Hold hold = hold_control(context, *place);
+  const std::optional<LogLocation> location = find_recent(name);
+  if (!location) return nullptr;
+  const Hold hold = hold_control_storage(context, *location);
   if (hold.word == nullptr) return nullptr;
-  return std::make_unique<TopicState>(member_, OpenObject{place->object, member_.adopt(hold)});
+  return std::make_unique<TopicState>(member_,
+                                      OpenObject{location->object_id, member_.adopt(hold)});
 }
 
-std::optional<CatalogState::Place> CatalogState::recall(std::string_view name) {
+std::optional<CatalogState::LogLocation> CatalogState::find_recent(std::string_view name) {
   const ForkGate gate;
-  const auto known = std::ranges::find(recent_, name, &Remembered::name);
+  const auto known = std::ranges::find(recent_, name, &RecentName::name);
   if (known == recent_.end()) return std::nullopt;
   std::rotate(recent_.begin(), known, known + 1);
-  return recent_.front().place;
+  return recent_.front().location;
 }
 
-std::unique_ptr<TopicState> CatalogState::remember(std::string_view name, OpenObject object) {
+std::unique_ptr<TopicState> CatalogState::add_recent(std::string_view name, OpenObject object) {
   const LogBody& body = Log(member_.region(), object.id).body();
-  const Place place{object.id, object.control.id(), body.first_serial, body.first_version};
+  const LogLocation location{object.id, object.control.id(), body.first_serial, body.first_version};
   {
     const ForkGate gate;
-    std::erase_if(recent_, [name](const Remembered& known) { return known.name == name; });
-    if (recent_.size() == names_to_remember) recent_.pop_back();
-    recent_.insert(recent_.begin(), {std::string(name), place});
+    std::erase_if(recent_, [name](const RecentName& known) { return known.name == name; });
+    if (recent_.size() == max_recent_names) recent_.pop_back();
+    recent_.insert(recent_.begin(), {std::string(name), location});
   }
   return std::make_unique<TopicState>(member_, std::move(object));
 }

@@ -41,28 +41,29 @@ class CatalogState {
 
  private:
   /// Where a log was. It is still there if its control storage has the same generation.
-  struct Place {
-    std::uint32_t object;
-    StorageId control;
+  struct LogLocation {
+    std::uint32_t object_id;
+    StorageId control_storage;
     std::uint64_t first_serial;
     std::uint64_t first_version;
   };
-  struct Remembered {
+  struct RecentName {
     std::string name;
-    Place place;
+    LogLocation location;
   };
 
-  std::optional<Place> recall(std::string_view name);
-  std::unique_ptr<TopicState> remember(std::string_view name, OpenObject object);
+  std::optional<LogLocation> find_recent(std::string_view name);
+  std::unique_ptr<TopicState> add_recent(std::string_view name, OpenObject object);
   /// The number of the latest message, unless the log is empty or has ended.
-  [[nodiscard]] std::optional<std::uint64_t> latest_in(const Place& place) const noexcept;
+  [[nodiscard]] std::optional<std::uint64_t> latest_in(const LogLocation& location) const noexcept;
   /// A hold on the log's control storage, unless the log is empty or has ended.
-  [[nodiscard]] Hold hold_control(const Context& context, const Place& place) const;
+  [[nodiscard]] Hold hold_control_storage(const Context& context,
+                                          const LogLocation& location) const;
   std::unique_ptr<TopicState> reopen(const Context& context, std::string_view name);
 
   Domain domain_;
   Member& member_;
-  std::vector<Remembered> recent_;  // latest first; the fork gate guards it
+  std::vector<RecentName> recent_;  // latest first; the fork gate guards it
 };
 
 }  // namespace tensorlease::detail

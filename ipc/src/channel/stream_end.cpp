@@ -30,8 +30,8 @@ void check_sender_count(std::optional<std::size_t> senders) {
   }
 }
 
-void check_same_ending(std::optional<std::size_t> senders, std::size_t has_senders,
-                       std::optional<bool> temporary, bool is_temporary) {
+void check_same_stream_options(std::optional<std::size_t> senders, std::size_t has_senders,
+                               std::optional<bool> temporary, bool is_temporary) {
   if (senders && *senders != has_senders) {
     throw InvalidArgument(cat("it exists with ", has_senders, " senders declared, not ", *senders));
   }
@@ -65,7 +65,7 @@ void StreamEnd::mark_closed() noexcept {
   shared_.writable.notify_all();
 }
 
-bool StreamEnd::close_if_gone(bool probe_senders) noexcept {
+bool StreamEnd::close_if_senders_gone(bool probe_senders) noexcept {
   probe_senders = probe_senders || probes_.due();
   const Region& region = member_.region();
   for (const SharedWord& shared : shared_.senders) {

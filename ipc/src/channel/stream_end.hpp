@@ -13,8 +13,8 @@ namespace tensorlease::detail {
 /// Throws `InvalidArgument` if too many senders are declared.
 void check_sender_count(std::optional<std::size_t> senders);
 /// Throws `InvalidArgument` if what is asked of a queue or a topic differs from what it has.
-void check_same_ending(std::optional<std::size_t> senders, std::size_t has_senders,
-                       std::optional<bool> temporary, bool is_temporary);
+void check_same_stream_options(std::optional<std::size_t> senders, std::size_t has_senders,
+                               std::optional<bool> temporary, bool is_temporary);
 
 /// This process's part in ending the stream of a queue or a topic: by `close`, or once its declared
 /// senders are all gone. Thread-safe.
@@ -54,11 +54,11 @@ class StreamEnd {
   /// Closes the stream if its declared senders are all gone. Unless told to, it asks the system
   /// about them only now and then.
   bool is_closed(bool probe_senders) noexcept {
-    return is_marked_closed() || (!shared_.senders.empty() && close_if_gone(probe_senders));
+    return is_marked_closed() || (!shared_.senders.empty() && close_if_senders_gone(probe_senders));
   }
 
  private:
-  bool close_if_gone(bool probe_senders) noexcept;
+  bool close_if_senders_gone(bool probe_senders) noexcept;
   void mark_closed() noexcept;
   void stop_counting_as_sender() noexcept;
 

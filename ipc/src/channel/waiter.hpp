@@ -18,7 +18,7 @@ namespace tensorlease::detail {
 /// Runs `operation(context)` so that it keeps `timeout` even if it needs the heap and a member is
 /// stopped there. The result is then false or empty. Within it, `CallDeadline` has the time left.
 template <typename Operation>
-auto within(const Member& member, Timeout timeout, Operation operation) {
+auto run_with_timeout(const Member& member, Timeout timeout, Operation operation) {
   const Context context = member.context();
   const CallDeadline deadline(timeout);
   try {
@@ -31,13 +31,13 @@ auto within(const Member& member, Timeout timeout, Operation operation) {
 
 /// Bounds the reads of a log that start again because a newer message, or another thread, came
 /// first. Nothing else does, since senders never wait for a read.
-class Retries {
+class RetryDeadline {
  public:
-  explicit Retries(const Context& context) noexcept
+  explicit RetryDeadline(const Context& context) noexcept
       : deadline_(std::max(context.lock_timeout, shortest_lock_wait)) {}
 
   /// Throws `TimeoutError` once they have gone on for the context's lock_timeout.
-  void count() {
+  void check() {
     if (!deadline_.passed()) return;
     throw TimeoutError(cat("for ", format_duration(deadline_.waited().count()),
                            ", each message was replaced or taken before it could be read"));
@@ -52,7 +52,7 @@ class Waiter {
  public:
   /// Calls `attempt` until it is true or `timeout` has passed. Sets `slept` if it sleeps.
   template <typename Attempt>
-  bool wait(EventCount& signal, Timeout timeout, bool& slept, Attempt attempt) {
+  bool wait(EventCount& event, Timeout timeout, bool& slept, Attempt attempt) {
     if (attempt()) return true;
     if (timeout <= Timeout{0}) return false;
 
@@ -72,9 +72,9 @@ class Waiter {
 
     bool done = false;
     while (!done && waited < timeout) {
-      const std::uint32_t prepared = signal.prepare();
+      const std::uint32_t prepared = event.prepare();
       if (attempt()) return true;
-      signal.sleep(prepared, std::min(timeout - waited, longest_sleep));
+      event.sleep(prepared, std::min(timeout - waited, longest_sleep));
       slept = true;
       done = attempt();
       waited = Clock::now() - start;
@@ -86,9 +86,9 @@ class Waiter {
 
   /// For a signal that always wakes all of its sleepers.
   template <typename Attempt>
-  bool wait(EventCount& signal, Timeout timeout, Attempt attempt) {
+  bool wait(EventCount& event, Timeout timeout, Attempt attempt) {
     bool slept = false;
-    return wait(signal, timeout, slept, attempt);
+    return wait(event, timeout, slept, attempt);
   }
 
  private:

@@ -65,9 +65,9 @@ std::string Address::abstract_prefix() { return cat("tensorlease/", geteuid(), "
 
 Address::Connection Address::connect() const {
   // A path may lead into a user namespace, whose members need a proof that this process does not.
-  const bool proves = user_ids_can_mislead() || is_path();
+  const bool sends_proof = user_ids_can_mislead() || is_path();
   Fd socket = new_socket();
-  if (proves) name_for_proof(socket);
+  if (sends_proof) name_for_proof(socket);
   if (::connect(socket.get(), raw(), size_) != 0) {
     if (errno == ECONNREFUSED || errno == ENOENT) return {Fd(), true};
     if (errno == EAGAIN || errno == EINTR) return {};
@@ -76,13 +76,13 @@ Address::Connection Address::connect() const {
                        errno);
   }
   check_peer_id(socket);
-  return {std::move(socket), false, proves};
+  return {std::move(socket), false, sends_proof};
 }
 
 Fd Address::listen() const {
   Fd folder_lock;
   if (is_path()) {
-    folder_lock = vacate_path();
+    folder_lock = prepare_path();
     if (!folder_lock) return {};
   }
   Fd socket = new_socket();
@@ -95,9 +95,9 @@ Fd Address::listen() const {
   return socket;
 }
 
-void Address::remove_if_vacant() const noexcept {
+void Address::remove_if_stale() const noexcept {
   try {
-    if (is_path()) static_cast<void>(vacate_path());
+    if (is_path()) static_cast<void>(prepare_path());
   } catch (const std::exception&) {
     return;  // the next creator replaces it
   }
@@ -106,7 +106,7 @@ void Address::remove_if_vacant() const noexcept {
 // Locks the folder and removes a dead domain's socket file. Returns the lock, or nothing if the
 // path is in use. Binding happens under the same lock, so a socket that refuses connections here is
 // not one that is about to listen.
-Fd Address::vacate_path() const {
+Fd Address::prepare_path() const {
   const std::string folder = std::filesystem::path(name_).parent_path();
   Fd lock = Fd::from([&] { return open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC); });
   if (!lock) throw_system_error(cat("cannot open the folder ", quote(folder)), errno);
@@ -121,7 +121,7 @@ Fd Address::vacate_path() const {
   if (!is_own_file(name_, file)) {
     throw DomainError(cat("its socket belongs to another user (uid ", file.st_uid, ")"));
   }
-  if (!connect().vacant) return {};
+  if (!connect().no_listener) return {};
   if (unlink(name_.c_str()) != 0) throw_system_error("cannot remove its stale socket", errno);
   return lock;
 }

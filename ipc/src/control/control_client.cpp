@@ -15,8 +15,8 @@ namespace {
 // A member may be stopped after accepting. Another will take the next connection.
 constexpr Timeout longest_attempt = std::chrono::seconds(1);
 
-std::optional<Answer> exchange(const Address::Connection& connection, std::string_view frame,
-                               PeerDeadline& deadline) {
+std::optional<Response> exchange(const Address::Connection& connection, std::string_view frame,
+                                 PeerDeadline& deadline) {
   const Fd& socket = connection.socket;
   const auto await = [&, start = deadline.waited()](short event) {
     const Timeout left = deadline.left();
@@ -25,22 +25,22 @@ std::optional<Answer> exchange(const Address::Connection& connection, std::strin
     return true;
   };
   // A member that refuses may hang up before it has read the request, so go on to its reply.
-  for (std::vector<int> proof(connection.proves ? 1 : 0, socket.get()); !frame.empty();) {
+  for (std::vector<int> proof(connection.sends_proof ? 1 : 0, socket.get()); !frame.empty();) {
     const Transfer result = send_some(socket, frame, proof);
     if (result == Transfer::moved) proof.clear();
     if (result == Transfer::hung_up) break;
     if (result == Transfer::would_block && !await(POLLOUT)) return std::nullopt;
   }
-  Answer answer;
-  for (std::string bytes; !decode_frame(bytes, max_reply_size, answer.reply);) {
-    const Transfer result = receive_some(socket, bytes, &answer.fds);
+  Response response;
+  for (std::string bytes; !decode_frame(bytes, max_reply_size, response.reply);) {
+    const Transfer result = receive_some(socket, bytes, &response.fds);
     if (result == Transfer::hung_up) return std::nullopt;
     if (result == Transfer::would_block && !await(POLLIN)) return std::nullopt;
   }
-  return answer;
+  return response;
 }
 
-void check(const proto::Reply& reply) {
+void check_reply(const proto::Reply& reply) {
   if (reply.layout_version() != layout_version) {
     throw DomainError(cat("it has layout version ", reply.layout_version(),
                           ", but this process has layout version ", layout_version,
@@ -51,18 +51,19 @@ void check(const proto::Reply& reply) {
 
 }  // namespace
 
-std::optional<Answer> ask(const Address& address, proto::Request request, PeerDeadline& deadline) {
+std::optional<Response> send_request(const Address& address, proto::Request request,
+                                     PeerDeadline& deadline) {
   request.set_layout_version(layout_version);
   const std::string frame = encode_frame(request);
   while (true) {
     const Address::Connection connection = address.connect();
-    if (connection.vacant) return std::nullopt;
+    if (connection.no_listener) return std::nullopt;
     if (connection.socket) {
-      if (std::optional<Answer> answer = exchange(connection, frame, deadline)) {
-        check(answer->reply);
-        check_peer_proof(connection.socket, answer->fds);
-        if (connection.proves && !answer->fds.empty()) answer->fds.pop_back();
-        return answer;
+      if (std::optional<Response> response = exchange(connection, frame, deadline)) {
+        check_reply(response->reply);
+        check_peer_proof(connection.socket, response->fds);
+        if (connection.sends_proof && !response->fds.empty()) response->fds.pop_back();
+        return response;
       }
     }
     pause_before_retry(deadline);

@@ -25,7 +25,7 @@ constexpr int connection_lifetime_ticks = 20;
 
 }  // namespace
 
-int start_quiet_thread(pthread_t& thread, void* (*run)(void*), void* argument) noexcept {
+int start_thread_without_signals(pthread_t& thread, void* (*run)(void*), void* argument) noexcept {
   sigset_t all;
   sigset_t previous;
   sigfillset(&all);
@@ -52,12 +52,12 @@ class ControlServer::Loop final : private ForkObserver {
   struct Connection {
     Fd socket;
     int age = 0;
-    bool proves = false;
+    bool sends_proof = false;
     std::string request;
     std::string reply;
     std::string_view unsent;
     std::vector<int> fds;
-    std::vector<Fd> lent;
+    std::vector<Fd> owned_fds;
   };
 
   void after_fork_in_child() noexcept override;
@@ -67,7 +67,7 @@ class ControlServer::Loop final : private ForkObserver {
   void accept_from_loop() noexcept;
   bool tick_from_loop() noexcept;
   bool serve_from_loop(Connection& connection);
-  void forget_closed_from_loop() noexcept;
+  void remove_closed_from_loop() noexcept;
 
   Fd listener_;
   Service service_;
@@ -89,7 +89,7 @@ ControlServer::Loop::Loop(Fd listener, Service service)
   };
   const ForkGate gate;
   observe_forks();
-  if (const int error = start_quiet_thread(thread_, run, this); error != 0) {
+  if (const int error = start_thread_without_signals(thread_, run, this); error != 0) {
     ignore_forks();
     throw_system_error("cannot start its thread", error);
   }
@@ -110,7 +110,7 @@ void ControlServer::Loop::after_fork_in_child() noexcept {
 }
 
 void ControlServer::Loop::run_from_loop() noexcept {
-  for (Deadline tick(sweep_period); !stopping_; forget_closed_from_loop()) {
+  for (Deadline tick(sweep_period); !stopping_; remove_closed_from_loop()) {
     poll_from_loop(tick.left());
     if (!tick.passed()) continue;
     if (!tick_from_loop()) stopping_ = true;
@@ -149,7 +149,7 @@ void ControlServer::Loop::poll_from_loop(Timeout timeout) noexcept {
     }
     connection.socket = Fd();
   }
-  forget_closed_from_loop();
+  remove_closed_from_loop();
   if (watched[1].revents != 0) accept_from_loop();
 }
 
@@ -180,7 +180,7 @@ bool ControlServer::Loop::tick_from_loop() noexcept {
   return is_running() && service_.sweep();
 }
 
-void ControlServer::Loop::forget_closed_from_loop() noexcept {
+void ControlServer::Loop::remove_closed_from_loop() noexcept {
   if (connections_.empty()) return;
   const ForkGate gate;
   connections_.remove_if([](const Connection& connection) { return !connection.socket; });
@@ -199,7 +199,7 @@ bool ControlServer::Loop::serve_from_loop(Connection& connection) {
       if (is_first) {
         check_peer_id(connection.socket);
         check_peer_proof(connection.socket, proof);
-        connection.proves = !proof.empty();
+        connection.sends_proof = !proof.empty();
       }
       proto::Request request;
       if (!decode_frame(connection.request, max_request_size, request)) return true;
@@ -207,13 +207,13 @@ bool ControlServer::Loop::serve_from_loop(Connection& connection) {
         throw DomainError(cat("the domain has layout version ", layout_version,
                               ", but the request has layout version ", request.layout_version()));
       }
-      if (service_.lend) {
-        connection.lent = service_.lend(request, reply);
-        for (const Fd& fd : connection.lent) connection.fds.push_back(fd.get());
+      if (service_.handle_with_owned_fds) {
+        connection.owned_fds = service_.handle_with_owned_fds(request, reply);
+        for (const Fd& fd : connection.owned_fds) connection.fds.push_back(fd.get());
       } else {
-        service_.answer(request, listener_.get(), reply, connection.fds);
+        service_.handle_request(request, listener_.get(), reply, connection.fds);
       }
-      if (connection.proves) connection.fds.push_back(connection.socket.get());
+      if (connection.sends_proof) connection.fds.push_back(connection.socket.get());
     } catch (const std::exception& error) {
       connection.fds.clear();
       reply.Clear();

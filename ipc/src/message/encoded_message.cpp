@@ -27,7 +27,7 @@ namespace {
 // Up to this many tensors, comparing each with each beats hashing.
 constexpr std::size_t few_tensors = 16;
 
-struct Label {
+struct MessageHeader {
   static constexpr std::uint32_t spilled = std::numeric_limits<std::uint32_t>::max();
 
   std::uint32_t hold_count;
@@ -60,25 +60,28 @@ std::byte* store_hold(std::byte* to, const Region& region, Hold hold) noexcept {
 
 // Reads an encoded message that lies at `start`.
 struct MessageView {
-  explicit MessageView(const std::byte* bytes) noexcept : start(bytes), label(load<Label>(bytes)) {}
+  explicit MessageView(const std::byte* bytes) noexcept
+      : start(bytes), header(load<MessageHeader>(bytes)) {}
 
-  [[nodiscard]] bool is_spilled() const noexcept { return label.meta_size == Label::spilled; }
+  [[nodiscard]] bool is_spilled() const noexcept {
+    return header.meta_size == MessageHeader::spilled;
+  }
   [[nodiscard]] std::size_t meta_offset() const noexcept {
-    return sizeof(Label) + sizeof(HoldRef) * label.hold_count;
+    return sizeof(MessageHeader) + sizeof(HoldRef) * header.hold_count;
   }
   [[nodiscard]] std::size_t payload_offset() const noexcept {
-    return meta_offset() + (is_spilled() ? 0 : label.meta_size);
+    return meta_offset() + (is_spilled() ? 0 : header.meta_size);
   }
   [[nodiscard]] std::string_view text(std::size_t offset, std::size_t size) const noexcept {
     return {reinterpret_cast<const char*>(start) + offset, size};
   }
   [[nodiscard]] Hold hold(const Region& region, std::uint32_t index) const noexcept {
-    const auto ref = load<HoldRef>(start + sizeof(Label) + sizeof(HoldRef) * index);
+    const auto ref = load<HoldRef>(start + sizeof(MessageHeader) + sizeof(HoldRef) * index);
     return {ref.slot, reinterpret_cast<SharedWord*>(region.base()) + ref.word};
   }
 
   const std::byte* start;
-  Label label;
+  MessageHeader header;
 };
 
 // A plain pointer, so that a destructor which sends after the thread's own have run gets a new one
@@ -107,35 +110,34 @@ void check_names_differ(const Message& message) {
 }
 
 // Makes a handle of each hold. If that fails, the rest are released.
-void adopt_all(Member& member, const MessageView& encoded, std::vector<Storage>& storages) {
+void adopt_all(Member& member, const MessageView& view, std::vector<Storage>& storages) {
   std::uint32_t next = 0;
   try {
-    storages.reserve(encoded.label.hold_count);
-    while (next < encoded.label.hold_count) {
-      storages.push_back(member.adopt(encoded.hold(member.region(), next++)));
+    storages.reserve(view.header.hold_count);
+    while (next < view.header.hold_count) {
+      storages.push_back(member.adopt(view.hold(member.region(), next++)));
     }
   } catch (...) {
-    while (next < encoded.label.hold_count) encoded.hold(member.region(), next++).release();
+    while (next < view.header.hold_count) view.hold(member.region(), next++).release();
     throw;
   }
 }
 
-struct Emptied {
+struct ClearOnExit {
   std::vector<Storage>& storages;
-  ~Emptied() { storages.clear(); }
+  ~ClearOnExit() { storages.clear(); }
 };
 
 // `scratch` has a handle for each of the encoded message's holds. The encoded message lies in
 // `spill`, if there is one.
-Message decode(MessageScratch& scratch, const MessageView& encoded, Storage spill) {
+Message decode_message(MessageScratch& scratch, const MessageView& view, Storage spill) {
   Message message;
-  scratch.decoder.decode(encoded.text(encoded.meta_offset(), encoded.label.meta_size),
-                         scratch.storages, message);
-  if (encoded.label.payload_size > sizeof(MessageBytes)) {
-    MessageAccess::set_payload(message, std::move(spill), encoded.payload_offset());
-  } else if (encoded.label.payload_size != 0) {
-    message.set_payload(
-        std::string(encoded.text(encoded.payload_offset(), encoded.label.payload_size)));
+  scratch.decoder.decode(view.text(view.meta_offset(), view.header.meta_size), scratch.storages,
+                         message);
+  if (view.header.payload_size > sizeof(MessageBytes)) {
+    MessageAccess::set_payload(message, std::move(spill), view.payload_offset());
+  } else if (view.header.payload_size != 0) {
+    message.set_payload(std::string(view.text(view.payload_offset(), view.header.payload_size)));
   }
   return message;
 }
@@ -149,7 +151,7 @@ ScratchLease::~ScratchLease() { delete std::exchange(idle_scratch, &scratch); }
 OutgoingMessage::OutgoingMessage(Member& member, const Context& context, const Message& message)
     : context_(context) {
   try {
-    pack(member, context, message);
+    encode(member, context, message);
   } catch (...) {
     release();
     throw;
@@ -163,7 +165,7 @@ void OutgoingMessage::release() noexcept {
   scratch_.holds.clear();
 }
 
-void OutgoingMessage::pack(Member& member, const Context& context, const Message& message) {
+void OutgoingMessage::encode(Member& member, const Context& context, const Message& message) {
   if (message.size() > 1) check_names_differ(message);
   std::vector<Hold>& holds = scratch_.holds;
   holds.reserve(message.size() + 2);  // with a spill, and for `hold_also`
@@ -189,19 +191,19 @@ void OutgoingMessage::pack(Member& member, const Context& context, const Message
 
   const std::string_view meta = scratch_.encoder.encode(message, scratch_.hold_of_tensor);
   const std::string_view payload = message.payload();
-  size_ = sizeof(Label) + sizeof(HoldRef) * holds.size() + meta.size() + payload.size();
+  size_ = sizeof(MessageHeader) + sizeof(HoldRef) * holds.size() + meta.size() + payload.size();
   const Storage spill = size_ > sizeof(MessageBytes) ? member.allocate(context, size_) : Storage();
 
   std::byte* at = spill ? spill.data() : scratch_.bytes.data();
-  at = store(at, Label{static_cast<std::uint32_t>(holds.size()),
-                       static_cast<std::uint32_t>(meta.size()), payload.size()});
+  at = store(at, MessageHeader{static_cast<std::uint32_t>(holds.size()),
+                               static_cast<std::uint32_t>(meta.size()), payload.size()});
   for (const Hold& hold : holds) at = store_hold(at, context.region, hold);
   meta.copy(reinterpret_cast<char*>(at), meta.size());
   payload.copy(reinterpret_cast<char*>(at + meta.size()), payload.size());
 
   if (spill) {
     holds.push_back(add_hold(context, spill.id().slot, context.self));
-    at = store(scratch_.bytes.data(), Label{1, Label::spilled, 0});
+    at = store(scratch_.bytes.data(), MessageHeader{1, MessageHeader::spilled, 0});
     size_ = store_hold(at, context.region, holds.back()) - scratch_.bytes.data();
   }
 }
@@ -218,86 +220,86 @@ inline void OutgoingMessage::hand_over(HoldWord holder) noexcept {
   scratch_.holds.clear();
 }
 
-void OutgoingMessage::place(MessageBytes& place, HoldWord holder) noexcept {
+void OutgoingMessage::place(MessageBytes& cell, HoldWord holder) noexcept {
   hand_over(holder);
-  std::memcpy(place.data(), scratch_.bytes.data(), size_);
+  std::memcpy(cell.data(), scratch_.bytes.data(), size_);
 }
 
-void OutgoingMessage::place(SharedMessage& place, HoldWord holder) noexcept {
+void OutgoingMessage::place(SharedMessage& cell, HoldWord holder) noexcept {
   hand_over(holder);
   for (std::size_t at = 0; at < size_; at += sizeof(std::uint64_t)) {
     // Release: pairs with `copy_message`, so that whoever sees a new word sees the old holder
     // stale.
-    place.words[at / sizeof(std::uint64_t)].store(load<std::uint64_t>(&scratch_.bytes[at]),
-                                                  std::memory_order_release);
+    cell.words[at / sizeof(std::uint64_t)].store(load<std::uint64_t>(&scratch_.bytes[at]),
+                                                 std::memory_order_release);
   }
 }
 
 IncomingMessage::IncomingMessage(Member& member) : member_(member) {}
 
-void IncomingMessage::take(const MessageBytes& place) noexcept {
+void IncomingMessage::take(const MessageBytes& cell) noexcept {
   const Region& region = member_.region();
-  const auto take_holds = [&](const MessageView& encoded) {
-    for (std::uint32_t index = 0; index < encoded.label.hold_count; ++index) {
-      encoded.hold(region, index).hand_over(member_.self());
+  const auto take_holds = [&](const MessageView& view) {
+    for (std::uint32_t index = 0; index < view.header.hold_count; ++index) {
+      view.hold(region, index).hand_over(member_.self());
       critical_window();
     }
   };
-  const MessageView encoded(place.data());
-  take_holds(encoded);
-  std::memcpy(scratch_.bytes.data(), place.data(),
-              std::min(encoded.payload_offset() + encoded.label.payload_size, place.size()));
-  if (encoded.is_spilled()) {
-    take_holds(MessageView(region.heap + region.storages[encoded.hold(region, 0).slot].offset));
+  const MessageView view(cell.data());
+  take_holds(view);
+  std::memcpy(scratch_.bytes.data(), cell.data(),
+              std::min(view.payload_offset() + view.header.payload_size, cell.size()));
+  if (view.is_spilled()) {
+    take_holds(MessageView(region.heap + region.storages[view.hold(region, 0).slot].offset));
   }
 }
 
-Message IncomingMessage::unpack() {
+Message IncomingMessage::decode() {
   const Region& region = member_.region();
-  const Emptied emptied{scratch_.storages};
+  const ClearOnExit clear_on_exit{scratch_.storages};
 
-  MessageView encoded(scratch_.bytes.data());
+  MessageView view(scratch_.bytes.data());
   Hold spill_hold;
-  if (encoded.is_spilled()) {
-    spill_hold = encoded.hold(region, 0);
-    encoded = MessageView(region.heap + region.storages[spill_hold.slot].offset);
+  if (view.is_spilled()) {
+    spill_hold = view.hold(region, 0);
+    view = MessageView(region.heap + region.storages[spill_hold.slot].offset);
   }
   try {
-    adopt_all(member_, encoded, scratch_.storages);
+    adopt_all(member_, view, scratch_.storages);
   } catch (...) {
     if (spill_hold.word != nullptr) spill_hold.release();
     throw;
   }
-  return decode(scratch_, encoded,
-                spill_hold.word != nullptr ? member_.adopt(spill_hold) : Storage());
+  return decode_message(scratch_, view,
+                        spill_hold.word != nullptr ? member_.adopt(spill_hold) : Storage());
 }
 
 std::optional<Message> copy_message(Member& member, const Context& context,
-                                    const SharedMessage& place, HoldWord holder) {
+                                    const SharedMessage& cell, HoldWord holder) {
   const ScratchLease lease;
   MessageScratch& scratch = lease.scratch;
   std::byte* at = scratch.bytes.data();
   // Acquire: pairs with `OutgoingMessage::place`.
-  for (const auto& word : place.words) at = store(at, word.load(std::memory_order_acquire));
+  for (const auto& word : cell.words) at = store(at, word.load(std::memory_order_acquire));
   critical_window();
   if (is_stale(context.region, holder)) return std::nullopt;
 
-  MessageView encoded(scratch.bytes.data());
+  MessageView view(scratch.bytes.data());
   const auto copy = [&](std::uint32_t index) {
-    const Hold hold = copy_hold(context, encoded.hold(context.region, index).slot, holder);
+    const Hold hold = copy_hold(context, view.hold(context.region, index).slot, holder);
     return hold.word != nullptr ? member.adopt(hold) : Storage();
   };
   Storage spill;
-  if (encoded.is_spilled()) {
+  if (view.is_spilled()) {
     spill = copy(0);
     if (!spill) return std::nullopt;
-    encoded = MessageView(spill.data());
+    view = MessageView(spill.data());
   }
-  const Emptied emptied{scratch.storages};
-  for (std::uint32_t index = 0; index < encoded.label.hold_count; ++index) {
+  const ClearOnExit clear_on_exit{scratch.storages};
+  for (std::uint32_t index = 0; index < view.header.hold_count; ++index) {
     if (!scratch.storages.emplace_back(copy(index))) return std::nullopt;
   }
-  return decode(scratch, encoded, std::move(spill));
+  return decode_message(scratch, view, std::move(spill));
 }
 
 }  // namespace tensorlease::detail

@@ -50,12 +50,12 @@ class OutgoingMessage {
 
   /// Adds a hold on a storage that is no part of the message. Only a floor can release it.
   void hold_also(const Context& context, const Storage& storage);
-  /// Copies the encoded message to `place`, and hands its holds over to `holder`.
-  void place(MessageBytes& place, HoldWord holder) noexcept;
-  void place(SharedMessage& place, HoldWord holder) noexcept;
+  /// Copies the encoded message to `cell`, and hands its holds over to `holder`.
+  void place(MessageBytes& cell, HoldWord holder) noexcept;
+  void place(SharedMessage& cell, HoldWord holder) noexcept;
 
  private:
-  void pack(Member& member, const Context& context, const Message& message);
+  void encode(Member& member, const Context& context, const Message& message);
   void hand_over(HoldWord holder) noexcept;
   void release() noexcept;
 
@@ -69,10 +69,10 @@ class IncomingMessage {
  public:
   explicit IncomingMessage(Member& member);
 
-  /// Copies an encoded message from `place`, and takes its holds over for this member.
-  void take(const MessageBytes& place) noexcept;
+  /// Copies an encoded message from `cell`, and takes its holds over for this member.
+  void take(const MessageBytes& cell) noexcept;
   /// Must follow `take`. If it throws, the holds have been released.
-  Message unpack();
+  Message decode();
 
  private:
   Member& member_;
@@ -81,9 +81,9 @@ class IncomingMessage {
 };
 
 /// The message in an encoded message that stays where it is, with new holds for this member.
-/// Nothing if the encoded message's `holder` goes stale meanwhile, which it must before `place` is
+/// Nothing if the encoded message's `holder` goes stale meanwhile, which it must before `cell` is
 /// overwritten.
 std::optional<Message> copy_message(Member& member, const Context& context,
-                                    const SharedMessage& place, HoldWord holder);
+                                    const SharedMessage& cell, HoldWord holder);
 
 }  // namespace tensorlease::detail

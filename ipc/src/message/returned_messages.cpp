@@ -1,11 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0
 #include "message/returned_messages.hpp"
 
-#include "queue/queue_state.hpp"
-#include "tensorlease/ipc/domain_state.hpp"
-#include "tensorlease/ipc/redelivery.hpp"
-#include "topic/subscriber.hpp"
-
 namespace tensorlease::detail {
 
 void ReturnedMessages::push(Message message) {
@@ -28,18 +23,6 @@ std::optional<Message> ReturnedMessages::pop() noexcept {
   }
   count_ = messages_.size();
   return message;
-}
-
-void Redelivery::give_back(const Queue& queue, Message message) {
-  queue.state_->give_back(std::move(message));
-}
-
-void Redelivery::give_back(const Subscription& subscription, Message message) {
-  subscription.state_->give_back(std::move(message));
-}
-
-void Redelivery::send_again() {
-  for (const std::shared_ptr<QueueState>& queue : DomainState::open_queues()) queue->send_again();
 }
 
 }  // namespace tensorlease::detail

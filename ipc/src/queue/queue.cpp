@@ -3,11 +3,35 @@
 
 #include "queue/queue_state.hpp"
 #include "tensorlease/core/text.hpp"
+#include "tensorlease/ipc/domain_state.hpp"
+#include "tensorlease/ipc/queue_hint.hpp"
+#include "tensorlease/ipc/redelivery.hpp"
 
 namespace tensorlease {
 
 using detail::cannot;
+using detail::queue_kind;
+using detail::QueueState;
 using detail::with_context;
+
+Queue Domain::queue(std::string_view name, const QueueOptions& options) const {
+  return with_context(cannot("open queue", name), [&] {
+    return Queue(state_->share_channel<QueueState>(open_queue(state_->member(), name, options)));
+  });
+}
+
+std::optional<Queue> Domain::find_queue(std::string_view name) const {
+  return with_context(cannot("open queue", name), [&]() -> std::optional<Queue> {
+    auto state = state_->find_channel<QueueState>(queue_kind.id, name);
+    if (!state) return std::nullopt;
+    return Queue(std::move(state));
+  });
+}
+
+bool Domain::remove_queue(std::string_view name) const {
+  return with_context(cannot("remove queue", name),
+                      [&] { return remove_object(state_->member(), queue_kind.id, name); });
+}
 
 void Queue::send(const Message& message) const { static_cast<void>(send(message, Timeout::max())); }
 
@@ -40,8 +64,22 @@ void Queue::finish_sending() const {
 
 const std::string& Queue::name() const noexcept { return state_->name(); }
 
-std::size_t Queue::capacity() const noexcept { return state_->count().capacity; }
+std::size_t Queue::capacity() const noexcept { return state_->stats().capacity; }
 
 std::size_t Queue::size() const { return state_->size(); }
+
+bool detail::may_have_queue(const Domain& domain, std::string_view name) noexcept {
+  return may_have_object(DomainState::of(domain).member().region(), queue_kind.id, name);
+}
+
+void detail::Redelivery::give_back(const Queue& queue, Message message) {
+  queue.state_->give_back(std::move(message));
+}
+
+void detail::Redelivery::send_again() {
+  for (const std::shared_ptr<void>& state : DomainState::open_channels(queue_kind.id)) {
+    static_cast<QueueState*>(state.get())->send_again();
+  }
+}
 
 }  // namespace tensorlease

@@ -4,12 +4,14 @@
 #include <cstring>
 
 #include "tensorlease/core/text.hpp"
+#include "tensorlease/ipc/stats_fields.hpp"
 
 namespace tensorlease::detail {
 
 namespace {
 
 constexpr std::size_t default_capacity = 64;
+static_assert(Queue::unbounded == no_limit);
 constexpr std::uint32_t first_unbounded_level = 32;
 static_assert(first_unbounded_level << (QueueBody::max_levels - 1) == Queue::max_capacity);
 
@@ -26,18 +28,33 @@ void check_range(const QueueOptions& options) {
   check_sender_count(options.senders);
 }
 
-void check_same(const QueueOptions& options, const Ring& ring) {
+void check_same_options(const QueueOptions& options, const Ring& ring) {
   QueueStats stats;
-  ring.count(stats);
+  ring.read_stats(stats);
   if (options.capacity && *options.capacity != stats.capacity) {
     throw InvalidArgument(cat("it exists with capacity ", describe_capacity(stats.capacity),
                               ", not ", describe_capacity(*options.capacity)));
   }
-  check_same_ending(options.senders, ring.body().senders, options.temporary,
-                    ring.body().temporary != 0);
+  check_same_stream_options(options.senders, ring.body().senders, options.temporary,
+                            ring.body().temporary != 0);
+}
+
+void repair(const Context& context, std::uint32_t object_id) {
+  Ring(context.region, object_id).repair_all(context.self);
+}
+
+bool read_stats(const Region& region, std::uint32_t object_id, QueueStats& stats) {
+  Ring(region, object_id).read_stats(stats);
+  return true;
 }
 
 }  // namespace
+
+constinit const ChannelKind<QueueStats> queue_kind{.id = ObjectKind{2},
+                                                   .noun = "queue",
+                                                   .list = &Stats::queues,
+                                                   .repair = repair,
+                                                   .read_stats = read_stats};
 
 OpenObject open_queue(Member& member, std::string_view name, const QueueOptions& options) {
   check_range(options);
@@ -48,25 +65,25 @@ OpenObject open_queue(Member& member, std::string_view name, const QueueOptions&
   const auto senders = static_cast<std::uint32_t>(options.senders.value_or(0));
   const bool temporary = options.temporary.value_or(false);
 
-  const ObjectSpec recipe{.control_size = cells * sizeof(Cell) + senders * sizeof(SharedWord),
-                          .permanent = !temporary,
-                          .format_control =
-                              [&](std::byte* control) {
-                                Ring::format_cells(control, cells);
-                                std::memset(control + cells * sizeof(Cell), 0,
-                                            senders * sizeof(SharedWord));
-                              },
-                          .format_body =
-                              [&](std::uint32_t object, std::uint64_t control_offset) {
-                                const Ring ring(region, object);
-                                ring.body().cells.overwrite(cells);
-                                ring.body().unbounded.overwrite(unbounded ? 1 : 0);
-                                ring.body().senders.overwrite(senders);
-                                ring.body().temporary.overwrite(temporary ? 1 : 0);
-                                ring.format_body(region.offset_of(region.heap) + control_offset);
-                              }};
-  OpenObject object = open_object(member, member.context(), ObjectKind::queue, name, recipe);
-  check_same(options, Ring(region, object.id));
+  const ObjectSpec spec{.control_size = cells * sizeof(Cell) + senders * sizeof(SharedWord),
+                        .permanent = !temporary,
+                        .format_control =
+                            [&](std::byte* control) {
+                              Ring::format_cells(control, cells);
+                              std::memset(control + cells * sizeof(Cell), 0,
+                                          senders * sizeof(SharedWord));
+                            },
+                        .format_body =
+                            [&](std::uint32_t object_id, std::uint64_t control_offset) {
+                              const Ring ring(region, object_id);
+                              ring.body().cells.overwrite(cells);
+                              ring.body().unbounded.overwrite(unbounded ? 1 : 0);
+                              ring.body().senders.overwrite(senders);
+                              ring.body().temporary.overwrite(temporary ? 1 : 0);
+                              ring.format_body(region.offset_of(region.heap) + control_offset);
+                            }};
+  OpenObject object = open_object(member, member.context(), queue_kind.id, name, spec);
+  check_same_options(options, Ring(region, object.id));
   return object;
 }
 
@@ -78,15 +95,15 @@ QueueState::QueueState(Member& member, OpenObject object)
       name_(read_text(member.region().objects[object.id].name)) {}
 
 bool QueueState::send(const Message& message, Timeout timeout) {
-  return within(member_, timeout, [&](const Context& context) {
+  return run_with_timeout(member_, timeout, [&](const Context& context) {
     end_.check_open();
-    OutgoingMessage encoded(member_, context, message);
+    OutgoingMessage outgoing(member_, context, message);
     end_.count_as_sender(context.self);
-    return place(context, encoded);
+    return place(context, outgoing);
   });
 }
 
-bool QueueState::place(const Context& context, OutgoingMessage& encoded) {
+bool QueueState::place(const Context& context, OutgoingMessage& outgoing) {
   const HoldWord self = context.self;
   Ring::Claim claim;
   bool slept = false;
@@ -107,11 +124,11 @@ bool QueueState::place(const Context& context, OutgoingMessage& encoded) {
   // for this cell, or the send fails.
   critical_window();
   if (end_.is_marked_closed()) {
-    ring_.vacate(claim);
+    ring_.free_cell(claim);
     ring_.body().readable.notify();
     end_.check_open();
   }
-  encoded.place(claim.cell->encoded, claim.holder);
+  outgoing.place(claim.cell->message, claim.holder);
   ring_.publish(claim);
   if (slept) ring_.body().writable.pass_on();
   return true;
@@ -120,7 +137,7 @@ bool QueueState::place(const Context& context, OutgoingMessage& encoded) {
 std::optional<Message> QueueState::receive(Timeout timeout) {
   member_.check_joined();
   const HoldWord self = member_.self();
-  IncomingMessage encoded(member_);
+  IncomingMessage incoming(member_);
   std::optional<Message> returned;
   Ring::Claim claim;
   Ring::Outcome outcome{};
@@ -141,11 +158,11 @@ std::optional<Message> QueueState::receive(Timeout timeout) {
     return std::nullopt;
   }
 
-  encoded.take(claim.cell->encoded);
-  ring_.vacate(claim);
+  incoming.take(claim.cell->message);
+  ring_.free_cell(claim);
   ring_.advance_head(claim);
   if (slept) ring_.body().readable.pass_on();
-  return encoded.unpack();
+  return incoming.decode();
 }
 
 bool QueueState::ended() {
@@ -162,9 +179,9 @@ void QueueState::send_again() noexcept {
   const Uninterruptible cannot_throw;
   while (const std::optional<Message> message = returned_.pop()) {
     try {
-      within(member_, shortest_lock_wait, [&](const Context& context) {
-        OutgoingMessage encoded(member_, context, *message);
-        return place(context, encoded);
+      run_with_timeout(member_, shortest_lock_wait, [&](const Context& context) {
+        OutgoingMessage outgoing(member_, context, *message);
+        return place(context, outgoing);
       });
     } catch (const std::exception&) {
       continue;  // the message ends with its receiver
@@ -178,9 +195,9 @@ std::span<SharedWord> QueueState::senders() const noexcept {
   return {reinterpret_cast<SharedWord*>(after_cells), ring_.body().senders.get()};
 }
 
-QueueStats QueueState::count() const noexcept {
+QueueStats QueueState::stats() const noexcept {
   QueueStats stats;
-  ring_.count(stats);
+  ring_.read_stats(stats);
   return stats;
 }
 

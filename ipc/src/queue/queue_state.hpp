@@ -34,12 +34,12 @@ class QueueState {
 
   [[nodiscard]] StreamEnd& end() noexcept { return end_; }
   [[nodiscard]] const std::string& name() const noexcept { return name_; }
-  [[nodiscard]] QueueStats count() const noexcept;
-  [[nodiscard]] std::size_t size() const noexcept { return count().depth + returned_.size(); }
+  [[nodiscard]] QueueStats stats() const noexcept;
+  [[nodiscard]] std::size_t size() const noexcept { return stats().depth + returned_.size(); }
 
  private:
   /// Waits for room until the `CallDeadline`.
-  bool place(const Context& context, OutgoingMessage& encoded);
+  bool place(const Context& context, OutgoingMessage& outgoing);
   [[nodiscard]] std::span<SharedWord> senders() const noexcept;
 
   Member& member_;

@@ -39,16 +39,16 @@ constexpr std::uint64_t start_of(std::uint32_t level) noexcept {
 }
 
 // How many laps the stamp is ahead of `lap`.
-constexpr std::int32_t lead(Stamp stamp, std::uint32_t lap) noexcept {
+constexpr std::int32_t laps_ahead(Stamp stamp, std::uint32_t lap) noexcept {
   return static_cast<std::int32_t>(stamp.lap() - lap);
 }
 
 }  // namespace
 
-Ring::Ring(const Region& region, std::uint32_t object) noexcept
+Ring::Ring(const Region& region, std::uint32_t object_id) noexcept
     : region_(region),
-      object_(object),
-      body_(*reinterpret_cast<QueueBody*>(region.objects[object].body.data())) {}
+      object_id_(object_id),
+      body_(*reinterpret_cast<QueueBody*>(region.objects[object_id].body.data())) {}
 
 void Ring::format_cells(std::byte* cells, std::uint64_t count) noexcept {
   for (Cell& cell : std::span(reinterpret_cast<Cell*>(cells), count)) {
@@ -63,7 +63,7 @@ void Ring::format_body(std::uint64_t cells_offset) const noexcept {
   body_.head.store(0);
   for (Level& level : body_.levels) level.offset.store(0);
   body_.levels[0].first_serial.overwrite(
-      region_.objects[object_].next_serial.fetch_add(body_.cells));
+      region_.objects[object_id_].next_serial.fetch_add(body_.cells));
   body_.levels[0].messages_before.overwrite(0);
   body_.levels[0].offset.store(cells_offset);
 }
@@ -74,12 +74,12 @@ Ring::Claim Ring::locate(std::uint64_t position) const noexcept {
   const std::uint64_t cell = index_of(position) % cells;
   return {reinterpret_cast<Cell*>(region_.base() + level.offset.load()) + cell, position,
           static_cast<std::uint32_t>(index_of(position) / cells),
-          HoldWord(HoldWord::Kind::message, object_, level.first_serial + cell)};
+          HoldWord(HoldWord::Kind::message, object_id_, level.first_serial + cell)};
 }
 
 // Moves head or tail past a cell that is taken, unless someone else has.
-void Ring::pass(std::atomic<std::uint64_t>& end, std::uint64_t position,
-                Stamp stamp) const noexcept {
+void Ring::advance_past(std::atomic<std::uint64_t>& end, std::uint64_t position,
+                        Stamp stamp) const noexcept {
   std::uint64_t next = position + 1;
   if (stamp.state() == State::moved && stamp.lap() == locate(position).lap) {
     const std::uint32_t level = level_of(position);
@@ -94,20 +94,20 @@ Ring::Outcome Ring::claim_to_write(HoldWord self, Claim& claim) const noexcept {
   while (true) {
     claim = locate(body_.tail.load());
     Stamp stamp = claim.cell->stamp.load();
-    if (lead(stamp, claim.lap) < 0) {
+    if (laps_ahead(stamp, claim.lap) < 0) {
       if (!stamp.is_busy()) return Outcome::none;
-      if (!outlast(self, claim, stamp)) return Outcome::busy;
+      if (!spin_or_repair(self, claim, stamp)) return Outcome::busy;
       continue;
     }
     if (stamp != Stamp(claim.lap, State::empty)) {
-      pass(body_.tail, claim.position, stamp);
+      advance_past(body_.tail, claim.position, stamp);
       continue;
     }
     if (body_.unbounded != 0) {
       const Claim following = locate(claim.position + 1);
-      if (const Stamp ahead = following.cell->stamp.load(); lead(ahead, following.lap) < 0) {
+      if (const Stamp ahead = following.cell->stamp.load(); laps_ahead(ahead, following.lap) < 0) {
         // A cell that a dead member was in is no reason to double the queue.
-        if (ahead.is_busy() && outlast(self, following, ahead)) continue;
+        if (ahead.is_busy() && spin_or_repair(self, following, ahead)) continue;
         const std::uint32_t next = level_of(claim.position) + 1;
         if (next == QueueBody::max_levels || body_.levels[next].offset.load() == 0) {
           return Outcome::needs_level;
@@ -128,7 +128,7 @@ void Ring::publish(const Claim& claim) const noexcept {
   claim.cell->stamp.store(Stamp(claim.lap, State::full));
   critical_window();
   body_.readable.notify();
-  pass(body_.tail, claim.position, Stamp());
+  advance_past(body_.tail, claim.position, Stamp());
 }
 
 // Finds the next full cell without stamping it.
@@ -137,10 +137,11 @@ Ring::Outcome Ring::find_message(HoldWord self, Claim& claim) const noexcept {
     claim = locate(body_.head.load());
     const Stamp stamp = claim.cell->stamp.load();
     if (stamp == Stamp(claim.lap, State::full)) return Outcome::claimed;
-    if (stamp == Stamp(claim.lap, State::empty) || lead(stamp, claim.lap) < 0) return Outcome::none;
+    if (stamp == Stamp(claim.lap, State::empty) || laps_ahead(stamp, claim.lap) < 0)
+      return Outcome::none;
     if (stamp.lap() != claim.lap || stamp.state() != State::writing) {
-      pass(body_.head, claim.position, stamp);
-    } else if (!outlast(self, claim, stamp)) {
+      advance_past(body_.head, claim.position, stamp);
+    } else if (!spin_or_repair(self, claim, stamp)) {
       return Outcome::busy;
     }
   }
@@ -158,7 +159,7 @@ Ring::Outcome Ring::claim_to_read(HoldWord self, Claim& claim) const noexcept {
   }
 }
 
-void Ring::vacate(const Claim& claim) const noexcept {
+void Ring::free_cell(const Claim& claim) const noexcept {
   critical_window();
   claim.cell->stamp.store(Stamp(claim.lap + 1, State::empty));
   critical_window();
@@ -166,7 +167,7 @@ void Ring::vacate(const Claim& claim) const noexcept {
 }
 
 void Ring::advance_head(const Claim& claim) const noexcept {
-  pass(body_.head, claim.position, Stamp());
+  advance_past(body_.head, claim.position, Stamp());
 }
 
 bool Ring::is_drained(HoldWord self) const noexcept {
@@ -175,7 +176,7 @@ bool Ring::is_drained(HoldWord self) const noexcept {
 }
 
 // Whether a busy cell has moved on, by its member's work or by repair.
-bool Ring::outlast(HoldWord self, const Claim& at, Stamp stamp) const noexcept {
+bool Ring::spin_or_repair(HoldWord self, const Claim& at, Stamp stamp) const noexcept {
   for (int spin = 0; spin < busy_spins; ++spin) {
     spin_pause();
     if (at.cell->stamp.load() != stamp) return true;
@@ -196,7 +197,7 @@ bool Ring::repair(HoldWord self, Claim at, Stamp stamp) const noexcept {
     critical_window();
     release_all(region_, at.holder);
     at.lap = stamp.lap();
-    vacate(at);
+    free_cell(at);
     body_.readable.notify();
   }
   return true;
@@ -218,7 +219,7 @@ std::uint32_t Ring::count_levels() const noexcept {
 void Ring::repair_cells_with_holds(HoldWord self, std::uint32_t levels) const noexcept {
   for_each_hold_word(region_, [&](const SharedWord& shared) {
     const HoldWord word = shared.load();
-    if (word.kind() != HoldWord::Kind::message || word.id() != object_) return;
+    if (word.kind() != HoldWord::Kind::message || word.id() != object_id_) return;
     for (std::uint32_t level = 0; level < levels; ++level) {
       const std::uint64_t index = word.serial() - body_.levels[level].first_serial;
       if (index < cells_in(level)) return repair_if_busy(self, start_of(level) + index);
@@ -253,12 +254,12 @@ void Ring::add_level(Member& member, const Context& context, std::uint64_t posit
   Transaction transaction(context);
   Level& level = body_.levels[next];
   if (level.offset.load() != 0) return;
-  attach_to_object(transaction, storage, object_);
-  level.first_serial.overwrite(region_.objects[object_].next_serial.fetch_add(cells));
+  attach_to_object(transaction, storage, object_id_);
+  level.first_serial.overwrite(region_.objects[object_id_].next_serial.fetch_add(cells));
   transaction.commit_and_publish(level.offset, region_.offset_of(storage.data()));
 }
 
-void Ring::count(QueueStats& stats) const noexcept {
+void Ring::read_stats(QueueStats& stats) const noexcept {
   const auto messages_before = [this](std::uint64_t position) {
     return body_.levels[level_of(position)].messages_before + index_of(position);
   };

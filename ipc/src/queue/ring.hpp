@@ -20,7 +20,7 @@
 
 #include "message/encoded_message.hpp"
 #include "tensorlease/core/region.hpp"
-#include "tensorlease/stats.hpp"
+#include "tensorlease/ipc/channel_kinds.hpp"
 
 namespace tensorlease::detail {
 
@@ -31,7 +31,8 @@ class Stamp {
 
   constexpr Stamp() noexcept = default;
   constexpr Stamp(std::uint32_t lap, State state, HoldWord member = {}) noexcept
-      : bits_((std::uint64_t{lap} << 32) | mark_of(member) | static_cast<std::uint8_t>(state)) {}
+      : bits_((std::uint64_t{lap} << 32) | member_bits(member) | static_cast<std::uint8_t>(state)) {
+  }
 
   [[nodiscard]] constexpr std::uint32_t lap() const noexcept {
     return static_cast<std::uint32_t>(bits_ >> 32);
@@ -46,7 +47,7 @@ class Stamp {
   friend constexpr bool operator==(Stamp, Stamp) noexcept = default;
 
  private:
-  static constexpr std::uint32_t mark_of(HoldWord member) noexcept {
+  static constexpr std::uint32_t member_bits(HoldWord member) noexcept {
     return static_cast<std::uint32_t>((member.serial() * max_members + member.id()) << 3);
   }
 
@@ -56,7 +57,7 @@ static_assert(std::atomic<Stamp>::is_always_lock_free);
 
 struct alignas(cache_line) Cell {
   std::atomic<Stamp> stamp;
-  MessageBytes encoded;
+  MessageBytes message;
 };
 static_assert(sizeof(Cell) == 256);
 
@@ -104,7 +105,7 @@ class Ring {
     needs_level  ///< call `add_level`
   };
 
-  Ring(const Region& region, std::uint32_t object) noexcept;
+  Ring(const Region& region, std::uint32_t object_id) noexcept;
 
   [[nodiscard]] QueueBody& body() const noexcept { return body_; }
   static void format_cells(std::byte* cells, std::uint64_t count) noexcept;
@@ -115,7 +116,7 @@ class Ring {
   void publish(const Claim& claim) const noexcept;
   Outcome claim_to_read(HoldWord self, Claim& claim) const noexcept;
   /// Empties a cell that was read, or one that will not be written after all.
-  void vacate(const Claim& claim) const noexcept;
+  void free_cell(const Claim& claim) const noexcept;
   void advance_head(const Claim& claim) const noexcept;
   /// Whether no message waits or is being written.
   [[nodiscard]] bool is_drained(HoldWord self) const noexcept;
@@ -126,7 +127,7 @@ class Ring {
   /// searches the cells or the domain's holds, whichever are fewer. A dead member's cell that has
   /// no holds and that others have passed may thus be left to whoever reaches it next.
   void repair_all(HoldWord self) const noexcept;
-  void count(QueueStats& stats) const noexcept;
+  void read_stats(QueueStats& stats) const noexcept;
 
  private:
   [[nodiscard]] std::uint64_t cells_in(std::uint32_t level) const noexcept {
@@ -135,14 +136,15 @@ class Ring {
   [[nodiscard]] std::uint32_t count_levels() const noexcept;
   [[nodiscard]] Claim locate(std::uint64_t position) const noexcept;
   Outcome find_message(HoldWord self, Claim& claim) const noexcept;
-  void pass(std::atomic<std::uint64_t>& end, std::uint64_t position, Stamp stamp) const noexcept;
-  [[nodiscard]] bool outlast(HoldWord self, const Claim& at, Stamp stamp) const noexcept;
+  void advance_past(std::atomic<std::uint64_t>& end, std::uint64_t position,
+                    Stamp stamp) const noexcept;
+  [[nodiscard]] bool spin_or_repair(HoldWord self, const Claim& at, Stamp stamp) const noexcept;
   [[nodiscard]] bool repair(HoldWord self, Claim at, Stamp stamp) const noexcept;
   void repair_if_busy(HoldWord self, std::uint64_t position) const noexcept;
   void repair_cells_with_holds(HoldWord self, std::uint32_t levels) const noexcept;
 
   const Region& region_;
-  std::uint32_t object_;
+  std::uint32_t object_id_;
   QueueBody& body_;
 };
 

@@ -68,7 +68,7 @@ proto::Ticket decode_ticket(std::string_view bytes) {
   return ticket;
 }
 
-std::string issue_ticket(DomainState& domain, const Tensor& tensor, const Storage* scope_control) {
+std::string issue_ticket(DomainState& domain, const Tensor& tensor, const Storage* scope_storage) {
   const auto describe = [&domain] {
     return "cannot make a ticket in domain " + quote(domain.name());
   };
@@ -77,7 +77,7 @@ std::string issue_ticket(DomainState& domain, const Tensor& tensor, const Storag
     const Context context = member.context();
     if (!tensor) throw InvalidArgument("the tensor is null");
     if (!member.holds(tensor.storage())) throw InvalidArgument("the tensor is of another domain");
-    if (scope_control != nullptr && !member.holds(*scope_control)) {
+    if (scope_storage != nullptr && !member.holds(*scope_storage)) {
       throw InvalidArgument("the scope is of another domain");
     }
     if (tensor.storage().on_device()) {
@@ -85,7 +85,7 @@ std::string issue_ticket(DomainState& domain, const Tensor& tensor, const Storag
       StorageAccess::local(tensor.storage())->fence_writes();
     }
 
-    const std::uint32_t scope = scope_control != nullptr ? object_of(*scope_control) : domain_scope;
+    const std::uint32_t scope = scope_storage != nullptr ? object_of(*scope_storage) : domain_scope;
     const HoldWord word(HoldWord::Kind::ticket, scope,
                         context.region.objects[scope].next_serial.fetch_add(1));
     proto::Ticket ticket;
@@ -137,6 +137,23 @@ Tensor redeem_in(DomainState& domain, const proto::Ticket& ticket) {
 }
 
 }  // namespace detail
+
+Scope Domain::scope(std::string_view name) const {
+  return detail::with_context(detail::cannot("open scope", name), [&] {
+    return Scope(std::string(name),
+                 detail::open_object(state_->member(), state_->member().context(),
+                                     detail::ObjectKind::scope, name, {})
+                     .control);
+  });
+}
+
+std::string Domain::ticket(const Tensor& tensor) const {
+  return detail::issue_ticket(*state_, tensor, nullptr);
+}
+
+std::string Domain::ticket(const Tensor& tensor, const Scope& scope) const {
+  return detail::issue_ticket(*state_, tensor, &scope.control_storage_);
+}
 
 Tensor redeem(std::string_view ticket, Timeout timeout) {
   const proto::Ticket decoded = detail::decode_ticket(ticket);

@@ -11,8 +11,8 @@ namespace tensorlease::detail {
 
 class DomainState;
 
-/// `scope_control` is null for the domain's own scope.
-std::string issue_ticket(DomainState& domain, const Tensor& tensor, const Storage* scope_control);
+/// `scope_storage` is null for the domain's own scope.
+std::string issue_ticket(DomainState& domain, const Tensor& tensor, const Storage* scope_storage);
 
 std::string encode_ticket(const proto::Ticket& ticket);
 /// Throws `TicketError` unless the bytes are exactly what `encode_ticket` made.

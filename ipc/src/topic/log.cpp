@@ -21,53 +21,66 @@ using Kind = HoldWord::Kind;
 // What is left above this serves the queues and scopes that have the named object later.
 constexpr std::uint64_t last_serial = (std::uint64_t{1} << HoldWord::serial_bits) / 8 * 7;
 
-std::uint64_t seats_offset(std::uint32_t cells) noexcept { return cells * sizeof(SharedMessage); }
+std::uint64_t subscriber_slots_offset(std::uint32_t cells) noexcept {
+  return cells * sizeof(SharedMessage);
+}
 
 }  // namespace
 
-Log::Log(const Region& region, std::uint32_t object) noexcept
+Log::Log(const Region& region, std::uint32_t object_id) noexcept
     : region_(region),
-      id_(object),
-      object_(region.objects[object]),
-      body_(*reinterpret_cast<LogBody*>(object_.body.data())) {}
+      object_id_(object_id),
+      record_(region.objects[object_id]),
+      body_(*reinterpret_cast<LogBody*>(record_.body.data())) {}
 
-ObjectSpec Log::recipe(const Region& region, const LogShape& shape) {
-  const std::uint64_t words = shape.seats * sizeof(Seat) + shape.senders * sizeof(SharedWord);
-  const auto format_body = [&region, shape](std::uint32_t object, std::uint64_t control_offset) {
-    const Log log(region, object);
+ObjectSpec Log::spec(const Region& region, const LogConfig& config) {
+  const std::uint64_t words =
+      config.max_subscribers * sizeof(SubscriberSlot) + config.senders * sizeof(SharedWord);
+  const auto format_body = [&region, config](std::uint32_t object_id,
+                                             std::uint64_t control_offset) {
+    const Log log(region, object_id);
     LogBody& body = log.body_;
-    body.policy.overwrite(shape.policy);
-    body.temporary.overwrite(shape.temporary);
-    body.cells.overwrite(shape.cells);
-    body.seats.overwrite(shape.seats);
-    body.senders.overwrite(shape.senders);
-    body.control.overwrite(region.offset_of(region.heap) + control_offset);
-    body.first_serial.overwrite(log.object_.next_serial.load());
+    body.policy.overwrite(config.policy);
+    body.temporary.overwrite(config.temporary);
+    body.cells.overwrite(config.cells);
+    body.max_subscribers.overwrite(config.max_subscribers);
+    body.senders.overwrite(config.senders);
+    body.control_offset.overwrite(region.offset_of(region.heap) + control_offset);
+    body.first_serial.overwrite(log.record_.next_serial.load());
     body.first_version.overwrite(region.header->highest_removed_version.load() + 1);
     body.closed.store(0);
-    body.seats_used.store(0);
+    body.subscriber_slots_used.store(0);
     body.writer.store(HoldWord());
     body.tail.store(0);
-    log.object_.floor.store(body.first_serial);
+    log.record_.floor.store(body.first_serial);
   };
-  return {.control_size = seats_offset(shape.cells) + words,
+  return {.control_size = subscriber_slots_offset(config.cells) + words,
           .format_control =
-              [shape, words](std::byte* control) {
-                std::memset(control + seats_offset(shape.cells), 0, words);
+              [config, words](std::byte* control) {
+                std::memset(control + subscriber_slots_offset(config.cells), 0, words);
               },
           .format_body = format_body};
 }
 
-SharedMessage& Log::cell_of(std::uint64_t number) const noexcept {
-  return reinterpret_cast<SharedMessage*>(region_.base() + body_.control)[number % body_.cells];
+void Log::repair(const Context& context, std::uint32_t object_id) {
+  const Log log(context.region, object_id);
+  static_cast<void>(log.spin_or_repair(context.self));
+  log.release();
 }
 
-Seat* Log::seats() const noexcept {
-  return reinterpret_cast<Seat*>(region_.base() + body_.control + seats_offset(body_.cells));
+SharedMessage& Log::cell_of(std::uint64_t number) const noexcept {
+  return reinterpret_cast<SharedMessage*>(region_.base() +
+                                          body_.control_offset)[number % body_.cells];
+}
+
+SubscriberSlot* Log::subscriber_slots() const noexcept {
+  return reinterpret_cast<SubscriberSlot*>(region_.base() + body_.control_offset +
+                                           subscriber_slots_offset(body_.cells));
 }
 
 std::span<SharedWord> Log::senders() const noexcept {
-  return {reinterpret_cast<SharedWord*>(seats() + body_.seats), body_.senders.get()};
+  return {reinterpret_cast<SharedWord*>(subscriber_slots() + body_.max_subscribers),
+          body_.senders.get()};
 }
 
 bool Log::try_lock(HoldWord self) const noexcept {
@@ -98,7 +111,7 @@ void Log::unlock() const noexcept {
   body_.unlocked.notify_all();
 }
 
-bool Log::settle(HoldWord self) const noexcept {
+bool Log::spin_or_repair(HoldWord self) const noexcept {
   HoldWord writer;
   for (int spin = 0; spin < busy_spins; ++spin) {
     writer = body_.writer.load();
@@ -121,15 +134,15 @@ bool Log::has_room() const noexcept {
   return fits();
 }
 
-std::uint64_t Log::append(OutgoingMessage& encoded) const {
+std::uint64_t Log::append(OutgoingMessage& outgoing) const {
   const std::uint64_t number = body_.tail.load();
   const HoldWord holder = holder_of(number);
   if (holder.serial() >= last_serial) {
     throw LimitError(cat("it has reached the limit of ", last_serial, " messages"));
   }
   // Should the named object end, its floor rises to this.
-  object_.next_serial.store(holder.serial() + 1);
-  encoded.place(cell_of(number), holder);
+  record_.next_serial.store(holder.serial() + 1);
+  outgoing.place(cell_of(number), holder);
   critical_window();
   body_.tail.store(number + 1);
   return number;
@@ -169,9 +182,9 @@ void Log::release() const noexcept {
   const std::uint64_t first = head();
   if (lowest <= first) return;
   if (keeps_latest()) return raise_head(lowest - 1);
-  for (const Seat& seat : used_seats()) {
-    if (!is_present(seat.owner.load())) continue;
-    lowest = std::min(lowest, seat.cursor.load());
+  for (const SubscriberSlot& subscriber : used_subscriber_slots()) {
+    if (!is_present(subscriber.owner.load())) continue;
+    lowest = std::min(lowest, subscriber.cursor.load());
     if (lowest <= first) return;
   }
   critical_window();
@@ -179,52 +192,52 @@ void Log::release() const noexcept {
 }
 
 void Log::raise_head(std::uint64_t number) const noexcept {
-  raise_to(object_.floor, body_.first_serial + number);
+  raise_to(record_.floor, body_.first_serial + number);
   critical_window();
   body_.writable.notify_all();
 }
 
 bool Log::is_present(HoldWord owner) const noexcept { return owner && !is_reaped(region_, owner); }
 
-Seat* Log::take_seat(HoldWord self) const noexcept {
-  for (std::uint32_t index = 0; index < body_.seats; ++index) {
-    Seat& seat = seats()[index];
-    HoldWord owner = seat.owner.load();
+SubscriberSlot* Log::claim_subscriber_slot(HoldWord self) const noexcept {
+  for (std::uint32_t index = 0; index < body_.max_subscribers; ++index) {
+    SubscriberSlot& subscriber = subscriber_slots()[index];
+    HoldWord owner = subscriber.owner.load();
     if (is_present(owner)) continue;
-    raise_to(body_.seats_used, index + 1);
-    if (!seat.owner.compare_exchange_strong(owner, self.as(Kind::none))) continue;
+    raise_to(body_.subscriber_slots_used, index + 1);
+    if (!subscriber.owner.compare_exchange_strong(owner, self.as(Kind::none))) continue;
     // Until it is set, the cursor is the last owner's, which is no higher.
     critical_window();
-    seat.cursor.store(keeps_latest() ? 0 : body_.tail.load());
+    subscriber.cursor.store(keeps_latest() ? 0 : body_.tail.load());
     critical_window();
-    seat.owner.store(self);
+    subscriber.owner.store(self);
     release();
     body_.writable.notify_all();
-    return &seat;
+    return &subscriber;
   }
   return nullptr;
 }
 
-void Log::leave_seat(Seat& seat) const noexcept {
-  seat.owner.store(HoldWord());
+void Log::free_subscriber_slot(SubscriberSlot& subscriber) const noexcept {
+  subscriber.owner.store(HoldWord());
   critical_window();
   release();
 }
 
-void Log::evict_the_dead() const noexcept {
-  for (Seat& seat : used_seats()) {
-    HoldWord owner = seat.owner.load();
+void Log::evict_dead_subscribers() const noexcept {
+  for (SubscriberSlot& subscriber : used_subscriber_slots()) {
+    HoldWord owner = subscriber.owner.load();
     // One in quarantine is not reaped yet, but has holds of its own on all that it was using.
     if (owner && reap_if_dead(region_, owner)) {
-      seat.owner.compare_exchange_strong(owner, HoldWord());
+      subscriber.owner.compare_exchange_strong(owner, HoldWord());
     }
   }
   release();
 }
 
 std::size_t Log::count_subscribers() const noexcept {
-  return std::ranges::count_if(used_seats(), [this](const Seat& seat) {
-    const HoldWord owner = seat.owner.load();
+  return std::ranges::count_if(used_subscriber_slots(), [this](const SubscriberSlot& subscriber) {
+    const HoldWord owner = subscriber.owner.load();
     return owner.kind() == Kind::member && is_present(owner);
   });
 }
@@ -236,20 +249,23 @@ std::uint64_t Log::version() const noexcept {
 
 // The named object may end meanwhile, and its control storage be punched out or reused. So the
 // seats are read from the file, where a hole is harmless, and nothing in them is trusted.
-void Log::count(TopicStats& stats) const {
+void Log::read_stats(TopicStats& stats) const {
   stats.policy = keeps_latest() ? TopicPolicy::latest : TopicPolicy::wait;
   stats.capacity = capacity();
   stats.closed = body_.closed.load() != 0;
   stats.depth = unread(head());
   stats.sent = body_.tail.load();
 
-  std::vector<Seat> copies(std::min(body_.seats_used.load(), max_members));
-  const auto offset = static_cast<off_t>(body_.control + seats_offset(body_.cells));
-  if (pread(region_.fd(), copies.data(), copies.size() * sizeof(Seat), offset) < 0) return;
-  for (const Seat& seat : copies) {
-    const HoldWord owner = seat.owner.load();
+  std::vector<SubscriberSlot> copies(std::min(body_.subscriber_slots_used.load(), max_members));
+  const auto offset =
+      static_cast<off_t>(body_.control_offset + subscriber_slots_offset(body_.cells));
+  if (pread(region_.fd(), copies.data(), copies.size() * sizeof(SubscriberSlot), offset) < 0)
+    return;
+  for (const SubscriberSlot& subscriber : copies) {
+    const HoldWord owner = subscriber.owner.load();
     if (owner.kind() == Kind::member && owner.id() < max_members && is_present(owner)) {
-      stats.subscribers.push_back({region_.members[owner.id()].pid, unread(seat.cursor.load())});
+      stats.subscribers.push_back(
+          {region_.members[owner.id()].pid, unread(subscriber.cursor.load())});
     }
   }
 }

@@ -20,21 +20,21 @@
 
 #include "message/encoded_message.hpp"
 #include "tensorlease/core/named_object.hpp"
-#include "tensorlease/stats.hpp"
+#include "tensorlease/ipc/channel_kinds.hpp"
 
 namespace tensorlease::detail {
 
 /// A subscriber's place. It is free if its owner is zero or reaped.
-struct Seat {
+struct SubscriberSlot {
   SharedWord owner;                   ///< of no kind until the cursor is set, then the member
   std::atomic<std::uint64_t> cursor;  ///< the first message that it has not read
 };
 
 /// What is fixed when a log is made.
-struct LogShape {
+struct LogConfig {
   TopicPolicy policy = TopicPolicy::wait;
   std::uint32_t cells = 0;
-  std::uint32_t seats = 0;
+  std::uint32_t max_subscribers = 0;
   std::uint32_t senders = 0;
   bool temporary = false;
 };
@@ -45,13 +45,13 @@ struct LogBody {
   Guarded<TopicPolicy> policy;
   Guarded<bool> temporary;
   Guarded<std::uint32_t> cells;
-  Guarded<std::uint32_t> seats;
+  Guarded<std::uint32_t> max_subscribers;
   Guarded<std::uint32_t> senders;
-  Guarded<std::uint64_t> control;  ///< its offset in the file
+  Guarded<std::uint64_t> control_offset;  ///< its offset in the file
   Guarded<std::uint64_t> first_serial;
   Guarded<std::uint64_t> first_version;
   std::atomic<std::uint32_t> closed;
-  std::atomic<std::uint32_t> seats_used;  ///< the high-water mark
+  std::atomic<std::uint32_t> subscriber_slots_used;  ///< the high-water mark
   alignas(cache_line) SharedWord writer;
   EventCount unlocked;
   alignas(cache_line) std::atomic<std::uint64_t> tail;
@@ -67,9 +67,11 @@ class Log {
   /// One for the message that is kept, and one for its replacement.
   static constexpr std::uint32_t cells_for_latest = 2;
 
-  Log(const Region& region, std::uint32_t object) noexcept;
+  Log(const Region& region, std::uint32_t object_id) noexcept;
   /// How to make a log. It is not permanent unless the caller says so.
-  static ObjectSpec recipe(const Region& region, const LogShape& shape);
+  static ObjectSpec spec(const Region& region, const LogConfig& config);
+  /// The `ChannelKind::repair` of topics and catalog entries.
+  static void repair(const Context& context, std::uint32_t object_id);
 
   [[nodiscard]] LogBody& body() const noexcept { return body_; }
   [[nodiscard]] std::span<SharedWord> senders() const noexcept;
@@ -82,10 +84,10 @@ class Log {
   [[nodiscard]] bool try_lock(HoldWord self) const noexcept;
   void unlock() const noexcept;
   /// Whether no live member is appending. It takes the word only to finish what a dead one left.
-  [[nodiscard]] bool settle(HoldWord self) const noexcept;
+  [[nodiscard]] bool spin_or_repair(HoldWord self) const noexcept;
   [[nodiscard]] bool has_room() const noexcept;
   /// Needs the writer word, and room. Returns the message's number.
-  std::uint64_t append(OutgoingMessage& encoded) const;  // NOLINT(modernize-use-nodiscard)
+  std::uint64_t append(OutgoingMessage& outgoing) const;  // NOLINT(modernize-use-nodiscard)
   /// Needs the writer word. Releases every message, and says whether there was one.
   [[nodiscard]] bool clear() const noexcept;
 
@@ -99,10 +101,10 @@ class Log {
   void release() const noexcept;
 
   /// Null if every seat is taken.
-  [[nodiscard]] Seat* take_seat(HoldWord self) const noexcept;
-  void leave_seat(Seat& seat) const noexcept;
+  [[nodiscard]] SubscriberSlot* claim_subscriber_slot(HoldWord self) const noexcept;
+  void free_subscriber_slot(SubscriberSlot& subscriber) const noexcept;
   /// Frees the seats of the dead. Makes a system call for each subscriber.
-  void evict_the_dead() const noexcept;
+  void evict_dead_subscribers() const noexcept;
   [[nodiscard]] std::size_t count_subscribers() const noexcept;
 
   /// A catalog entry's version of a message.
@@ -111,27 +113,27 @@ class Log {
   }
   /// That of the latest message, or 0.
   [[nodiscard]] std::uint64_t version() const noexcept;
-  void count(TopicStats& stats) const;
+  void read_stats(TopicStats& stats) const;
 
  private:
   [[nodiscard]] std::uint64_t head() const noexcept {
-    return object_.floor.load() - body_.first_serial;
+    return record_.floor.load() - body_.first_serial;
   }
   [[nodiscard]] bool take_over(HoldWord writer, HoldWord self) const noexcept;
   void raise_head(std::uint64_t number) const noexcept;
   [[nodiscard]] HoldWord holder_of(std::uint64_t number) const noexcept {
-    return {HoldWord::Kind::message, id_, body_.first_serial + number};
+    return {HoldWord::Kind::message, object_id_, body_.first_serial + number};
   }
   [[nodiscard]] SharedMessage& cell_of(std::uint64_t number) const noexcept;
-  [[nodiscard]] Seat* seats() const noexcept;
-  [[nodiscard]] std::span<Seat> used_seats() const noexcept {
-    return {seats(), body_.seats_used.load()};
+  [[nodiscard]] SubscriberSlot* subscriber_slots() const noexcept;
+  [[nodiscard]] std::span<SubscriberSlot> used_subscriber_slots() const noexcept {
+    return {subscriber_slots(), body_.subscriber_slots_used.load()};
   }
   [[nodiscard]] bool is_present(HoldWord owner) const noexcept;
 
   const Region& region_;
-  std::uint32_t id_;
-  ObjectRecord& object_;
+  std::uint32_t object_id_;
+  ObjectRecord& record_;
   LogBody& body_;
 };
 

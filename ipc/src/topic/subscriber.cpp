@@ -6,54 +6,54 @@
 namespace tensorlease::detail {
 
 // Keeps the seat for one call, unless the subscription was closed before it.
-class Subscriber::Visit {
+class Subscriber::ActiveCall {
  public:
-  explicit Visit(Subscriber& subscriber) noexcept
-      : subscriber_(subscriber), seated_((subscriber.visits_.fetch_add(one_visit) & closed) == 0) {}
-  ~Visit() {
-    if (subscriber_.visits_.fetch_sub(one_visit) == one_visit + closed &&
-        !subscriber_.has_left_.exchange(true)) {
-      subscriber_.log_.leave_seat(*subscriber_.seat_);
+  explicit ActiveCall(Subscriber& subscriber) noexcept
+      : subscriber_(subscriber), is_open_((subscriber.calls_.fetch_add(one_call) & closed) == 0) {}
+  ~ActiveCall() {
+    if (subscriber_.calls_.fetch_sub(one_call) == one_call + closed &&
+        !subscriber_.slot_freed_.exchange(true)) {
+      subscriber_.log_.free_subscriber_slot(*subscriber_.slot_);
     }
   }
-  Visit(const Visit&) = delete;
-  Visit& operator=(const Visit&) = delete;
+  ActiveCall(const ActiveCall&) = delete;
+  ActiveCall& operator=(const ActiveCall&) = delete;
 
-  explicit operator bool() const noexcept { return seated_; }
+  explicit operator bool() const noexcept { return is_open_; }
 
  private:
   Subscriber& subscriber_;
-  bool seated_;
+  bool is_open_;
 };
 
 Subscriber::Subscriber(std::shared_ptr<TopicState> topic)
     : topic_(std::move(topic)),
       log_(topic_->log()),
       owner_(topic_->member().context().self),
-      seat_(log_.take_seat(owner_)) {
-  if (seat_ != nullptr) return;
-  log_.evict_the_dead();
-  seat_ = log_.take_seat(owner_);
-  if (seat_ == nullptr) {
+      slot_(log_.claim_subscriber_slot(owner_)) {
+  if (slot_ != nullptr) return;
+  log_.evict_dead_subscribers();
+  slot_ = log_.claim_subscriber_slot(owner_);
+  if (slot_ == nullptr) {
     throw LimitError(cat("it has reached its limit of ", Topic::max_subscribers, " subscribers"));
   }
 }
 
-void Subscriber::check_own() const {
+void Subscriber::check_owner() const {
   if (topic_->member().self() == owner_) return;
   throw InvalidArgument(
       "this forked process inherited the subscription, which stays its parent's; subscribe again");
 }
 
 std::optional<Message> Subscriber::take(const Context& context) {
-  for (Retries retries(context);; retries.count()) {
-    std::uint64_t cursor = seat_->cursor.load();
+  for (RetryDeadline retries(context);; retries.check()) {
+    std::uint64_t cursor = slot_->cursor.load();
     const std::optional<std::uint64_t> number = log_.next(cursor);
     if (!number) return std::nullopt;
     // Either step fails only if a newer message, or another thread, came first.
     std::optional<Message> message = log_.read(topic_->member(), context, *number);
     critical_window();
-    if (!message || !seat_->cursor.compare_exchange_strong(cursor, *number + 1)) continue;
+    if (!message || !slot_->cursor.compare_exchange_strong(cursor, *number + 1)) continue;
     critical_window();
     log_.release();
     return message;
@@ -62,21 +62,21 @@ std::optional<Message> Subscriber::take(const Context& context) {
 
 bool Subscriber::is_at_end(bool probe_senders) noexcept {
   return is_closed() || (returned_.size() == 0 && topic_->end().is_closed(probe_senders) &&
-                         log_.settle(owner_) && !log_.next(seat_->cursor.load()));
+                         log_.spin_or_repair(owner_) && !log_.next(slot_->cursor.load()));
 }
 
 std::optional<Message> Subscriber::receive(Timeout timeout) {
-  check_own();
-  const Visit visit(*this);
-  if (!visit) return std::nullopt;
+  check_owner();
+  const ActiveCall call(*this);
+  if (!call) return std::nullopt;
   Deadline deadline(timeout);
   std::optional<Message> message;
   waiter_.wait(log_.body().readable, deadline.left(), [&] {
     if (returned_.is_pending()) message = returned_.pop();
     if (message) return true;
-    if (log_.next(seat_->cursor.load())) {
-      message = within(topic_->member(), deadline.left(),
-                       [this](const Context& context) { return take(context); });
+    if (log_.next(slot_->cursor.load())) {
+      message = run_with_timeout(topic_->member(), deadline.left(),
+                                 [this](const Context& context) { return take(context); });
       if (message || deadline.passed()) return true;
     }
     return is_at_end(false);
@@ -94,21 +94,21 @@ void Subscriber::close() noexcept {
   while (returned_.pop()) {
   }
   if (topic_->member().self() != owner_) return;
-  const Visit visit(*this);
+  const ActiveCall call(*this);
   // Wakes this subscription's other threads, if any are in a call.
-  if (visits_.fetch_or(closed) > one_visit + closed) log_.body().readable.notify_all();
+  if (calls_.fetch_or(closed) > one_call + closed) log_.body().readable.notify_all();
 }
 
 bool Subscriber::ended() {
-  check_own();
-  const Visit visit(*this);
-  return !visit || is_at_end(true);
+  check_owner();
+  const ActiveCall call(*this);
+  return !call || is_at_end(true);
 }
 
 std::size_t Subscriber::unread() {
-  check_own();
-  const Visit visit(*this);
-  return visit ? log_.unread(seat_->cursor.load()) + returned_.size() : 0;
+  check_owner();
+  const ActiveCall call(*this);
+  return call ? log_.unread(slot_->cursor.load()) + returned_.size() : 0;
 }
 
 }  // namespace tensorlease::detail

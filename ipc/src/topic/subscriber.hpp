@@ -28,23 +28,23 @@ class Subscriber {
   [[nodiscard]] const std::string& name() const noexcept { return topic_->name(); }
 
  private:
-  class Visit;
+  class ActiveCall;
 
-  void check_own() const;
-  [[nodiscard]] bool is_closed() const noexcept { return (visits_.load() & closed) != 0; }
+  void check_owner() const;
+  [[nodiscard]] bool is_closed() const noexcept { return (calls_.load() & closed) != 0; }
   std::optional<Message> take(const Context& context);
   bool is_at_end(bool probe_senders) noexcept;
 
   static constexpr std::uint32_t closed = 1;
-  static constexpr std::uint32_t one_visit = 2;
+  static constexpr std::uint32_t one_call = 2;
 
   std::shared_ptr<TopicState> topic_;
   const Log& log_;
   HoldWord owner_;  // in a forked child, this is not its own word
-  Seat* seat_;
+  SubscriberSlot* slot_;
   // The seat is given up only when no thread is using it, since its next owner may come at once.
-  std::atomic<std::uint32_t> visits_{0};
-  std::atomic<bool> has_left_{false};
+  std::atomic<std::uint32_t> calls_{0};
+  std::atomic<bool> slot_freed_{false};
   Waiter waiter_;
   ReturnedMessages returned_{topic_->member()};
 };

@@ -2,13 +2,36 @@
 #include "tensorlease/topic.hpp"
 
 #include "tensorlease/core/text.hpp"
+#include "tensorlease/ipc/domain_state.hpp"
+#include "tensorlease/ipc/redelivery.hpp"
 #include "topic/subscriber.hpp"
 #include "topic/topic_state.hpp"
 
 namespace tensorlease {
 
 using detail::cannot;
+using detail::topic_kind;
+using detail::TopicState;
 using detail::with_context;
+
+Topic Domain::topic(std::string_view name, const TopicOptions& options) const {
+  return with_context(cannot("open topic", name), [&] {
+    return Topic(state_->share_channel<TopicState>(open_topic(state_->member(), name, options)));
+  });
+}
+
+std::optional<Topic> Domain::find_topic(std::string_view name) const {
+  return with_context(cannot("open topic", name), [&]() -> std::optional<Topic> {
+    auto state = state_->find_channel<TopicState>(topic_kind.id, name);
+    if (!state) return std::nullopt;
+    return Topic(std::move(state));
+  });
+}
+
+bool Domain::remove_topic(std::string_view name) const {
+  return with_context(cannot("remove topic", name),
+                      [&] { return remove_object(state_->member(), topic_kind.id, name); });
+}
 
 std::optional<Message> Subscription::receive(Timeout timeout) const {
   return with_context(cannot("receive from topic", state_->name()),
@@ -66,5 +89,9 @@ const std::string& Topic::name() const noexcept { return state_->name(); }
 TopicPolicy Topic::policy() const noexcept { return state_->log().body().policy; }
 
 std::size_t Topic::capacity() const noexcept { return state_->log().capacity(); }
+
+void detail::Redelivery::give_back(const Subscription& subscription, Message message) {
+  subscription.state_->give_back(std::move(message));
+}
 
 }  // namespace tensorlease

@@ -2,22 +2,19 @@
 #include "topic/topic_state.hpp"
 
 #include "tensorlease/core/text.hpp"
+#include "tensorlease/ipc/stats_fields.hpp"
 
 namespace tensorlease::detail {
 
 namespace {
 
-constexpr std::size_t default_backlog = 64;
+constexpr std::size_t default_capacity = 64;
 static_assert(Topic::max_subscribers == max_members);
 
-const char* describe(TopicPolicy policy) noexcept {
-  return policy == TopicPolicy::latest ? "latest" : "wait";
-}
-
-LogShape shape_of(const TopicOptions& options) {
+LogConfig config_of(const TopicOptions& options) {
   const TopicPolicy policy = options.policy.value_or(TopicPolicy::wait);
   const std::size_t capacity =
-      options.capacity.value_or(policy == TopicPolicy::latest ? 1 : default_backlog);
+      options.capacity.value_or(policy == TopicPolicy::latest ? 1 : default_capacity);
   if (capacity == 0 || capacity > Topic::max_capacity) {
     throw InvalidArgument(
         cat("the capacity is ", capacity, ", but must be from 1 to ", Topic::max_capacity));
@@ -34,34 +31,45 @@ LogShape shape_of(const TopicOptions& options) {
       options.temporary.value_or(false)};
 }
 
-void check_same(const TopicOptions& options, const Log& log) {
+void check_same_options(const TopicOptions& options, const Log& log) {
   const LogBody& body = log.body();
   if (options.policy && *options.policy != body.policy) {
-    throw InvalidArgument(cat("it exists with the policy ", describe(body.policy), ", not ",
-                              describe(*options.policy)));
+    throw InvalidArgument(cat("it exists with the policy ", enum_name(body.policy), ", not ",
+                              enum_name(*options.policy)));
   }
   if (options.capacity && *options.capacity != log.capacity()) {
     throw InvalidArgument(
         cat("it exists with capacity ", log.capacity(), ", not ", *options.capacity));
   }
-  check_same_ending(options.senders, body.senders, options.temporary, body.temporary);
+  check_same_stream_options(options.senders, body.senders, options.temporary, body.temporary);
+}
+
+bool read_stats(const Region& region, std::uint32_t object_id, TopicStats& stats) {
+  Log(region, object_id).read_stats(stats);
+  return true;
 }
 
 }  // namespace
 
+constinit const ChannelKind<TopicStats> topic_kind{.id = ObjectKind{3},
+                                                   .noun = "topic",
+                                                   .list = &Stats::topics,
+                                                   .repair = Log::repair,
+                                                   .read_stats = read_stats};
+
 OpenObject open_topic(Member& member, std::string_view name, const TopicOptions& options) {
-  const LogShape shape = shape_of(options);
-  ObjectSpec recipe = Log::recipe(member.region(), shape);
-  recipe.permanent = !shape.temporary;
-  OpenObject object = open_object(member, member.context(), ObjectKind::topic, name, recipe);
-  check_same(options, Log(member.region(), object.id));
+  const LogConfig config = config_of(options);
+  ObjectSpec spec = Log::spec(member.region(), config);
+  spec.permanent = !config.temporary;
+  OpenObject object = open_object(member, member.context(), topic_kind.id, name, spec);
+  check_same_options(options, Log(member.region(), object.id));
   return object;
 }
 
 // Has the log's writer word, unless the time ran out.
-class TopicState::Writing {
+class TopicState::WriterLock {
  public:
-  Writing(TopicState& topic, const Context& context, Timeout timeout)
+  WriterLock(TopicState& topic, const Context& context, Timeout timeout)
       : log_(topic.log_), context_(context), deadline_(std::max(timeout, shortest_lock_wait)) {
     const auto try_lock = [&] {
       topic.end_.check_open();
@@ -72,11 +80,11 @@ class TopicState::Writing {
           log_.body().unlocked, std::min(deadline_.left(), WaitObserver::longest_sleep), try_lock);
     }
   }
-  ~Writing() {
+  ~WriterLock() {
     if (locked_) log_.unlock();
   }
-  Writing(const Writing&) = delete;
-  Writing& operator=(const Writing&) = delete;
+  WriterLock(const WriterLock&) = delete;
+  WriterLock& operator=(const WriterLock&) = delete;
 
   explicit operator bool() const noexcept { return locked_; }
   void check() const {
@@ -100,22 +108,23 @@ TopicState::TopicState(Member& member, OpenObject object)
       name_(read_text(member.region().objects[object.id].name)) {}
 
 bool TopicState::send(const Message& message, Timeout timeout) {
-  return within(member_, timeout, [&](const Context& context) { return send(context, message); });
+  return run_with_timeout(member_, timeout,
+                          [&](const Context& context) { return send(context, message); });
 }
 
 bool TopicState::send(const Context& context, const Message& message) {
   end_.check_open();
-  OutgoingMessage encoded(member_, context, message);
+  OutgoingMessage outgoing(member_, context, message);
   end_.count_as_sender(context.self);
   while (wait_for_room(CallDeadline::left())) {
-    const Writing writing(*this, context, CallDeadline::left());
-    if (!writing) return false;
+    const WriterLock lock(*this, context, CallDeadline::left());
+    if (!lock) return false;
     // A subscriber reads the flag and then the writer word, and this is the other order. So either
     // it waits for this message, or the send fails.
     critical_window();
     end_.check_open();
     if (log_.has_room()) {
-      log_.append(encoded);
+      log_.append(outgoing);
       return true;
     }
     if (CallDeadline::passed()) break;
@@ -129,31 +138,31 @@ bool TopicState::wait_for_room(Timeout timeout) {
     // The latest can always be replaced, though only the writer can be sure to see that.
     if (log_.keeps_latest() || log_.has_room()) return true;
     if (!subscriber_probes_.due()) return false;
-    log_.evict_the_dead();
+    log_.evict_dead_subscribers();
     return log_.has_room();
   });
 }
 
 std::uint64_t TopicState::replace(const Message& message) {
   const Context context = member_.context();
-  OutgoingMessage encoded(member_, context, message);
-  encoded.hold_also(context, control_storage_);
-  const Writing writing(*this, context, context.lock_timeout);
-  writing.check();
+  OutgoingMessage outgoing(member_, context, message);
+  outgoing.hold_also(context, control_storage_);
+  const WriterLock lock(*this, context, context.lock_timeout);
+  lock.check();
   log_.release();  // makes room, if the last writer has yet to
-  return log_.version_of(log_.append(encoded));
+  return log_.version_of(log_.append(outgoing));
 }
 
 bool TopicState::clear() {
   const Context context = member_.context();
-  const Writing writing(*this, context, context.lock_timeout);
-  writing.check();
+  const WriterLock lock(*this, context, context.lock_timeout);
+  lock.check();
   return log_.clear();
 }
 
 std::size_t TopicState::count_subscribers() {
   member_.check_joined();
-  log_.evict_the_dead();
+  log_.evict_dead_subscribers();
   return log_.count_subscribers();
 }
 

@@ -38,7 +38,7 @@ class TopicState {
   [[nodiscard]] const std::string& name() const noexcept { return name_; }
 
  private:
-  class Writing;
+  class WriterLock;
 
   bool send(const Context& context, const Message& message);
   bool wait_for_room(Timeout timeout);

@@ -88,7 +88,6 @@ Tensor shared_view(nb::handle array);
 std::string parse_name(nb::handle name);
 /// Throws `InvalidArgument` for a negative number, which the error calls `what`.
 std::size_t parse_count(nb::handle number, const char* what);
-const char* name_policy(TopicPolicy policy) noexcept;
 
 /// Accepts an int or a sequence of ints.
 DimList parse_shape(nb::handle shape);

@@ -10,6 +10,7 @@
 #include "bindings/bindings.hpp"
 #include "gil.hpp"
 #include "tensorlease/ipc/queue_hint.hpp"
+#include "tensorlease/ipc/stats_fields.hpp"
 
 namespace tensorlease::python {
 
@@ -136,7 +137,7 @@ PyTopic open_topic(const Domain& self, nb::handle name, std::optional<std::strin
   TopicOptions options{.temporary = temporary};
   if (policy) {
     options.policy = policy == "latest" ? TopicPolicy::latest : TopicPolicy::wait;
-    if (*policy != name_policy(*options.policy)) {
+    if (*policy != detail::enum_name(*options.policy)) {
       throw InvalidArgument("the policy is '" + std::string(*policy) + "', not 'wait' or 'latest'");
     }
   }
@@ -169,48 +170,33 @@ void check_no_leaks(const Domain& self, double timeout) {
   without_gil([&, limit = to_timeout(timeout)] { self.check_no_leaks(limit); });
 }
 
-nb::object convert(const Stats& stats) {
-  const nb::handle types = callbacks::stats_types.get();
-  const auto usage = [&](Usage used) { return types.attr("Usage")(used.storages, used.bytes); };
-  nb::list members;
-  for (const MemberStats& member : stats.members) {
-    members.append(types.attr("MemberStats")(
-        member.id, member.pid, decode_name(member.command), usage(member.held), usage(member.limbo),
-        usage(member.device_held), usage(member.device_limbo), usage(member.device_mapped)));
+// Converts a struct of statistics, or one of its fields. A struct becomes the class of the same
+// name in `types`. Its fields are passed by name, so a class with other fields raises `TypeError`.
+template <typename Value>
+nb::object convert_stats(nb::handle types, const Value& value) {
+  if constexpr (detail::StatsStruct<Value>) {
+    nb::dict fields;
+    detail::for_each_field(value, [&](const char* name, const auto& field) {
+      fields[name] = convert_stats(types, field);
+    });
+    return types.attr(detail::struct_name(value))(**fields);
+  } else if constexpr (std::is_enum_v<Value>) {
+    return nb::str(detail::enum_name(value));
+  } else if constexpr (std::is_same_v<Value, std::string>) {
+    return decode_name(value);
+  } else if constexpr (std::is_same_v<Value, std::uint64_t>) {
+    return value == detail::no_limit ? nb::none() : nb::cast(value);
+  } else if constexpr (std::is_integral_v<Value>) {
+    return nb::cast(value);
+  } else {
+    nb::list items;
+    for (const auto& item : value) items.append(convert_stats(types, item));
+    return items;
   }
-  nb::list queues;
-  for (const QueueStats& queue : stats.queues) {
-    queues.append(types.attr("QueueStats")(
-        decode_name(queue.name),
-        queue.capacity == Queue::unbounded ? std::nullopt : std::optional(queue.capacity),
-        queue.depth, queue.sent, queue.received, queue.closed, usage(queue.held),
-        usage(queue.device_held)));
-  }
-  nb::list scopes;
-  for (const ScopeStats& scope : stats.scopes) {
-    scopes.append(types.attr("ScopeStats")(decode_name(scope.name), scope.tickets,
-                                           usage(scope.held), usage(scope.device_held)));
-  }
-  nb::list topics;
-  for (const TopicStats& topic : stats.topics) {
-    nb::list subscribers;
-    for (const SubscriberStats& subscriber : topic.subscribers) {
-      subscribers.append(types.attr("SubscriberStats")(subscriber.pid, subscriber.unread));
-    }
-    topics.append(types.attr("TopicStats")(
-        decode_name(topic.name), name_policy(topic.policy), topic.capacity, topic.depth, topic.sent,
-        topic.closed, usage(topic.held), usage(topic.device_held), subscribers));
-  }
-  nb::list catalog;
-  for (const EntryStats& entry : stats.catalog) {
-    catalog.append(types.attr("EntryStats")(decode_name(entry.name), entry.version,
-                                            usage(entry.held), usage(entry.device_held)));
-  }
-  return types.attr("Stats")(
-      decode_name(stats.name), stats.backing == Backing::shm ? "shm" : "memfd", stats.capacity,
-      stats.committed_bytes, stats.registry_bytes, usage(stats.held), usage(stats.limbo),
-      usage(stats.device_held), usage(stats.device_limbo), usage(stats.device_mapped), members,
-      queues, scopes, topics, catalog);
+}
+
+nb::object stats(const Domain& self) {
+  return convert_stats(callbacks::stats_types.get(), self.stats());
 }
 
 }  // namespace
@@ -244,7 +230,7 @@ void bind_domain(nb::module_& module) {
       .def("_ticket", make_ticket, "array"_a, "scope"_a.none())
       .def("trim", [](Self self) { return without_gil([&] { return self.trim(); }); })
       .def("check_no_leaks", check_no_leaks, "timeout"_a = 1.)
-      .def("stats", [](Self self) { return convert(self.stats()); })
+      .def("stats", stats)
       .def("__eq__", is_same, nb::is_operator())
       .def("__hash__", [](Self self) { return std::hash<std::string>{}(self.name()) >> 1; })
       .def("__repr__", describe)

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0
 // The bindings of `Topic` and `Subscription`.
 #include "bindings/transfers.hpp"
+#include "tensorlease/ipc/stats_fields.hpp"
 
 namespace tensorlease::python {
 
@@ -44,10 +45,6 @@ void bind_subscription(nb::module_& module) {
 
 }  // namespace
 
-const char* name_policy(TopicPolicy policy) noexcept {
-  return policy == TopicPolicy::latest ? "latest" : "wait";
-}
-
 void bind_topic(nb::module_& module) {
   bind_subscription(module);
   using Self = const PyTopic&;
@@ -56,7 +53,7 @@ void bind_topic(nb::module_& module) {
   type.def("subscribe", subscribe)
       .def("subscribers", [](Self self) { return self.topic.subscribers(); })
       .def("wait_for_subscribers", wait_for_subscribers, "count"_a, "timeout"_a = nb::none())
-      .def_prop_ro("policy", [](Self self) { return name_policy(self.topic.policy()); })
+      .def_prop_ro("policy", [](Self self) { return detail::enum_name(self.topic.policy()); })
       .def_prop_ro("capacity", [](Self self) { return self.topic.capacity(); });
 }
 

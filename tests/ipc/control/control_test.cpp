@@ -31,14 +31,15 @@ Fd connect_and_say(const std::string& name, std::string_view bytes) {
   return socket;
 }
 
-Answer read_answer(const Fd& socket) {
-  Answer answer;
-  for (std::string bytes; !decode_frame(bytes, max_reply_size, answer.reply);) {
-    if (!becomes_readable(socket) || receive_some(socket, bytes, &answer.fds) != Transfer::moved) {
+Response read_response(const Fd& socket) {
+  Response response;
+  for (std::string bytes; !decode_frame(bytes, max_reply_size, response.reply);) {
+    if (!becomes_readable(socket) ||
+        receive_some(socket, bytes, &response.fds) != Transfer::moved) {
       throw std::runtime_error("no reply came");
     }
   }
-  return answer;
+  return response;
 }
 
 std::string join_frame(std::uint32_t version = layout_version) {
@@ -63,9 +64,9 @@ void expect_newcomer_to_join(const std::string& name) {
 
 struct Server : InSmallDomain {
   void expect_refusal(std::string_view frame, const std::vector<std::string>& words) {
-    const Answer answer = read_answer(connect_and_say(domain.name(), frame));
-    EXPECT_TRUE(mentions(answer.reply.refusal(), words));
-    EXPECT_TRUE(answer.fds.empty());
+    const Response response = read_response(connect_and_say(domain.name(), frame));
+    EXPECT_TRUE(mentions(response.reply.refusal(), words));
+    EXPECT_TRUE(response.fds.empty());
     expect_newcomer_to_join(domain.name());
   }
 };
@@ -95,7 +96,7 @@ TEST_F(Server, AnswersAFrameThatComesAByteAtATime) {
     ASSERT_EQ(send_some(socket, one), Transfer::moved);
     std::this_thread::sleep_for(2ms);
   }
-  EXPECT_EQ(read_answer(socket).fds.size(), 4U);
+  EXPECT_EQ(read_response(socket).fds.size(), 4U);
 }
 
 TEST_F(Server, SilentHalfSpokenAndVanishedClientsDelayNobodyAndTakeFewDescriptors) {
@@ -140,7 +141,7 @@ TEST(ServerOutOfDescriptors, DoesNotSpinAndAnswersOnceItHasSomeAgain) {
   const Fd socket = connect_and_say(name, join_frame());
   EXPECT_FALSE(becomes_readable(socket, 700ms));
   member.post();
-  EXPECT_EQ(read_answer(socket).fds.size(), 4U);
+  EXPECT_EQ(read_response(socket).fds.size(), 4U);
   member.post();
   member.join();
 }
@@ -243,9 +244,9 @@ TEST(AnotherUser, IsRefusedByTheSocketsModeAndByBothEnds) {
         const std::string frame = join_frame();
         std::string_view unsent = frame;
         send_some(raw, unsent);
-        const Answer answer = read_answer(raw);
-        EXPECT_TRUE(mentions(answer.reply.refusal(), {"another user"}));
-        EXPECT_TRUE(answer.fds.empty());
+        const Response response = read_response(raw);
+        EXPECT_TRUE(mentions(response.reply.refusal(), {"another user"}));
+        EXPECT_TRUE(response.fds.empty());
         checked(seteuid(0), "seteuid");
       },
       {path});

@@ -17,8 +17,7 @@ detail::Member& member_of(const Domain& domain) { return detail::DomainState::of
 
 detail::Log log_of(const Domain& domain, const Topic& topic) {
   detail::Member& member = member_of(domain);
-  const auto object =
-      find_object(member, member.context(), detail::ObjectKind::topic, topic.name());
+  const auto object = find_object(member, member.context(), detail::topic_kind.id, topic.name());
   return {member.region(), object.value().id};
 }
 
@@ -57,7 +56,7 @@ TEST(Log, AReaderThatIsAlwaysOutrunKeepsItsTimeout) {
 }
 
 // A member that was stopped with the word would delay every sender.
-TEST(Log, SettlingTakesTheWriterWordOnlyFromTheDead) {
+TEST(Log, RepairTakesTheWriterWordOnlyFromADeadMember) {
   Child::exec([](Parent&) {
     hook_windows();
     const Domain domain = Domain::open(unique_name(), {.capacity = small_capacity});
@@ -69,7 +68,7 @@ TEST(Log, SettlingTakesTheWriterWordOnlyFromTheDead) {
     int windows = 0;
     in_window = [&windows] { ++windows; };
     for (const auto end = Clock::now() + 300ms; Clock::now() < end;) {
-      static_cast<void>(log.settle(member_of(domain).self()));
+      static_cast<void>(log.spin_or_repair(member_of(domain).self()));
     }
     in_window = nullptr;
     EXPECT_EQ(windows, 0);

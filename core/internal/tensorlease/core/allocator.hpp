@@ -11,14 +11,23 @@
 
 namespace tensorlease::detail {
 
-/// Frees what dead members left half done in named objects, whose bodies this layer does not know.
-using RepairObjects = void (*)(const Context& context);
+/// What this layer needs from the layer that defines the kinds of named object.
+struct ObjectHooks {
+  /// Frees what dead members left half done in named objects.
+  void (*repair)(const Context& context);
+  /// Returns a sentence that names the largest holders of memory, for an error message.
+  std::string (*describe_holders)(const Region& region);
+  /// The names of all the kinds, in the plural, for an error message.
+  const char* kind_names;
+};
 
 /// The cold path's policy: when to collect, when to grow, and when to give memory back.
 /// Thread-safe.
 class Allocator {
  public:
-  Allocator(const Region& region, RepairObjects repair) : pager_(region), repair_(repair) {}
+  Allocator(const Region& region, const ObjectHooks& hooks) : pager_(region), hooks_(hooks) {}
+
+  [[nodiscard]] const ObjectHooks& hooks() const noexcept { return hooks_; }
 
   /// A new storage with committed pages, held by the caller. It grows the file only after looking
   /// for unheld storages, unless `CollectionHistory` says otherwise, and fails only after
@@ -43,7 +52,7 @@ class Allocator {
   void reap_and_repair(const Context& context);
 
   Pager pager_;
-  RepairObjects repair_;
+  ObjectHooks hooks_;
   CollectionHistory history_;
   RateLimiter reap_limiter_{std::chrono::milliseconds(100)};
   std::atomic<std::uint32_t> last_tick_{0};

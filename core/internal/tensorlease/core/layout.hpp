@@ -148,7 +148,8 @@ struct Chunk {
   Guarded<std::uint32_t> pin;          ///< a slot
 };
 
-enum class ObjectKind : std::uint32_t { unused, scope, queue, topic, entry };
+/// What a named object is. The higher values are the kinds of channel, which ipc/ defines.
+enum class ObjectKind : std::uint32_t { unused, scope };
 
 /// A named thing that holds storages on no member's behalf. ObjectRecord 0 is the domain's own
 /// scope.

@@ -56,13 +56,14 @@ struct StorageAccess {
 class Member final : private ForkObserver {
  public:
   /// Joins the domain in `file`, formatting it first if `is_new`.
-  Member(Fd file, bool is_new, Timeout lock_timeout, RepairObjects repair);
+  Member(Fd file, bool is_new, Timeout lock_timeout, const ObjectHooks& hooks);
   ~Member();
 
   /// Names what owns this object, so that storages can keep it alive. Call before anything else.
   void set_owner(std::weak_ptr<void> owner) noexcept { owner_ = std::move(owner); }
 
   [[nodiscard]] const Region& region() const noexcept { return region_; }
+  [[nodiscard]] const ObjectHooks& hooks() const noexcept { return allocator_.hooks(); }
   void restore_file(Fd same) noexcept { region_.restore_file(std::move(same)); }
   /// None in a forked child that could not be made a member.
   [[nodiscard]] HoldWord self() const noexcept { return self_; }

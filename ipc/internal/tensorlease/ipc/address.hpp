@@ -30,9 +30,9 @@ class Address {
   [[nodiscard]] const std::string& name() const noexcept { return name_; }
 
   struct Connection {
-    Fd socket;            ///< non-blocking; empty if it failed
-    bool vacant = false;  ///< it failed because nobody listens
-    bool proves = false;  ///< each end sends its own socket, as peer_user.hpp describes
+    Fd socket;                 ///< non-blocking; empty if it failed
+    bool no_listener = false;  ///< it failed because nobody listens
+    bool sends_proof = false;  ///< each end sends its own socket, as peer_user.hpp describes
   };
   /// Throws `DomainError` if the listener has another user id.
   [[nodiscard]] Connection connect() const;
@@ -40,7 +40,7 @@ class Address {
   /// A non-blocking listening socket, or none if someone else has the address or is taking it.
   [[nodiscard]] Fd listen() const;
   /// Removes the socket file, if there is one and nobody listens on it.
-  void remove_if_vacant() const noexcept;
+  void remove_if_stale() const noexcept;
 
  private:
   [[nodiscard]] bool is_path() const noexcept { return address_.sun_path[0] != '\0'; }
@@ -48,7 +48,7 @@ class Address {
     return reinterpret_cast<const sockaddr*>(&address_);
   }
   void assign(std::string_view bytes) noexcept;
-  [[nodiscard]] Fd vacate_path() const;
+  [[nodiscard]] Fd prepare_path() const;
 
   std::string name_;
   sockaddr_un address_{};

@@ -10,7 +10,7 @@
 
 namespace tensorlease::detail {
 
-struct Answer {
+struct Response {
   proto::Reply reply;
   std::vector<Fd> fds;
 };
@@ -18,7 +18,8 @@ struct Answer {
 /// Asks whichever member answers at `address`, and asks again if that one dies or stalls. Nothing
 /// if nobody listens there. Throws `TimeoutError`, or `DomainError` for a refusal, another user or
 /// another layout version.
-std::optional<Answer> ask(const Address& address, proto::Request request, PeerDeadline& deadline);
+std::optional<Response> send_request(const Address& address, proto::Request request,
+                                     PeerDeadline& deadline);
 
 /// The pause between two attempts at an address. Throws `TimeoutError` once `deadline` has passed.
 void pause_before_retry(PeerDeadline& deadline);

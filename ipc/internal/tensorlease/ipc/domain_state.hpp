@@ -12,15 +12,8 @@
 #include "tensorlease/ipc/address.hpp"
 #include "tensorlease/ipc/control_server.hpp"
 #include "tensorlease/ipc/frame.hpp"
-#include "tensorlease/stats.hpp"
 
 namespace tensorlease::detail {
-
-class QueueState;
-class TopicState;
-
-/// Finishes what dead members left half done in every queue, topic and catalog entry.
-void repair_objects(const Context& context);
 
 /// All that this process has of one domain. There is at most one per domain, shared by every handle
 /// into it.
@@ -64,34 +57,45 @@ class DomainState {
   /// layer that uses the socket pair sets it when the library is loaded. Its exceptions are
   /// ignored.
   static inline void (*sweep_hook)(const SocketPair&, const Context&) = nullptr;
-  /// Takes no lock.
-  [[nodiscard]] Stats stats() const;
 
-  /// This process's one state for a queue or a topic that it has just opened.
-  std::shared_ptr<QueueState> share_queue(OpenObject object);
-  std::shared_ptr<TopicState> share_topic(OpenObject object);
-  /// Those of every domain.
-  static std::vector<std::shared_ptr<QueueState>> open_queues();
+  /// Returns the state that this process's handles to an open channel share, and constructs the
+  /// state if there is none. `State` must be the same type for all channels of one kind.
+  template <typename State>
+  std::shared_ptr<State> share_channel(OpenObject object) {
+    std::shared_ptr<State> state;  // destroyed after the gate, if at all
+    const ForkGate gate;
+    std::weak_ptr<void>& shared = channels_[{member_.region().objects[object.id].kind, object.id}];
+    state = std::static_pointer_cast<State>(shared.lock());
+    if (!state) shared = state = std::make_shared<State>(member_, std::move(object));
+    return state;
+  }
+  /// Opens a channel by name and returns its shared state, or null if there is no such channel.
+  template <typename State>
+  std::shared_ptr<State> find_channel(ObjectKind kind, std::string_view name) {
+    std::optional<OpenObject> object = find_object(member_, member_.context(), kind, name);
+    return object ? share_channel<State>(*std::move(object)) : nullptr;
+  }
+  /// Returns the shared states of one kind of channel, in all of this process's domains.
+  static std::vector<std::shared_ptr<void>> open_channels(ObjectKind kind);
 
  private:
   template <typename Matches>
   static std::shared_ptr<DomainState> find_if(Matches matches);
-  static void enter(std::shared_ptr<DomainState>& state, const Address& address, Fd file,
-                    SocketPair socket_pair, bool is_new, Timeout lock_timeout);
+  static void create_and_list(std::shared_ptr<DomainState>& state, const Address& address, Fd file,
+                              SocketPair socket_pair, bool is_new, Timeout lock_timeout);
   /// False if the program has closed one that newcomers need.
   [[nodiscard]] bool has_descriptors() const noexcept;
-  /// A server that this replaces goes to `stopped`, to be joined once the gate is open.
-  void serve(Fd listener, std::unique_ptr<ControlServer>& stopped);
-  void answer(const proto::Request& request, int listener, proto::Reply& reply,
-              std::vector<int>& fds) const;
+  /// A server that this replaces goes to `replaced`, to be joined once the gate is open.
+  void serve(Fd listener, std::unique_ptr<ControlServer>& replaced);
+  void handle_request(const proto::Request& request, int listener, proto::Reply& reply,
+                      std::vector<int>& fds) const;
 
   Address address_;
   SocketPair socket_pair_;
   Member member_;
   // The fork gate guards these.
   std::unique_ptr<ControlServer> server_;
-  std::map<std::uint32_t, std::weak_ptr<QueueState>> queues_;
-  std::map<std::uint32_t, std::weak_ptr<TopicState>> topics_;
+  std::map<std::pair<ObjectKind, std::uint32_t>, std::weak_ptr<void>> channels_;
 };
 
 }  // namespace tensorlease::detail

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-#include "inspect/survey.hpp"
+#include "inspect/domain_report.hpp"
 
 #include <algorithm>
 #include <cstdio>
@@ -10,7 +10,7 @@
 #include "output.hpp"
 #include "tensorlease/core/wait.hpp"
 #include "tensorlease/error.hpp"
-#include "tensorlease/ipc/status.hpp"
+#include "tensorlease/ipc/collect_stats.hpp"
 
 namespace tensorlease::cli {
 
@@ -21,9 +21,9 @@ using detail::Clock;
 // A depth changes quickly, so one look at it says little about who waits for whom.
 constexpr int samples_per_interval = 8;
 
-constexpr Verdict ended{"ended", "none: the stream has ended"};
+constexpr Bottleneck ended{"ended", "none: the stream has ended"};
 
-Verdict find_bottleneck(std::span<const QueueStats> samples) {
+Bottleneck find_bottleneck(std::span<const QueueStats> samples) {
   const QueueStats& first = samples.front();
   const QueueStats& last = samples.back();
   const std::uint64_t sent = last.sent - first.sent;
@@ -44,17 +44,17 @@ Verdict find_bottleneck(std::span<const QueueStats> samples) {
   return {"neither", "neither: they keep pace"};
 }
 
-Sighting look(const std::string& name, Timeout timeout) {
-  Sighting sighting{name, "absent", "no process of this user has it open", {}};
+DomainReport query_domain(const std::string& name, Timeout timeout) {
+  DomainReport report{name, "absent", "no process of this user has it open", {}};
   try {
-    sighting.stats = detail::ask_for_stats(detail::Address(name), timeout);
-    if (sighting.stats) sighting.state = "live";
+    report.stats = detail::request_stats(detail::Address(name), timeout);
+    if (report.stats) report.state = "live";
   } catch (const Error& error) {
-    const bool silent = dynamic_cast<const TimeoutError*>(&error) != nullptr;
-    sighting.state = silent ? "not answering" : "refused";
-    sighting.problem = error.what();
+    const bool timed_out = dynamic_cast<const TimeoutError*>(&error) != nullptr;
+    report.state = timed_out ? "not answering" : "refused";
+    report.problem = error.what();
   }
-  return sighting;
+  return report;
 }
 
 bool may_precede(const QueueStats& earlier, const QueueStats& later) {
@@ -68,10 +68,10 @@ bool may_precede(const TopicStats& earlier, const TopicStats& later) {
 
 // Measures each queue or topic of the last snapshot, from as far back as it has been the same one.
 template <typename Stream>
-std::vector<Flow> measure_flows(std::vector<Stream> Stats::*streams,
-                                const std::vector<Stats>& snapshots,
-                                const std::vector<Clock::time_point>& times) {
-  std::vector<Flow> flows;
+std::vector<Throughput> measure_throughputs(std::vector<Stream> Stats::*streams,
+                                            const std::vector<Stats>& snapshots,
+                                            const std::vector<Clock::time_point>& times) {
+  std::vector<Throughput> throughputs;
   for (const Stream& stream : snapshots.back().*streams) {
     std::vector<Stream> samples{stream};
     for (std::size_t i = snapshots.size() - 1; i-- > 0;) {
@@ -82,23 +82,23 @@ std::vector<Flow> measure_flows(std::vector<Stream> Stats::*streams,
       samples.insert(samples.begin(), *same);
     }
     const Timeout span = times.back() - times[times.size() - samples.size()];
-    flows.push_back(measure_flow(samples, in_seconds(span)));
+    throughputs.push_back(measure_throughput(samples, in_seconds(span)));
   }
-  return flows;
+  return throughputs;
 }
 
-Sighting watch_domain(const std::string& name, Timeout timeout, Timeout interval) {
+DomainReport sample_domain(const std::string& name, Timeout timeout, Timeout interval) {
   std::vector<Stats> snapshots;
   std::vector<Clock::time_point> times;
   while (true) {
-    Sighting sighting = look(name, timeout);
-    if (!sighting.stats) return sighting;
+    DomainReport report = query_domain(name, timeout);
+    if (!report.stats) return report;
     times.push_back(Clock::now());
-    snapshots.push_back(*sighting.stats);
+    snapshots.push_back(*report.stats);
     if (snapshots.size() > samples_per_interval) {
-      sighting.queue_flows = measure_flows(&Stats::queues, snapshots, times);
-      sighting.topic_flows = measure_flows(&Stats::topics, snapshots, times);
-      return sighting;
+      report.queue_throughputs = measure_throughputs(&Stats::queues, snapshots, times);
+      report.topic_throughputs = measure_throughputs(&Stats::topics, snapshots, times);
+      return report;
     }
     std::this_thread::sleep_for(interval / samples_per_interval);
   }
@@ -132,7 +132,7 @@ std::vector<std::string> find_domains(std::istream& sockets, std::string_view pr
   return names;
 }
 
-Flow measure_flow(std::span<const QueueStats> samples, double seconds) {
+Throughput measure_throughput(std::span<const QueueStats> samples, double seconds) {
   const auto rate = [&](std::uint64_t QueueStats::*count) {
     const std::uint64_t moved = samples.back().*count - samples.front().*count;
     return moved == 0 ? 0 : static_cast<double>(moved) / seconds;
@@ -140,7 +140,7 @@ Flow measure_flow(std::span<const QueueStats> samples, double seconds) {
   return {rate(&QueueStats::sent), rate(&QueueStats::received), find_bottleneck(samples)};
 }
 
-Flow measure_flow(std::span<const TopicStats> samples, double seconds) {
+Throughput measure_throughput(std::span<const TopicStats> samples, double seconds) {
   // A topic is a queue to its slowest subscriber.
   std::vector<QueueStats> as_queue;
   std::uint64_t received = 0;
@@ -149,17 +149,18 @@ Flow measure_flow(std::span<const TopicStats> samples, double seconds) {
     received = std::max(received, topic.sent - std::min(topic.depth, topic.sent));
     as_queue.push_back({{}, topic.capacity, topic.depth, topic.sent, received, topic.closed, {}});
   }
-  Flow flow = measure_flow(as_queue, seconds);
+  Throughput throughput = measure_throughput(as_queue, seconds);
   const TopicStats& last = samples.back();
   if (last.policy == TopicPolicy::latest) {
-    flow.bottleneck = last.closed ? ended : Verdict{"neither", "neither: nobody waits for room"};
+    throughput.bottleneck =
+        last.closed ? ended : Bottleneck{"neither", "neither: nobody waits for room"};
   } else if (last.subscribers.empty() && !last.closed) {
-    flow.bottleneck = {"unheard", "none: it has no subscriber"};
+    throughput.bottleneck = {"unheard", "none: it has no subscriber"};
   }
-  return flow;
+  return throughput;
 }
 
-std::vector<Sighting> survey(const LookOptions& options, bool watch) {
+std::vector<DomainReport> query_domains(const InspectOptions& options, bool with_rates) {
   std::vector<std::string> names = options.domains;
   if (names.empty()) {
     std::ifstream sockets("/proc/net/unix");
@@ -167,24 +168,24 @@ std::vector<Sighting> survey(const LookOptions& options, bool watch) {
     names = find_domains(sockets, detail::Address::abstract_prefix());
   }
 
-  std::vector<std::future<Sighting>> answers;
-  answers.reserve(names.size());
+  std::vector<std::future<DomainReport>> futures;
+  futures.reserve(names.size());
   for (const std::string& name : names) {
-    answers.push_back(std::async(std::launch::async, [&] {
+    futures.push_back(std::async(std::launch::async, [&] {
       const Timeout timeout = from_seconds(options.timeout);
-      return watch ? watch_domain(name, timeout, from_seconds(options.interval))
-                   : look(name, timeout);
+      return with_rates ? sample_domain(name, timeout, from_seconds(options.interval))
+                        : query_domain(name, timeout);
     }));
   }
-  std::vector<Sighting> sightings;
-  for (std::future<Sighting>& answer : answers) {
-    Sighting sighting = answer.get();
+  std::vector<DomainReport> reports;
+  for (std::future<DomainReport>& future : futures) {
+    DomainReport report = future.get();
     // One that was found, and has ended since, is no news.
-    if (sighting.state != "absent" || !options.domains.empty()) {
-      sightings.push_back(std::move(sighting));
+    if (report.state != "absent" || !options.domains.empty()) {
+      reports.push_back(std::move(report));
     }
   }
-  return sightings;
+  return reports;
 }
 
 }  // namespace tensorlease::cli

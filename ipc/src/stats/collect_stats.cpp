@@ -1,11 +1,12 @@
 // SPDX-License-Identifier: Apache-2.0
-#include "tensorlease/core/collect_stats.hpp"
+#include "tensorlease/ipc/collect_stats.hpp"
 
 #include <algorithm>
 #include <functional>
 
 #include "tensorlease/core/holds.hpp"
 #include "tensorlease/core/text.hpp"
+#include "tensorlease/ipc/channel_kinds.hpp"
 
 namespace tensorlease::detail {
 
@@ -18,7 +19,7 @@ void add(Usage& usage, std::uint64_t bytes) noexcept {
   usage.bytes += bytes;
 }
 
-struct Tally {
+struct Counters {
   Usage held;
   Usage limbo;
   Usage device_held;
@@ -41,17 +42,16 @@ Usage& limbo_of(Counts& counts, StorageKind kind) noexcept {
 
 }  // namespace
 
-CollectedStats collect_stats(const Region& region) {
-  CollectedStats collected;
-  Stats& stats = collected.stats;
+Stats collect_stats(const Region& region) {
+  Stats stats;
   stats.backing = region.backing();
   stats.capacity = region.capacity();
   stats.committed_bytes = region.committed_bytes();
   stats.registry_bytes = region.registry_bytes();
 
   // Members and named objects that appear during the count are left out of it.
-  std::vector<Tally> members(region.header->members_used.load());
-  std::vector<Tally> objects(region.objects.used());
+  std::vector<Counters> members(region.header->members_used.load());
+  std::vector<Counters> objects(region.objects.used());
   for (std::uint32_t slot = 1; slot < region.slots.used(); ++slot) {
     const StorageRecord& record = region.storages[slot];
     const StorageKind kind = record.kind;
@@ -65,11 +65,11 @@ CollectedStats collect_stats(const Region& region) {
     for_each_hold(region, slot, [&](HoldWord word) {
       held = true;
       held_by_producer |= word == producer;
-      std::vector<Tally>& tallies = word.kind() == HoldWord::Kind::member ? members : objects;
-      if (word.id() >= tallies.size()) return;
-      Tally& tally = tallies[word.id()];
-      ++tally.holds;
-      if (std::exchange(tally.last_slot, slot) != slot) add(held_of(tally, kind), size);
+      std::vector<Counters>& holders = word.kind() == HoldWord::Kind::member ? members : objects;
+      if (word.id() >= holders.size()) return;
+      Counters& counters = holders[word.id()];
+      ++counters.holds;
+      if (std::exchange(counters.last_slot, slot) != slot) add(held_of(counters, kind), size);
     });
     if (held) add(held_of(stats, kind), size);
     if (!held || held_by_producer || kind == StorageKind::block) continue;
@@ -82,63 +82,54 @@ CollectedStats collect_stats(const Region& region) {
   for (std::uint32_t id = 0; id < members.size(); ++id) {
     if (!member_with_id(region, id)) continue;
     const MemberRecord& record = region.members[id];
-    const Tally& tally = members[id];
-    stats.members.push_back({id, record.pid, read_text(record.command), tally.held, tally.limbo,
-                             tally.device_held, tally.device_limbo, tally.device_mapped});
+    const Counters& counters = members[id];
+    stats.members.push_back({id, record.pid, read_text(record.command), counters.held,
+                             counters.limbo, counters.device_held, counters.device_limbo,
+                             counters.device_mapped});
   }
   for (std::uint32_t id = 0; id < objects.size(); ++id) {
     const ObjectRecord& object = region.objects[id];
-    const Tally& tally = objects[id];
-    const auto list = [&](auto& all) -> auto& {
-      auto& one = all.emplace_back();
-      one.name = read_text(object.name);
-      one.held = tally.held;
-      one.device_held = tally.device_held;
-      return one;
+    const Counters& counters = objects[id];
+    const ObjectKind object_kind = object.kind;
+    const auto add_to = [&](auto& list) -> auto& {
+      auto& item = list.emplace_back();
+      item.name = read_text(object.name);
+      item.held = counters.held;
+      item.device_held = counters.device_held;
+      return item;
     };
-    switch (object.kind) {
-      case ObjectKind::unused:
-        break;
-      case ObjectKind::scope:
-        list(stats.scopes).tickets = tally.holds;
-        break;
-      case ObjectKind::queue:
-        list(stats.queues);
-        collected.queue_objects.push_back(id);
-        break;
-      case ObjectKind::topic:
-        list(stats.topics);
-        collected.topic_objects.push_back(id);
-        break;
-      case ObjectKind::entry:
-        list(stats.catalog);
-        collected.entry_objects.push_back(id);
-        break;
-    }
+    if (object_kind == ObjectKind::scope) add_to(stats.scopes).tickets = counters.holds;
+    for_each_channel_kind([&](const auto& kind) {
+      auto& list = stats.*kind.list;
+      if (object_kind == kind.id && !kind.read_stats(region, id, add_to(list))) list.pop_back();
+    });
   }
-  return collected;
+  return stats;
 }
 
 std::string describe_holders(const Stats& stats, bool on_device) {
-  const auto held = [on_device](const auto& of) { return on_device ? of.device_held : of.held; };
+  const auto held = [on_device](const auto& holder) {
+    return on_device ? holder.device_held : holder.held;
+  };
   std::vector<std::pair<std::uint64_t, std::string>> holders;
-  const auto note = [&holders](const std::string& who, const Usage& usage) {
+  const auto add_holder = [&holders](const std::string& holder_name, const Usage& usage) {
     if (usage.storages == 0) return;
-    holders.emplace_back(usage.bytes,
-                         cat(who, " holds ", format_bytes(usage.bytes), " in ", usage.storages,
-                             usage.storages == 1 ? " storage" : " storages"));
+    holders.emplace_back(
+        usage.bytes, cat(holder_name, " holds ", format_bytes(usage.bytes), " in ", usage.storages,
+                         usage.storages == 1 ? " storage" : " storages"));
   };
   for (const MemberStats& member : stats.members) {
-    note(cat("pid ", member.pid, " (", quote(member.command), ")"), held(member));
+    add_holder(cat("pid ", member.pid, " (", quote(member.command), ")"), held(member));
   }
-  for (const QueueStats& queue : stats.queues) note("queue " + quote(queue.name), held(queue));
-  for (const TopicStats& topic : stats.topics) note("topic " + quote(topic.name), held(topic));
-  for (const EntryStats& entry : stats.catalog) {
-    note("catalog entry " + quote(entry.name), held(entry));
-  }
+  for_each_channel_kind([&](const auto& kind) {
+    for (const auto& channel : stats.*kind.list) {
+      add_holder(cat(kind.noun, " ", quote(channel.name)), held(channel));
+    }
+  });
   for (const ScopeStats& scope : stats.scopes) {
-    note(scope.name.empty() ? "the domain's scope of tickets" : "ticket scope " + quote(scope.name),
-         held(scope));
+    add_holder(
+        scope.name.empty() ? "the domain's scope of tickets" : "ticket scope " + quote(scope.name),
+        held(scope));
   }
   if (holders.empty()) return "Nobody holds any storage";
 

@@ -10,9 +10,9 @@
 namespace tensorlease::cli {
 
 /// Tries locks, giving memory back, a domain and a fork. Call it before the GPU is used.
-std::vector<Finding> try_the_host(const DomainOptions& options);
+std::vector<CheckResult> test_host(const DomainOptions& options);
 
 /// Having no GPU is no problem.
-std::vector<Finding> try_gpus();
+std::vector<CheckResult> test_gpus();
 
 }  // namespace tensorlease::cli

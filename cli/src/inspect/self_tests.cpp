@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-#include "inspect/trials.hpp"
+#include "inspect/self_tests.hpp"
 
 #include <sys/prctl.h>
 #include <sys/wait.h>
@@ -24,32 +24,30 @@ using detail::cat;
 using detail::chunk_size;
 using detail::format_bytes;
 using detail::Region;
-using Level = Finding::Level;
+using Level = CheckResult::Level;
 
-constexpr std::chrono::seconds trial_timeout{10};
+constexpr std::chrono::seconds test_timeout{10};
 
-// `trial` returns what it found, or throws what went wrong.
-template <typename Trial>
-Finding run_trial(std::string_view check, const char* remedy, Trial trial) {
+// `test` returns what it found, or throws what went wrong.
+template <typename Test>
+CheckResult run_test(std::string_view check, const char* remedy, Test test) {
   try {
-    return {check, Level::ok, trial(), {}};
+    return {check, Level::ok, test(), {}};
   } catch (const std::exception& error) {
     return {check, Level::failure, error.what(), remedy};
   }
 }
 
-Domain open_trial_domain() {
-  return Domain::open("doctor-" + detail::hex(detail::random_bytes(8)));
-}
+Domain open_test_domain() { return Domain::open("doctor-" + detail::hex(detail::random_bytes(8))); }
 
 // A small file on the backing that a domain would get.
-detail::Fd create_trial_file(const DomainOptions& options) {
+detail::Fd create_test_file(const DomainOptions& options) {
   detail::Plan plan = detail::plan_domain(options, detail::read_machine_limits());
   plan.capacity = chunk_size;
   return Region::create_file(plan);
 }
 
-std::string try_locks(const Region& region) {
+std::string test_locks(const Region& region) {
   const detail::ForkGate gate;
   detail::LivenessLock own(region);
   own.settle();
@@ -65,8 +63,8 @@ std::string try_locks(const Region& region) {
   return "a lock is seen for exactly as long as a mapping keeps it";
 }
 
-Finding try_punching(const Region& region) {
-  Finding finding = run_trial("hole punching", "set TENSORLEASE_BACKING=memfd", [&region] {
+CheckResult test_hole_punching(const Region& region) {
+  CheckResult result = run_test("hole punching", "set TENSORLEASE_BACKING=memfd", [&region] {
     region.commit(region.heap, chunk_size);
     std::memset(region.heap, 1, chunk_size);
     if (!region.punch(region.heap, chunk_size)) {
@@ -76,13 +74,13 @@ Finding try_punching(const Region& region) {
     return "freed memory goes back to the machine";
   });
   if (!region.can_punch()) {
-    finding.level = Level::warning;
-    finding.remedy = "set TENSORLEASE_CAPACITY to the most that a domain may keep";
+    result.level = Level::warning;
+    result.remedy = "set TENSORLEASE_CAPACITY to the most that a domain may keep";
   }
-  return finding;
+  return result;
 }
 
-std::string try_a_queue(const Domain& domain) {
+std::string test_queue(const Domain& domain) {
   const Queue queue = domain.queue("trial");
   if (!queue.try_send({{"zeros", domain.zeros({1024}, uint8)}}) || !queue.try_receive()) {
     throw Error("a message did not pass through a new queue");
@@ -91,25 +89,25 @@ std::string try_a_queue(const Domain& domain) {
 }
 
 // A forked process that sends on a queue and then waits, until its handle kills it.
-class TrialChild {
+class TestChild {
  public:
-  TrialChild(const Queue& queue, const Tensor& inherited) : pid_(fork()) {
+  TestChild(const Queue& queue, const Tensor& inherited) : pid_(fork()) {
     if (pid_ < 0) detail::throw_system_error("cannot fork", errno);
     if (pid_ != 0) return;
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     try {
-      if (queue.try_send({{"inherited", inherited}})) std::this_thread::sleep_for(trial_timeout);
+      if (queue.try_send({{"inherited", inherited}})) std::this_thread::sleep_for(test_timeout);
     } catch (const std::exception&) {
       // The parent finds that no message has come.
     }
     _exit(1);
   }
-  ~TrialChild() {
+  ~TestChild() {
     kill(pid_, SIGKILL);
     waitpid(pid_, nullptr, 0);
   }
-  TrialChild(const TrialChild&) = delete;
-  TrialChild& operator=(const TrialChild&) = delete;
+  TestChild(const TestChild&) = delete;
+  TestChild& operator=(const TestChild&) = delete;
 
   [[nodiscard]] bool has_ended() const noexcept {
     siginfo_t ended{};
@@ -120,11 +118,11 @@ class TrialChild {
   pid_t pid_;
 };
 
-std::string try_a_fork(const Domain& domain) {
+std::string test_fork(const Domain& domain) {
   const Queue queue = domain.queue("fork");
   {
-    const TrialChild child(queue, domain.zeros({1024}, uint8));
-    for (detail::Deadline deadline(trial_timeout); !queue.receive(std::chrono::milliseconds(10));) {
+    const TestChild child(queue, domain.zeros({1024}, uint8));
+    for (detail::Deadline deadline(test_timeout); !queue.receive(std::chrono::milliseconds(10));) {
       if (child.has_ended() || deadline.passed()) throw Error("a forked child was not a member");
     }
     domain.trim();
@@ -138,75 +136,75 @@ std::string try_a_fork(const Domain& domain) {
   return "a child was a member, and its tensor came free when it was killed";
 }
 
-Finding try_a_gpu(int device, const cuda::DeviceInfo& info, int driver_version) {
-  Finding finding{
+CheckResult test_gpu(int device, const cuda::DeviceInfo& info, int driver_version) {
+  CheckResult result{
       "GPU",
       Level::ok,
       cat(device, " is ", info.name, " (", info.uuid, ") with ", format_bytes(info.total_bytes),
           " on CUDA ", driver_version / 1000, ".", driver_version % 1000 / 10, "; "),
       {}};
   try {
-    const Domain domain = open_trial_domain();
+    const Domain domain = open_test_domain();
     constexpr std::int64_t sent = 0x600d;
     const Tensor tensor = redeem(domain.ticket(cuda::copy(domain, &sent, sizeof sent, device)));
     if (*cuda::to_host(domain, tensor).view(int64).data<std::int64_t>() != sent) {
       throw Error("a tensor changed on its way there and back");
     }
-    finding.found += "exported a tensor and read it back";
+    result.found += "exported a tensor and read it back";
     if (!info.pool_outlives_producer) {
-      finding.level = Level::warning;
-      finding.found += ", but it cannot share memory by descriptor";
-      finding.remedy = "keep producers alive while their GPU tensors are in use";
+      result.level = Level::warning;
+      result.found += ", but it cannot share memory by descriptor";
+      result.remedy = "keep producers alive while their GPU tensors are in use";
     }
     static_cast<void>(cuda::pin(domain.zeros({1}, uint8), device));
   } catch (const std::exception& error) {
-    finding.level = Level::failure;
-    finding.found += cat(finding.found.ends_with(' ') ? "" : "; ", error.what());
-    finding.remedy = "check that nvidia-smi works, and that the device has free memory";
+    result.level = Level::failure;
+    result.found += cat(result.found.ends_with(' ') ? "" : "; ", error.what());
+    result.remedy = "check that nvidia-smi works, and that the device has free memory";
   }
-  return finding;
+  return result;
 }
 
 }  // namespace
 
-std::vector<Finding> try_the_host(const DomainOptions& options) {
+std::vector<CheckResult> test_host(const DomainOptions& options) {
   constexpr const char* remedy =
       "fix the problems above; in a sandbox, mount /proc and allow Unix sockets, threads and "
       "memfd_create";
   std::optional<Region> region;
-  std::vector findings{run_trial(
+  std::vector results{run_test(
       "locks",
       "fix the problems above; in a sandbox, mount /proc and allow open-file-description locks",
-      [&] { return try_locks(region.emplace(create_trial_file(options))); })};
-  if (region) findings.push_back(try_punching(*region));
+      [&] { return test_locks(region.emplace(create_test_file(options))); })};
+  if (region) results.push_back(test_hole_punching(*region));
   region.reset();
 
   std::optional<Domain> domain;
-  findings.push_back(
-      run_trial("trial", remedy, [&] { return try_a_queue(domain.emplace(open_trial_domain())); }));
-  if (!domain) return findings;
-  findings.push_back(run_trial("fork",
-                               "allow fork and raise ulimit -u and -n, or start workers with spawn",
-                               [&domain] { return try_a_fork(*domain); }));
-  return findings;
+  results.push_back(
+      run_test("trial", remedy, [&] { return test_queue(domain.emplace(open_test_domain())); }));
+  if (!domain) return results;
+  results.push_back(run_test("fork",
+                             "allow fork and raise ulimit -u and -n, or start workers with spawn",
+                             [&domain] { return test_fork(*domain); }));
+  return results;
 }
 
-std::vector<Finding> try_gpus() {
-  std::vector<Finding> findings;
+std::vector<CheckResult> test_gpus() {
+  std::vector<CheckResult> results;
   cuda::DriverInfo driver;
   try {
     driver = cuda::driver_info();
   } catch (const Error& error) {
     const bool present = cuda::device_count() != 0;
-    findings.push_back(
+    results.push_back(
         {"GPU", present ? Level::failure : Level::ok,
          cat(present ? "" : "none, so host tensors only (", error.what(), present ? "" : ")"),
          present ? "check that nvidia-smi works" : ""});
   }
   for (int device = 0; device < std::ssize(driver.devices); ++device) {
-    findings.push_back(try_a_gpu(device, driver.devices[device], driver.version));
+    results.push_back(test_gpu(device, driver.devices[device], driver.version));
   }
-  return findings;
+  return results;
 }
 
 }  // namespace tensorlease::cli

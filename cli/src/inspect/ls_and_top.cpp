@@ -1,0 +1,211 @@
+// SPDX-License-Identifier: Apache-2.0
+// `ls` and `top`.
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cctype>
+#include <cmath>
+#include <iostream>
+#include <sstream>
+#include <thread>
+
+#include "commands.hpp"
+#include "json.hpp"
+#include "output.hpp"
+#include "tensorlease/core/text.hpp"
+#include "tensorlease/core/wait.hpp"
+#include "tensorlease/ipc/channel_kinds.hpp"
+#include "tensorlease/ipc/stats_fields.hpp"
+
+namespace tensorlease::cli {
+
+namespace {
+
+using detail::cat;
+using detail::enum_name;
+using detail::format_bytes;
+
+std::string format_rate(double rate) {
+  const long long tenths = std::llround(rate * 10);
+  return rate < 100 ? cat(tenths / 10, ".", tenths % 10) : cat(tenths / 10);
+}
+
+std::string describe_members(std::vector<MemberStats> members) {
+  std::ranges::stable_sort(members, std::greater<>(),
+                           [](const MemberStats& member) { return member.held.bytes; });
+  std::vector<Row> rows{{"PID", "HELD", "STORAGES", "LIMBO", "COMMAND"}};
+  for (const MemberStats& member : members) {
+    rows.push_back({cat(member.pid), format_bytes(member.held.bytes), cat(member.held.storages),
+                    format_bytes(member.limbo.bytes), member.command});
+  }
+  return '\n' + format_table(rows, "rrrrl");
+}
+
+std::string describe_channels(const char* /*noun*/, const std::vector<QueueStats>& queues,
+                              const DomainReport& report) {
+  const std::vector<Throughput>& throughputs = report.queue_throughputs;
+  std::vector<Row> rows{throughputs.empty()
+                            ? Row{"QUEUE", "DEPTH", "HELD", "SENT", "RECEIVED", "STATE"}
+                            : Row{"QUEUE", "DEPTH", "HELD", "SENT/S", "RECEIVED/S", "BOTTLENECK"}};
+  for (std::size_t i = 0; i < queues.size(); ++i) {
+    const QueueStats& queue = queues[i];
+    Row row = throughputs.empty()
+                  ? Row{cat(queue.sent), cat(queue.received), queue.closed ? "closed" : "open"}
+                  : Row{format_rate(throughputs[i].sent), format_rate(throughputs[i].received),
+                        std::string(throughputs[i].bottleneck.text)};
+    const std::string limit = queue.capacity == detail::no_limit ? "" : cat("/", queue.capacity);
+    row.insert(row.begin(), {queue.name, cat(queue.depth, limit), format_bytes(queue.held.bytes)});
+    rows.push_back(std::move(row));
+  }
+  return '\n' + format_table(rows, "lrrrrl");
+}
+
+// Each topic's slowest comes first.
+std::string describe_subscribers(std::vector<TopicStats> topics) {
+  std::vector<Row> rows{{"SUBSCRIBER OF", "PID", "UNREAD"}};
+  for (TopicStats& topic : topics) {
+    std::ranges::stable_sort(topic.subscribers, std::greater<>(), &SubscriberStats::unread);
+    for (const SubscriberStats& subscriber : topic.subscribers) {
+      rows.push_back({topic.name, cat(subscriber.pid), cat(subscriber.unread)});
+    }
+  }
+  return rows.size() == 1 ? "" : '\n' + format_table(rows, "lrr");
+}
+
+std::string describe_channels(const char* /*noun*/, const std::vector<TopicStats>& topics,
+                              const DomainReport& report) {
+  const std::vector<Throughput>& throughputs = report.topic_throughputs;
+  std::vector<Row> rows{{"TOPIC", "POLICY", "SUBSCRIBERS", "DEPTH", "HELD",
+                         throughputs.empty() ? "SENT" : "SENT/S",
+                         throughputs.empty() ? "STATE" : "BOTTLENECK"}};
+  for (std::size_t i = 0; i < topics.size(); ++i) {
+    const TopicStats& topic = topics[i];
+    const char* state = topic.closed ? "closed" : "open";
+    rows.push_back({topic.name, enum_name(topic.policy), cat(topic.subscribers.size()),
+                    cat(topic.depth, "/", topic.capacity), format_bytes(topic.held.bytes),
+                    throughputs.empty() ? cat(topic.sent) : format_rate(throughputs[i].sent),
+                    std::string(throughputs.empty() ? state : throughputs[i].bottleneck.text)});
+  }
+  return '\n' + format_table(rows, "llrrrrl") + describe_subscribers(topics);
+}
+
+// Any other kind of channel gets a column for each of its counts, and two for what it holds.
+template <typename ChannelStats>
+std::string describe_channels(const char* noun, const std::vector<ChannelStats>& channels,
+                              const DomainReport& /*report*/) {
+  Row headings{noun};
+  detail::for_each_field(channels.front(), [&]<typename Field>(const char* name, const Field&) {
+    if (std::is_integral_v<Field>) headings.emplace_back(name);
+  });
+  headings.insert(headings.end(), {"held", "storages"});
+  for (std::string& heading : headings) {
+    for (char& c : heading) c = c == '_' ? ' ' : static_cast<char>(std::toupper(c));
+  }
+  std::vector<Row> rows{headings};
+  for (const ChannelStats& channel : channels) {
+    Row& row = rows.emplace_back(Row{channel.name});
+    detail::for_each_field(channel, [&]<typename Field>(const char*, const Field& field) {
+      if constexpr (std::is_integral_v<Field>) row.push_back(cat(field));
+    });
+    row.insert(row.end(), {format_bytes(channel.held.bytes), cat(channel.held.storages)});
+  }
+  return '\n' + format_table(rows, 'l' + std::string(headings.size() - 1, 'r'));
+}
+
+std::string describe_tickets(const std::vector<ScopeStats>& scopes) {
+  std::vector<Row> rows{{"SCOPE", "UNREDEEMED TICKETS", "HELD"}};
+  for (const ScopeStats& scope : scopes) {
+    if (scope.tickets == 0) continue;
+    rows.push_back({scope.name.empty() ? "(the domain's)" : scope.name, cat(scope.tickets),
+                    format_bytes(scope.held.bytes)});
+  }
+  return rows.size() == 1 ? "" : '\n' + format_table(rows, "lrr");
+}
+
+// Only for a domain that has device memory, and only those who have some.
+std::string describe_gpus(const Stats& stats) {
+  if (stats.device_held.storages + stats.device_mapped.storages == 0) return {};
+  std::vector<Row> rows{{"ON GPUS", "HELD", "STORAGES", "LIMBO", "MAPPED"}};
+  const auto add = [&rows](std::string holder, Usage held, Usage limbo = {}, Usage mapped = {}) {
+    if (held.storages + limbo.storages + mapped.storages == 0) return;
+    rows.push_back({std::move(holder), format_bytes(held.bytes), cat(held.storages),
+                    format_bytes(limbo.bytes), format_bytes(mapped.bytes)});
+  };
+  add("all", stats.device_held, stats.device_limbo, stats.device_mapped);
+  for (const MemberStats& member : stats.members) {
+    add(cat("pid ", member.pid), member.device_held, member.device_limbo, member.device_mapped);
+  }
+  detail::for_each_channel_kind([&](const auto& kind) {
+    for (const auto& channel : stats.*kind.list) {
+      add(cat(kind.noun, " ", channel.name), channel.device_held);
+    }
+  });
+  for (const ScopeStats& scope : stats.scopes) {
+    add(scope.name.empty() ? "tickets" : "scope " + scope.name, scope.device_held);
+  }
+  return '\n' + format_table(rows, "lrrrr");
+}
+
+std::string describe(const std::vector<DomainReport>& reports) {
+  if (reports.empty()) return "You have no live domain. One named by a path must be given.\n";
+  std::string text;
+  for (const DomainReport& report : reports) {
+    text += cat(text.empty() ? "" : "\n", "domain ", detail::quote(report.name), ": ");
+    if (!report.stats) {
+      text += cat(paint(report.state, Colour::red), ": ", detail::escape(report.problem), "\n");
+      continue;
+    }
+    const Stats& stats = *report.stats;
+    text += cat(format_bytes(stats.held.bytes), " held, ", format_bytes(stats.limbo.bytes),
+                " of it in limbo; ", format_bytes(stats.committed_bytes), " committed; capacity ",
+                format_bytes(stats.capacity), " (", enum_name(stats.backing), ")\n");
+    detail::for_each_channel_kind([&](const auto& kind) {
+      const auto& channels = stats.*kind.list;
+      if (!channels.empty()) text += describe_channels(kind.noun, channels, report);
+    });
+    text += describe_tickets(stats.scopes) + describe_members(stats.members) + describe_gpus(stats);
+  }
+  return text;
+}
+
+int print(const std::vector<DomainReport>& reports, bool json) {
+  std::cout << (json ? to_json(reports) : describe(reports));
+  return std::ranges::all_of(reports,
+                             [](const DomainReport& report) { return report.stats.has_value(); })
+             ? 0
+             : exit_failed;
+}
+
+// Draws over the last frame, as much as fits. Long lines are cut by turning wrapping off.
+void redraw(const std::string& text) {
+  winsize size{};
+  const int height = ioctl(STDOUT_FILENO, TIOCGWINSZ, &size) == 0 ? size.ws_row : 0;
+  std::string frame = "\x1b[H\x1b[?7l";
+  std::istringstream lines(text);
+  int row = 1;
+  for (std::string line; (height == 0 || row < height) && std::getline(lines, line); ++row) {
+    frame += cat("\x1b[K", line, "\n");
+  }
+  std::cout << frame + "\x1b[?7h\x1b[J" << std::flush;
+}
+
+}  // namespace
+
+int run_ls(const InspectOptions& options, bool json) {
+  return print(query_domains(options, false), json);
+}
+
+int run_top(const InspectOptions& options, bool json) {
+  if (json || options.once || !is_terminal(STDOUT_FILENO)) {
+    return print(query_domains(options, true), json);
+  }
+  while (std::cout) {
+    const auto next = detail::Clock::now() + from_seconds(options.interval);
+    redraw(describe(query_domains(options, true)));
+    std::this_thread::sleep_until(next);
+  }
+  return exit_failed;
+}
+
+}  // namespace tensorlease::cli

@@ -1,0 +1,53 @@
+// SPDX-License-Identifier: Apache-2.0
+// The table of the kinds of channel.
+//
+// A channel is a named object that carries or keeps messages. Each kind has a folder in ipc/src,
+// which defines its `ChannelKind`. Repair after a death, the statistics, the error messages that
+// name holders, and the command's tables all find the kinds here.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "tensorlease/core/region.hpp"
+#include "tensorlease/stats.hpp"
+
+namespace tensorlease::detail {
+
+/// What the rest of the library knows about one kind of channel. `ChannelStats` is the kind's
+/// public statistics, which must have the fields `name`, `held` and `device_held`.
+template <typename ChannelStats>
+struct ChannelKind {
+  /// The kind's number in shared memory. No other kind may have the same number.
+  ObjectKind id;
+  /// The word for such a channel in messages and tables, such as "queue".
+  const char* noun;
+  /// The field of `Stats` that lists such channels.
+  std::vector<ChannelStats> Stats::*list;
+  /// Finishes or undoes what dead members left half done in a channel. The caller holds the cold
+  /// lock, so the channel cannot end meanwhile.
+  void (*repair)(const Context& context, std::uint32_t object_id);
+  /// Fills in the fields other than those three, and returns whether to list the channel. The
+  /// caller holds no lock, so the channel may end meanwhile and its memory may be reused.
+  bool (*read_stats)(const Region& region, std::uint32_t object_id, ChannelStats& stats);
+};
+
+extern const ChannelKind<QueueStats> queue_kind;
+extern const ChannelKind<TopicStats> topic_kind;
+extern const ChannelKind<EntryStats> catalog_entry_kind;
+
+/// Calls `visit` with each `ChannelKind`, in the order in which the command shows them.
+template <typename Visit>
+void for_each_channel_kind(Visit visit) {
+  visit(queue_kind);
+  visit(topic_kind);
+  visit(catalog_entry_kind);
+}
+
+/// What the limit on named objects counts, in the words of its error message.
+inline constexpr const char* object_kind_names = "queues, topics, catalog entries and scopes";
+
+/// Calls `repair` for every channel of the domain.
+void repair_channels(const Context& context);
+
+}  // namespace tensorlease::detail
