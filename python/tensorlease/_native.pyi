@@ -566,5 +566,6 @@ def _find_bytes(address: int, size: int) -> Tensor | None:
 def _is_lent(address: int) -> bool:
     """Returns whether an address is in a shared storage that some array of this process views."""
 
+def _is_plain(tensor: object, allow_grad: bool) -> bool: ...
 def _pin(array: object, devices: list[int]) -> Any:
     """Returns a DLPack capsule of a shared host array, page-locked for `devices`."""

@@ -25,7 +25,7 @@ def is_from_handler(error: BaseException) -> bool:
     handlers = [*filter(callable, map(signal.getsignal, range(1, signal.NSIG)))]
     # A handler that raised has ended, so running frames are skipped. Reading the variables of a
     # running frame would also keep their objects alive.
-    running = {id(frame) for frame, _ in traceback.walk_stack(sys._getframe())}
+    running = {id(frame) for frame, _ in traceback.walk_stack(inspect.currentframe())}
     causes: list[BaseException | None] = [error]
     while (cause := causes[-1]) is not None and all(cause is not seen for seen in causes[:-1]):
         if isinstance(cause, KeyboardInterrupt):

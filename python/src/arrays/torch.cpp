@@ -104,18 +104,25 @@ bool fits_its_storage(nb::handle tensor, const Elements& elements) {
 
 nb::handle torch_tensor_type() { return torch_api().tensor_type; }
 
-std::optional<Elements> plain_torch_elements(nb::handle tensor) {
+std::optional<Elements> describe_if_plain(nb::handle tensor, bool allow_grad) {
   const TorchApi& api = torch_api();
-  if (checked(PyObject_GetAttr(tensor.ptr(), api.requires_grad.ptr())).is(Py_True)) {
+  if (!allow_grad && checked(PyObject_GetAttr(tensor.ptr(), api.requires_grad.ptr())).is(Py_True)) {
     return std::nullopt;
   }
   for (const nb::object& check : api.not_plain_checks) {
     if (checked(PyObject_CallOneArg(check.ptr(), tensor.ptr())).is(Py_True)) return std::nullopt;
   }
   std::optional<Elements> elements = describe_torch(tensor);
+  if (elements && elements->data == nullptr && !elements->empty()) elements.reset();
+  return elements;
+}
+
+std::optional<Elements> plain_torch_elements(nb::handle tensor) {
+  const TorchApi& api = torch_api();
+  std::optional<Elements> elements = describe_if_plain(tensor, false);
   if (!elements || elements->dtype.bits < 8 || !is_named(elements->dtype) ||
       elements->shape.size() > Tensor::max_ndim ||
-      (!elements->empty() && (elements->data == nullptr || !fits_its_storage(tensor, *elements)))) {
+      (!elements->empty() && !fits_its_storage(tensor, *elements))) {
     return std::nullopt;
   }
   if (elements->device) {

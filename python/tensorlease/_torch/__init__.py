@@ -1,2 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""All that the package knows of torch's tensors. Nothing else imports torch's private names."""
+"""The support for torch's tensors that the public packages share.
+
+`compat`, `patches` and `registration` can be imported without torch. The other modules import it.
+"""

@@ -1,7 +1,6 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Torch's CUDA tensors. Each use is ordered on torch's current stream."""
+"""Sharing torch's CUDA tensors. Each use of a tensor is ordered on torch's current stream."""
 
-import functools
 import sys
 from collections.abc import Callable
 from multiprocessing import util
@@ -11,81 +10,68 @@ import torch
 
 from tensorlease._native import Domain, Tensor, _memory_order
 from tensorlease._serialization import transport
-from tensorlease._torch import tensors as sharing
+from tensorlease._torch import patches, tensors
 
 _used_devices: set[int] = set()
 # The domains in which other processes may have blocks of torch's caching allocator open.
-_borrowers: set[Domain] = set()
+_lent_to: set[Domain] = set()
 
 
 def current_stream(device: int) -> int:
-    """For the native module."""
+    """Returns the handle of torch's current stream on `device`, for the native module."""
     _used_devices.add(device)
     return int(torch.cuda.current_stream(device).cuda_stream)
 
 
 def copy_to_pool(tensor: torch.Tensor, domain: Domain) -> torch.Tensor:
-    """For the native module: a copy that keeps the order of the dimensions in memory."""
+    """Copies a tensor into the domain's GPU pool, keeping the order of its dimensions in memory."""
     order = _memory_order(tensor.stride())
     copy = domain.empty([tensor.shape[dim] for dim in order], tensor.dtype, device=tensor.device)
     return copy.permute([order.index(dim) for dim in range(tensor.ndim)]).copy_(tensor)
 
 
 def lend(tensor: torch.Tensor, domain: Domain) -> object:
-    """For the native module: a capsule that keeps a tensor's memory from being reused."""
-    if not _borrowers:
-        torch.cuda.empty_cache = _after_collecting(torch.cuda.empty_cache)
-        torch.cuda.memory.empty_cache = _after_collecting(torch.cuda.memory.empty_cache)
-        torch.cuda.ipc_collect = _after_collecting(torch.cuda.ipc_collect)
-    _borrowers.add(domain)
-    return torch._C._to_dlpack(tensor)
+    """Returns a capsule with which the native module keeps torch from reusing a tensor's memory."""
+    for patch in () if _lent_to else patches.CUDA_RELEASES:
+        patch.wrap(_collecting_first)
+    _lent_to.add(domain)
+    return torch.to_dlpack(tensor)  # type: ignore[attr-defined]
 
 
-def _after_collecting(function: Callable[[], Any]) -> Callable[[], Any]:
+def _collecting_first(release: Callable[[], Any]) -> Callable[[], Any]:
     """A block must not go back to the driver while another process has it open."""
 
-    @functools.wraps(function)
-    def collect_first() -> Any:
-        for domain in list(_borrowers):
+    def collect_and_release() -> Any:
+        for domain in list(_lent_to):
             domain.collect()
-        return function()
+        return release()
 
-    return collect_first
-
-
-def reduce_empty(tensor: torch.Tensor) -> transport.Reduction:
-    return _rebuild_empty, (tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device)
-
-
-def _rebuild_empty(
-    shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, device: torch.device
-) -> torch.Tensor:
-    return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+    return collect_and_release
 
 
 def reduce_in_place(tensor: torch.Tensor) -> transport.Reduction:
-    """Shares a plain tensor's whole storage where it is."""
+    """Reduces a plain tensor by sharing its whole storage where it is."""
     storage = tensor.untyped_storage()
-    whole = sharing.view_of(storage, torch.uint8, 0, (storage.nbytes(),), (1,))
-    data = transport.destination().share(whole)
-    sharing.unique(storage)
-    return _rebuild_in_place, (data, tensor.dtype, *sharing.geometry(tensor))
+    data = transport.destination().share(tensors.bytes_of(storage))
+    tensors.canonical_storage(storage)
+    return _rebuild_in_place, (data, tensor.dtype, *tensors.geometry(tensor))
 
 
 def _rebuild_in_place(data: Tensor, dtype: torch.dtype, *geometry: Any) -> torch.Tensor:
     # Even if the storage is known already, `torch()` orders this stream after the sender's work.
-    return sharing.view_of(sharing.unique(data.torch().untyped_storage()), dtype, *geometry)
+    storage = tensors.canonical_storage(data.torch().untyped_storage())
+    return tensors.view_of(storage, dtype, *geometry)
 
 
-def _finish_work() -> None:
+def _synchronize() -> None:
     for device in _used_devices if torch.cuda.is_initialized() else ():  # type: ignore[no-untyped-call]
         torch.cuda.synchronize(device)
 
 
-def _finish_work_at_exit(_module: object) -> None:
+def _synchronize_at_exit(_module: object) -> None:
     """A child of multiprocessing ends by `os._exit`, which would lose the fences of its sends."""
-    util.Finalize(None, _finish_work, exitpriority=0)
+    util.Finalize(None, _synchronize, exitpriority=0)
 
 
-_finish_work_at_exit(None)
-util.register_after_fork(sys.modules[__name__], _finish_work_at_exit)
+_synchronize_at_exit(None)
+util.register_after_fork(sys.modules[__name__], _synchronize_at_exit)

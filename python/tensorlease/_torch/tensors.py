@@ -1,77 +1,84 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Torch's storages in a domain's memory.
+"""Torch's tensors and storages in a domain's memory.
 
-Torch takes memory that it did not allocate for private, and would move it out to share it. So
-importing this module, which happens when tensorlease first meets a torch tensor, teaches
-`is_shared`, `share_memory_`, `resize_` and the pickler of `multiprocessing` to recognise ours.
+Torch treats memory that it did not allocate as private, and would move a storage out of a domain in
+order to share it. So importing this module patches `is_shared`, `share_memory_`, `resize_` and the
+pickler of `multiprocessing` to recognise a domain's memory. `patches` says when that happens.
 """
 
-import functools
+import contextlib
 import os
 import threading
 import weakref
 from collections.abc import Callable
-from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
-from torch.multiprocessing.reductions import reduce_storage as _reduce_by_torch
+from torch.multiprocessing.reductions import reduce_storage as _stock_reduce
 
 from tensorlease import _native
 from tensorlease._errors import InvalidArgumentError
 from tensorlease._native import Domain, Tensor
 from tensorlease._serialization import transport
+from tensorlease._torch import compat, patches
 
 Storage = torch.UntypedStorage
+
+ORDINARY_TYPES = (torch.Tensor, torch.nn.Parameter)
+INTEGERS_BY_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 can_swap = hasattr(Storage, "_swap_data_ptr_")
 """Whether torch can point a storage, and so all its views, at other memory."""
 
-shared_by_torch: Callable[[Storage], bool] = Storage.is_shared
-_share_by_torch: Callable[..., Storage] = Storage.share_memory_
+_stock_is_shared: Callable[[Storage], bool] = Storage.is_shared
+_stock_share_memory: Callable[..., Storage] = Storage.share_memory_
 _moves_into_default_domain = False
-_FEW_BYTES = 64 << 10
+_SMALL_STORAGE_BYTES = 64 << 10
+_NOT_IN_DLPACK = ("bits", "bcomplex32", "float8_e5m3fnu")
+_OPAQUE_DTYPES = {dtype for name, dtype in vars(torch).items() if name.startswith(_NOT_IN_DLPACK)}
+# This attribute marks a storage that has been exported by DLPack.
 _EXPORTED = "_tensorlease_exported"
 
-# The one torch storage of each range of shared bytes, by its address and size.
+# The canonical torch storage of each range of shared bytes, by its address and size.
 _storages: weakref.WeakValueDictionary[tuple[int, int], Storage] = weakref.WeakValueDictionary()
 
-# Two threads may send one tensor at once, and must not both move it.
-_moving = threading.RLock()
-os.register_at_fork(after_in_child=_moving._at_fork_reinit)  # type: ignore[attr-defined]
+# Two threads may send one tensor at once, and must not both move its storage.
+_move_lock = threading.RLock()
+os.register_at_fork(after_in_child=_move_lock._at_fork_reinit)  # type: ignore[attr-defined]
 
 
 def exchange_api() -> object:
-    """For the native module: the capsule of DLPack's C functions, if torch has one."""
+    """Returns the capsule of DLPack's C functions for the native module, if torch has one."""
     return getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
 
 
 def sample_tensor() -> torch.Tensor:
-    """For the native module, which looks at how a tensor's Python object is laid out."""
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+    """Returns a tensor from which the native module learns the layout of the Python object."""
+    with compat.DisableTorchFunction(), compat.DisableTorchDispatch():
         return torch.empty(0)
 
 
-def _has_other_views(storage: Storage) -> bool:
-    # One tensor and the Python object account for two.
-    return bool(torch._C._storage_Use_Count(storage._cdata) > 2)
+def is_plain(value: Any, *, allow_autograd: bool = False, allow_cuda: bool = False) -> bool:
+    """Returns whether `value` is a tensor that is only a dtype, a shape and strides over memory.
 
-
-def has_plain_storage(tensor: torch.Tensor) -> bool:
-    """Whether it is an ordinary view of host memory."""
-    return (
-        type(tensor) in (torch.Tensor, torch.nn.Parameter)
-        and tensor.is_cpu
-        and tensor.layout == torch.strided
-        and torch._C._has_storage(tensor)
-        and not tensor._is_zerotensor()
-        and not (tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
-        and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
-    )
+    A plain tensor is no subclass, and is not sparse, nested, quantized, conjugated or negated. The
+    native module decides, by the check that it makes on every tensor that is sent. `allow_autograd`
+    also accepts a `Parameter` or a tensor that requires gradients. `allow_cuda` also accepts GPU
+    memory.
+    """
+    if type(value) not in (ORDINARY_TYPES if allow_autograd else (torch.Tensor,)):
+        return False
+    if not (value.is_cpu or (allow_cuda and value.is_cuda)):
+        return False
+    if value.dtype in _OPAQUE_DTYPES:
+        # The native check uses DLPack, which lacks the dtype. Only a plain tensor has this view.
+        with contextlib.suppress(RuntimeError):
+            value = value.view(INTEGERS_BY_SIZE[value.element_size()])
+    return _native._is_plain(value, allow_autograd)
 
 
 def fits_its_storage(tensor: torch.Tensor) -> bool:
-    """Whether a strided tensor has all its elements. Torch lets a storage shrink under it."""
+    """Returns whether a strided tensor lies within its storage, which torch allows to shrink."""
     offset, shape, strides = geometry(tensor)
     last = offset + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     return 0 in shape or (last + 1) * tensor.element_size() <= tensor.untyped_storage().nbytes()
@@ -86,24 +93,29 @@ def check_fits_its_storage(tensor: torch.Tensor) -> None:
 
 
 def check_exportable(tensor: torch.Tensor) -> None:
-    """For the native module: raises where `__dlpack__` would describe the wrong elements."""
+    """Raises if `__dlpack__`, which the native module is about to call, would be wrong."""
     if tensor.is_neg():
         raise BufferError("DLPack cannot describe a negated view; call resolve_neg() first")
-    if tensor.layout == torch.strided and not tensor.is_nested and torch._C._has_storage(tensor):
+    if tensor.layout == torch.strided and not tensor.is_nested and compat.has_storage(tensor):
         check_fits_its_storage(tensor)
+
+
+def _has_other_views(storage: Storage) -> bool:
+    # One tensor and the storage's Python object account for two references.
+    return bool(compat.storage_use_count(storage._cdata) > 2)
 
 
 def share_storage(
     storage: Storage,
     domain: Domain | None = None,
     tensor: torch.Tensor | None = None,
-    vacated: list[object] | None = None,
+    old_buffers: list[object] | None = None,
 ) -> bool:
-    """Moves a host storage into shared memory, unless it is there. `tensor` is a view of it.
+    """Moves a host storage into a domain, unless it is in one. `tensor` is a view of the storage.
 
-    False if it has to be left to torch: it is empty, other processes may have it by torch's means,
-    or it has views that this version of torch cannot move. The old bytes are added to `vacated`
-    if another array of the same message could be viewing them.
+    Returns False if the storage has to be left to torch: it is empty, torch may have shared it with
+    other processes, or it has views that this version of torch cannot move. The old bytes are added
+    to `old_buffers` if another array of the same message could be viewing them.
     """
     address, size = storage.data_ptr(), storage.nbytes()
     if size == 0:
@@ -111,21 +123,21 @@ def share_storage(
     if _native._is_lent(address):
         _storages.setdefault((address, size), storage)
         return True
-    if shared_by_torch(storage):
+    if _stock_is_shared(storage):
         return False
 
     domain = domain or transport.destination()
-    if vacated is None and (sending := transport.local.send_context) is not None:
-        vacated = sending.old_buffers
-    # Keeping a few bytes for a moment costs less than asking whether anything else has them.
-    is_alone = (
-        size > _FEW_BYTES
+    if old_buffers is None and (context := transport.local.send_context) is not None:
+        old_buffers = context.old_buffers
+    # Keeping a small storage for a moment costs less than asking whether anything else views it.
+    is_only_view = (
+        size > _SMALL_STORAGE_BYTES
         and tensor is not None
         and tensor._use_count() == 1
         and not _has_other_views(storage)
     )
     if can_swap:
-        with _moving:
+        with _move_lock:
             if storage.data_ptr() != address:
                 return True
             other = domain._copy_bytes(address, size).untyped_storage()
@@ -133,15 +145,16 @@ def share_storage(
             is_exported = not storage.resizable() and _has_other_views(storage)
             if is_exported or hasattr(storage, _EXPORTED):
                 vars(storage)["_tensorlease_old_bytes"] = other
-            elif vacated is not None and not is_alone:
-                vacated.append(other)
+            elif old_buffers is not None and not is_only_view:
+                old_buffers.append(other)
+            # After the swap, `other` owns the old bytes.
             storage._swap_data_ptr_(other)  # type: ignore[attr-defined]
     elif tensor is not None and not _has_other_views(storage):
         old, storage = storage, domain._copy_bytes(address, size).untyped_storage()
         if hasattr(old, _EXPORTED):
             vars(storage)["_tensorlease_old_bytes"] = old
-        elif vacated is not None and not is_alone:
-            vacated.append(old)
+        elif old_buffers is not None and not is_only_view:
+            old_buffers.append(old)
         with torch.inference_mode(tensor.is_inference()):
             tensor.data = view_of(storage, tensor.dtype, *geometry(tensor))
     else:
@@ -151,18 +164,20 @@ def share_storage(
 
 
 def share_tensor(tensor: torch.Tensor, domain: Domain) -> tuple[int, int, object] | None:
-    """For the native module: shares a plain tensor in place, and says where its storage is.
+    """Shares a plain tensor in place for the native module. Returns None if that is impossible.
 
-    The third item must be kept until the message is encoded.
+    The result has the address and the size of the storage, and an object that the caller must keep
+    until the message is encoded.
     """
-    vacated: list[object] = []
-    if tensor.numel() == 0 or not share_storage(tensor.untyped_storage(), domain, tensor, vacated):
+    old: list[object] = []
+    if tensor.numel() == 0 or not share_storage(tensor.untyped_storage(), domain, tensor, old):
         return None
     storage = tensor.untyped_storage()
-    return storage.data_ptr(), storage.nbytes(), vacated or None
+    return storage.data_ptr(), storage.nbytes(), old or None
 
 
 def geometry(tensor: torch.Tensor) -> tuple[int, tuple[int, ...], tuple[int, ...]]:
+    """Returns the storage offset, the shape and the strides, as `view_of` takes them."""
     return int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride()
 
 
@@ -173,11 +188,16 @@ def view_of(
     shape: tuple[int, ...],
     strides: tuple[int, ...],
 ) -> torch.Tensor:
-    """A tensor on `storage` that autograd does not take for a view of another."""
+    """Returns a tensor on `storage` that autograd does not treat as a view of another tensor."""
     return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, shape, strides)
 
 
-def _known(address: int, size: int) -> Storage | None:
+def bytes_of(storage: Storage) -> torch.Tensor:
+    """Returns a tensor of bytes that covers the whole storage."""
+    return view_of(storage, torch.uint8, 0, (storage.nbytes(),), (1,))
+
+
+def _find_storage(address: int, size: int) -> Storage | None:
     storage = _storages.get((address, size))
     if storage is None or storage.data_ptr() != address:
         return None
@@ -185,22 +205,22 @@ def _known(address: int, size: int) -> Storage | None:
     return storage
 
 
-def unique(storage: Storage) -> Storage:
-    """The first torch storage over the same shared bytes that is still alive."""
+def canonical_storage(storage: Storage) -> Storage:
+    """Returns the oldest live torch storage over the same shared bytes, which may be `storage`."""
     key = storage.data_ptr(), storage.nbytes()
-    if (known := _known(*key)) is not None:
+    if (known := _find_storage(*key)) is not None:
         return known
     _storages[key] = storage
     return storage
 
 
 def rebuild_storage(data: Tensor) -> Storage:
-    known = _known(data.data_ptr(), data.nbytes)
-    return unique(data.torch().untyped_storage()) if known is None else known
+    known = _find_storage(data.data_ptr(), data.nbytes)
+    return canonical_storage(data.torch().untyped_storage()) if known is None else known
 
 
 def rebuild_shared_tensor(view: torch.Tensor, address: int, size: int) -> torch.Tensor:
-    """For the native module: puts `view` on the torch storage of `size` bytes at `address`."""
+    """Puts a received tensor on the canonical storage of the `size` bytes at `address`."""
     storage = view.untyped_storage()
     start = storage.data_ptr()
     is_whole = start == address and storage.nbytes() == size
@@ -212,74 +232,71 @@ def rebuild_shared_tensor(view: torch.Tensor, address: int, size: int) -> torch.
     return view_of(rebuild_storage(data), view.dtype, offset, view.shape, view.stride())
 
 
-def _mark_exported_storages() -> None:
-    """An array made by DLPack keeps a tensor alive, but not the bytes that its storage leaves."""
-    export = torch.Tensor.__dlpack__
+def _marking_storage(export: Callable[..., Any]) -> Callable[..., Any]:
+    """An array made by DLPack keeps its tensor alive, but not the bytes that the storage leaves."""
 
-    @functools.wraps(export)
-    def mark_and_export(self: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    def export_and_mark(self: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         capsule = export(self, *args, **kwargs)
-        if self.is_cpu and torch._C._has_storage(self):
+        if self.is_cpu and compat.has_storage(self):
             vars(self.untyped_storage())[_EXPORTED] = True
         return capsule
 
-    torch.Tensor.__dlpack__ = mark_and_export  # type: ignore[method-assign]
+    return export_and_mark
+
+
+def _moving_tensor(share_memory: Callable[..., Any]) -> Callable[..., Any]:
+    """Without a swap, a storage can be moved only by pointing its one tensor at a new storage."""
+
+    def move_and_share(self: torch.Tensor) -> Any:
+        if is_plain(self, allow_autograd=True):
+            share_storage(self.untyped_storage(), tensor=self)
+        return share_memory(self)
+
+    return move_and_share
 
 
 def move_into_default_domain() -> None:
-    """From now on, `share_memory_` moves private memory into the default domain."""
+    """Makes `share_memory_` move private memory into the default domain."""
     global _moves_into_default_domain
-    if not _moves_into_default_domain:
-        _mark_exported_storages()
+    patches.TENSOR_DLPACK.wrap(_marking_storage)
     _moves_into_default_domain = True
-    if can_swap:
-        return
-    share_tensor_by_torch = torch.Tensor.share_memory_
-
-    def share_memory_(self: torch.Tensor) -> torch.Tensor:
-        if has_plain_storage(self):
-            share_storage(self.untyped_storage(), tensor=self)
-        return share_tensor_by_torch(self)  # type: ignore[no-any-return,no-untyped-call]
-
-    torch.Tensor.share_memory_ = share_memory_  # type: ignore[method-assign]
+    if not can_swap:
+        patches.TENSOR_SHARE_MEMORY.wrap(_moving_tensor)
 
 
-def _is_ours(storage: Storage) -> bool:
+def _is_in_domain(storage: Storage) -> bool:
     return storage.device.type == "cpu" and _native._is_lent(storage.data_ptr())
 
 
 def _is_shared(self: Storage) -> bool:
-    """Whether the storage is in shared memory: torch's, or a tensorlease domain's."""
-    return shared_by_torch(self) or _is_ours(self)
+    """Returns whether the storage is in torch's shared memory or in a tensorlease domain."""
+    return _stock_is_shared(self) or _is_in_domain(self)
 
 
-def _take(storage: Storage) -> bool:
-    """Whether a storage is ours, now that it has been moved if it should be."""
-    if not _is_ours(storage) and not (_moves_into_default_domain and storage.device.type == "cpu"):
-        return False
-    return share_storage(storage)
+def _try_sharing(storage: Storage) -> bool:
+    """Returns whether a storage is in a domain, after moving it if private storages are moved."""
+    may_move = _moves_into_default_domain and storage.device.type == "cpu"
+    return (may_move or _is_in_domain(storage)) and share_storage(storage)
 
 
 def _share_memory_(self: Storage, *args: Any, **kwargs: Any) -> Storage:
     """Moves the storage to shared memory, unless it is there already."""
-    return self if _take(self) else _share_by_torch(self, *args, **kwargs)
+    return self if _try_sharing(self) else _stock_share_memory(self, *args, **kwargs)
 
 
-def _reduce(storage: Storage) -> Any:
-    if _take(storage):
+def _reduce_storage(storage: Storage) -> Any:
+    if _try_sharing(storage):
         return rebuild_storage, (_native._find_bytes(storage.data_ptr(), storage.nbytes()),)
     if storage.nbytes() == 0 and storage.device.type == "cpu":
         return Storage, ()
-    return _reduce_by_torch(storage)  # type: ignore[no-untyped-call]
+    return _stock_reduce(storage)  # type: ignore[no-untyped-call]
 
 
-def _keep_shape_on_failure(name: str) -> None:
+def _keeping_shape(resize: Callable[..., Any]) -> Callable[..., Any]:
     """A refused resize leaves a tensor with the larger shape, which would reach other tensors."""
-    resize = getattr(torch.Tensor, name)
 
-    @functools.wraps(resize)
     def resize_or_keep(self: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        if not (has_plain_storage(self) and _is_ours(self.untyped_storage())):
+        if not (is_plain(self, allow_autograd=True) and _is_in_domain(self.untyped_storage())):
             return resize(self, *args, **kwargs)
         offset, shape, strides = geometry(self)
         try:
@@ -289,11 +306,12 @@ def _keep_shape_on_failure(name: str) -> None:
                 self.as_strided_(shape, strides, offset)
             raise
 
-    setattr(torch.Tensor, name, resize_or_keep)
+    return resize_or_keep
 
 
-Storage.is_shared = _is_shared  # type: ignore[method-assign,assignment]
-Storage.share_memory_ = _share_memory_  # type: ignore[method-assign]
-ForkingPickler.register(Storage, _reduce)
-_keep_shape_on_failure("resize_")
-_keep_shape_on_failure("resize_as_")
+# Applying these patches also checks the private members of `Storage` and `torch.Tensor`.
+patches.STORAGE_IS_SHARED.apply(_is_shared)
+patches.STORAGE_SHARE_MEMORY.apply(_share_memory_)
+patches.STORAGE_REDUCER.apply(_reduce_storage)
+patches.TENSOR_RESIZE.wrap(_keeping_shape)
+patches.TENSOR_RESIZE_AS.wrap(_keeping_shape)

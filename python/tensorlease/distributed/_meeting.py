@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
-from torch._C._distributed_c10d import PrefixStore, Store
+from torch.distributed import PrefixStore, Store  # type: ignore[attr-defined]
 
 from tensorlease import _timeouts
 from tensorlease.distributed._outcome import RelayError

@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import Store
+from torch.distributed import Store  # type: ignore[attr-defined]
 
 from tensorlease import _timeouts
 from tensorlease._native import Tensor
+from tensorlease._torch import compat
 
 
 class NcclLink:
@@ -24,6 +25,7 @@ class NcclLink:
         torch.cuda.set_device(self._device)
         # This thread's alone, so that nothing waits for the trainer's kernels.
         torch.cuda.set_stream(torch.cuda.Stream())  # type: ignore[no-untyped-call]
+        compat.require("torch._C._distributed_c10d:Backend.Options")
         options = dist.ProcessGroupNCCL.Options()
         # At its own timeout torch may end the process, so that must never come first.
         options._timeout = timedelta(days=1, seconds=self._timeout)

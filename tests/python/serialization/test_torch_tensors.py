@@ -9,7 +9,7 @@ import torch
 from support import PATIENCE, run, through
 
 import tensorlease.multiprocessing as mp
-from tensorlease._torch import tensors as _torch_sharing
+from tensorlease._torch import patches, tensors
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:.*(beta state|prototype stage|experimental|deprecated|implicitly disabled)"
@@ -186,10 +186,13 @@ class TestWithoutSwappingStorages:
 
     @pytest.fixture(autouse=True)
     def old_torch(self, monkeypatch):
-        monkeypatch.setattr(_torch_sharing, "can_swap", False)
+        monkeypatch.setattr(tensors, "can_swap", False)
         monkeypatch.setattr(torch.UntypedStorage, "_swap_data_ptr_", None, raising=False)
         monkeypatch.setattr(torch.Tensor, "share_memory_", torch.Tensor.share_memory_)
-        _torch_sharing.move_into_default_domain()
+        monkeypatch.setattr(
+            patches, "TENSOR_SHARE_MEMORY", patches.Patch("torch:Tensor", "share_memory_")
+        )
+        tensors.move_into_default_domain()
 
     @staticmethod
     def add_one_in_a_child(tensor):
@@ -201,15 +204,15 @@ class TestWithoutSwappingStorages:
     def test_a_lone_tensor_moves_to_the_domain(self, wrap):
         tensor = wrap(torch.zeros(3))
         self.add_one_in_a_child(tensor)
-        assert tensor.tolist() == [1] * 3 and _torch_sharing._is_ours(tensor.untyped_storage())
+        assert tensor.tolist() == [1] * 3 and tensors._is_in_domain(tensor.untyped_storage())
 
     def test_a_tensor_with_views_is_shared_by_torch(self):
         tensor = torch.zeros(3)
         view = tensor[1:]
         self.add_one_in_a_child(view)
         assert tensor.tolist() == [0, 1, 1] and tensor.is_shared()
-        assert not _torch_sharing._is_ours(tensor.untyped_storage())
+        assert not tensors._is_in_domain(tensor.untyped_storage())
 
     def test_a_model_is_shared(self):
         model = torch.nn.Linear(2, 2).share_memory()
-        assert _torch_sharing._is_ours(model.weight.untyped_storage())
+        assert tensors._is_in_domain(model.weight.untyped_storage())

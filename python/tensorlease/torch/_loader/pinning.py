@@ -6,33 +6,23 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils.data._utils.pin_memory import pin_memory
 from torch.utils.dlpack import from_dlpack
 
 from tensorlease import _native
+from tensorlease._torch import compat, tensors
+from tensorlease._torch.compat import pop_function_mode, push_function_mode
 
 
 def _devices_in_use() -> list[int]:
-    """The NVIDIA GPUs to which this process may upload. The current one is last."""
+    """Returns the NVIDIA GPUs to which this process may upload, with the current device last."""
     if torch.version.cuda is None or not torch.cuda.is_available():
         return []
     current = torch.cuda.current_device()
     others = (device for device in range(torch.cuda.device_count()) if device != current)
-    return [*filter(torch._C._cuda_hasPrimaryContext, others), current]
+    return [*filter(compat.cuda_has_primary_context, others), current]
 
 
-def _is_plain_and_shared(tensor: torch.Tensor) -> bool:
-    return (
-        type(tensor) is torch.Tensor
-        and tensor.layout == torch.strided
-        and tensor.is_cpu
-        and not (tensor.requires_grad or tensor.is_nested or tensor.is_quantized)
-        and not (tensor.is_conj() or tensor.is_neg())
-        and _native._is_lent(tensor.data_ptr())
-    )
-
-
-class _InPlace(TorchFunctionMode):
+class _PinInPlace(TorchFunctionMode):
     """Takes over `Tensor.pin_memory` on this thread, also inside a batch's own `pin_memory`."""
 
     def __init__(self, devices: list[int]) -> None:
@@ -41,19 +31,21 @@ class _InPlace(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if func is torch.Tensor.pin_memory and _is_plain_and_shared(args[0]):
+        is_pinning = func is torch.Tensor.pin_memory
+        if is_pinning and tensors.is_plain(args[0]) and _native._is_lent(args[0].data_ptr()):
             return from_dlpack(_native._pin(args[0], self._devices))
         return func(*args, **(kwargs or {}))
 
 
 def pin(batch: Any) -> Any:
-    """Pins what torch would. It copies only what cannot be pinned in place."""
+    """Pins the tensors that torch would pin, and copies only those that are not plain or shared."""
     if devices := _devices_in_use():
-        mode = _InPlace(devices)
-        # A signal handler could raise inside a `with` statement's calls, and leave the mode on.
+        mode = _PinInPlace(devices)
+        # A signal handler could raise inside a `with` statement's calls, and leave the mode on. For
+        # the same reason, the two functions are resolved at import and not here.
         try:
-            torch._C._push_on_torch_function_stack(mode)
-            return pin_memory(batch)  # type: ignore[no-untyped-call]
+            push_function_mode(mode)
+            return compat.pin_memory(batch)
         finally:
-            torch._C._pop_torch_function_stack()
-    return pin_memory(batch)  # type: ignore[no-untyped-call]
+            pop_function_mode()
+    return compat.pin_memory(batch)

@@ -8,24 +8,11 @@ from typing import Any
 import torch
 
 from tensorlease import _native
-from tensorlease._torch import tensors as sharing
-
-
-def _is_plain(value: object) -> bool:
-    """Whether it is some bytes of a storage, and nothing more."""
-    return (
-        isinstance(value, torch.Tensor)
-        and type(value) in (torch.Tensor, torch.nn.Parameter)
-        and (value.is_cpu or value.is_cuda)
-        and value.layout == torch.strided
-        and not (value.is_nested or value.is_quantized or value.is_conj() or value.is_neg())
-        and value.numel() > 0
-        and value.data_ptr() != 0
-    )
+from tensorlease._torch import tensors
 
 
 def _view(data: torch.Tensor, dtype: torch.dtype, *geometry: Any) -> torch.Tensor:
-    return sharing.view_of(data.untyped_storage(), dtype, *geometry)
+    return tensors.view_of(data.untyped_storage(), dtype, *geometry)
 
 
 class _View:
@@ -42,13 +29,13 @@ def _copy_views(
     views: list[torch.Tensor], copy_bytes: Callable[[torch.Tensor], torch.Tensor], to_send: bool
 ) -> list[Any]:
     """Copies distinct views of one storage, as the native layout planner directs."""
-    geometries = [(view.element_size(), *sharing.geometry(view)) for view in views]
+    geometries = [(view.element_size(), *tensors.geometry(view)) for view in views]
     begin, end, last, is_compacted = _native._plan_storage_copy(geometries)
     if is_compacted:
         return _copy_views([views[0].detach().clone()], copy_bytes, to_send)
     # Torch storages at one address can differ in size, so this takes one that has the whole range.
     storage = views[last].untyped_storage()
-    data = copy_bytes(sharing.view_of(storage, torch.uint8, begin, (end - begin,), (1,)))
+    data = copy_bytes(tensors.view_of(storage, torch.uint8, begin, (end - begin,), (1,)))
     make = _View if to_send and len(views) > 1 else _view
     return [
         make(data, view.dtype, offset - begin // view.element_size(), shape, strides)
@@ -70,9 +57,9 @@ def snapshot(
     storages: dict[Hashable, dict[Hashable, list[str]]] = {}
     memo: dict[int, Any] = {}
     for key, value in values.items():
-        if _is_plain(value):
+        if tensors.is_plain(value, allow_autograd=True, allow_cuda=True) and value.numel() > 0:
             views = storages.setdefault((value.device, value.untyped_storage().data_ptr()), {})
-            views.setdefault((value.dtype, sharing.geometry(value)), []).append(key)
+            views.setdefault((value.dtype, tensors.geometry(value)), []).append(key)
         elif isinstance(value, torch.Tensor):
             if id(value) not in memo:
                 memo[id(value)] = value.detach().clone()

@@ -1,0 +1,112 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Every private name of torch and CPython that the package uses.
+
+A name is private if any part of its path starts with an underscore. Other modules get a private
+function, class or module as `compat.ALIAS`, and may use the private members that `MEMBERS` lists.
+Paths are written `module:attribute`. Each path is resolved when it is first used, so importing
+this module does not import torch, and a missing name stops only the features that need it.
+
+To support a new version of torch or Python, run tests/python/torch/test_compat.py and correct the
+names that it reports here. That test also fails if a module uses a name that is not declared here.
+"""
+
+import inspect
+import pkgutil
+import sys
+from typing import Any
+
+ALIASES = {
+    # Tensors and storages.
+    "DisableTorchDispatch": "torch._C:_DisableTorchDispatch",
+    "DisableTorchFunction": "torch._C:DisableTorchFunction",
+    "DisableTorchFunctionSubclass": "torch._C:DisableTorchFunctionSubclass",
+    "has_storage": "torch._C:_has_storage",
+    "storage_use_count": "torch._C:_storage_Use_Count",
+    "neg_view": "torch:_neg_view",
+    "nested_view_from_buffer": "torch:_nested_view_from_buffer",
+    "get_obj_state": "torch._utils:_get_obj_state",
+    "set_obj_state": "torch._utils:_set_obj_state",
+    # The data loader.
+    "BaseDataLoaderIter": "torch.utils.data.dataloader:_BaseDataLoaderIter",
+    "MultiProcessingDataLoaderIter": "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter",
+    "InfiniteConstantSampler": "torch.utils.data.dataloader:_InfiniteConstantSampler",
+    "ExceptionWrapper": "torch._utils:ExceptionWrapper",
+    "loader_utils": "torch.utils.data:_utils",
+    "remove_worker_pids": "torch.utils.data._utils.signal_handling:_remove_worker_pids",
+    "collate_tensor_fn": "torch.utils.data._utils.collate:collate_tensor_fn",
+    "collate_fn_map": "torch.utils.data._utils.collate:default_collate_fn_map",
+    # Pinning. Only the CUDA builds of torch have `_cuda_hasPrimaryContext`.
+    "pin_memory": "torch.utils.data._utils.pin_memory:pin_memory",
+    "push_function_mode": "torch._C:_push_on_torch_function_stack",
+    "pop_function_mode": "torch._C:_pop_torch_function_stack",
+    "cuda_has_primary_context": "torch._C:_cuda_hasPrimaryContext",
+    # The standard library.
+    "forking_reducers": "multiprocessing.reduction:ForkingPickler._extra_reducers",
+}
+
+# The private members that the package reads, writes, overrides or imitates, for each class or
+# module. A module that uses them calls `require` for the owner, or gets the owner by its alias.
+MEMBERS = {
+    # python/src/arrays/torch.cpp also reads `_cdata`, to find a tensor's `TensorImpl`.
+    "torch:Tensor": """_cdata _indices _is_zerotensor _make_subclass _reduce_ex_internal _use_count
+        _values _nested_tensor_size _nested_tensor_storage_offsets _nested_tensor_strides""",
+    "torch:UntypedStorage": "_cdata _fix_weakref _swap_data_ptr_",
+    # `_metadata` is an attribute of the dict that `state_dict` returns.
+    "torch.nn:Module": """_buffers _parameters _non_persistent_buffers_set _metadata
+        _load_from_state_dict _load_state_dict_post_hooks _load_state_dict_pre_hooks""",
+    "torch._C._distributed_c10d:Backend.Options": "_timeout",
+    "torch.utils.data:DataLoader": "_get_iterator",
+    "torch.utils.data:_utils": "python_exit_status",
+    "torch.utils.data.dataloader:_BaseDataLoaderIter": "_reset",
+    "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter": """_next_data _reset
+        _shutdown_workers _try_get_data _base_seed _index_sampler _num_yielded _pin_memory
+        _rcvd_idx _sampler_iter _send_idx _task_info _tasks_outstanding _worker_pids_set
+        _worker_queue_idx_cycle _workers_num_tasks _workers_status""",
+    "multiprocessing.pool:Pool": """_get_sentinels _help_stuff_finish _map_async _setup_queues
+        _cache _change_notifier _inqueue _outqueue _quick_get _quick_put _taskqueue""",
+    "multiprocessing.pool:ApplyResult": "_cache _event _job _pool",
+    "multiprocessing.pool:IMapIterator": "_cache _cond _index _items _job _length _pool",
+    "multiprocessing.process:BaseProcess": "_popen",
+    "multiprocessing.queues:SimpleQueue": "_reader",
+    "_thread:RLock": "_at_fork_reinit",
+}
+
+# The package works without these members, which older versions of torch lack.
+OPTIONAL = {"_swap_data_ptr_"}
+
+
+def _has_member(owner: object, name: str) -> bool:
+    """An attribute of instances counts as present if a method of the class mentions it."""
+    values = (value for base in getattr(owner, "__mro__", ()) for value in vars(base).values())
+    methods = (inspect.unwrap(value) for value in values if inspect.isfunction(value))
+    codes = (method.__code__ for method in methods if inspect.isfunction(method))
+    return hasattr(owner, name) or any(name in code.co_names for code in codes)
+
+
+def _missing(name: str) -> ImportError:
+    version = f"Python {sys.version.split()[0]}"
+    if name.startswith("torch"):
+        version = f"torch {pkgutil.resolve_name('torch:__version__')}"
+    return ImportError(f"tensorlease needs {name.replace(':', '.')}, which {version} does not have")
+
+
+def require(path: str) -> Any:
+    """Returns the object at `path`, and checks that it has the members that are declared for it.
+
+    Raises an `ImportError` that gives the missing name and the version of torch or Python.
+    """
+    try:
+        owner = pkgutil.resolve_name(path)
+    except (ImportError, AttributeError) as error:
+        raise _missing(path) from error
+    for name in MEMBERS.get(path, "").split():
+        if name not in OPTIONAL and not _has_member(owner, name):
+            raise _missing(f"{path}.{name}")
+    return owner
+
+
+def __getattr__(alias: str) -> Any:
+    """Resolves an alias and stores it as a global, so that later uses cost no call."""
+    if alias not in ALIASES:
+        raise AttributeError(f"module {__name__!r} has no attribute {alias!r}")
+    return globals().setdefault(alias, require(ALIASES[alias]))

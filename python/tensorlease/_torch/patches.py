@@ -1,0 +1,88 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Every change that the package makes to torch or to the standard library.
+
+This module declares what is replaced, and it is the only module that assigns to a foreign class,
+module or table. Each replacement is written in the module that applies it. `import tensorlease`
+applies no patch. The patches are applied at these moments:
+
+1. When tensorlease first meets a torch tensor, or when `tensorlease.torch` or
+   `tensorlease.multiprocessing` is imported. `tensors.py` applies the patches as it is imported.
+2. When `tensorlease.multiprocessing` is imported, by `reducers.share_in_place_everywhere`.
+3. When a tensor of torch's CUDA allocator is first shared in place, by `cuda.lend`.
+4. When the program calls `tensorlease.torch.install`, until it calls `uninstall`.
+5. When a worker of our data loader starts, by `collate.collate_into`, in that process only.
+
+Every patch can be reverted. The package itself reverts only those of `install`, because shared
+tensors that are still alive depend on the others.
+"""
+
+import functools
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from tensorlease._torch import compat
+
+
+class Patch:
+    """Replaces one attribute of a class or module, or one entry of a dict that is keyed by type.
+
+    `owner` is a path as in `compat`. `name` is the attribute's name, or the path of the key.
+    """
+
+    def __init__(self, owner: str, name: str) -> None:
+        self.owner, self.name = owner, name
+        self._undo: Callable[[], None] | None = None
+
+    def apply(self, replacement: object) -> None:
+        """Puts `replacement` in place. A repeated call does not change what `revert` restores."""
+        owner, key = compat.require(self.owner), self.name
+        store: Callable[..., None] = partial(setattr, owner)
+        if isinstance(owner, dict):
+            key, store = compat.require(key), owner.__setitem__
+        old = owner if isinstance(owner, dict) else vars(owner)
+        undo = partial(store, key, old[key]) if key in old else partial(delattr, owner, key)
+        self._undo = self._undo or undo
+        store(key, replacement)
+
+    def wrap(self, decorator: Callable[[Any], Callable[..., Any]]) -> None:
+        """Replaces a function with `decorator(function)`, unless the patch is applied already."""
+        if self._undo is None:
+            function = getattr(compat.require(self.owner), self.name)
+            self.apply(functools.wraps(function)(decorator(function)))
+
+    def revert(self) -> None:
+        """Restores the original, if the patch is applied."""
+        if self._undo is not None:
+            self._undo()
+            self._undo = None
+
+
+# Moment 1. Torch recognises a domain's memory as shared, and does not move a storage out of it.
+STORAGE_IS_SHARED = Patch("torch:UntypedStorage", "is_shared")
+STORAGE_SHARE_MEMORY = Patch("torch:UntypedStorage", "share_memory_")
+STORAGE_REDUCER = Patch(compat.ALIASES["forking_reducers"], "torch:UntypedStorage")
+# A refused resize leaves the tensor's shape as it was.
+TENSOR_RESIZE = Patch("torch:Tensor", "resize_")
+TENSOR_RESIZE_AS = Patch("torch:Tensor", "resize_as_")
+
+# Moment 2. All of `multiprocessing` shares tensors in place, in the default domain.
+PICKLER_OVERRIDE = Patch("multiprocessing.reduction:ForkingPickler", "reducer_override")
+# An array that was exported by DLPack stays valid when its tensor is moved.
+TENSOR_DLPACK = Patch("torch:Tensor", "__dlpack__")
+# This patch is needed only where torch cannot swap the memory of a storage.
+TENSOR_SHARE_MEMORY = Patch("torch:Tensor", "share_memory_")
+
+# Moment 3. Receivers close a block of GPU memory before torch returns it to the driver.
+CUDA_RELEASES = (
+    Patch("torch:cuda", "empty_cache"),
+    Patch("torch:cuda.memory", "empty_cache"),
+    Patch("torch:cuda", "ipc_collect"),
+)
+
+# Moment 4. Torch's own loader class starts our workers.
+LOADER_GET_ITERATOR = Patch("torch.utils.data:DataLoader", "_get_iterator")
+LOADER_ITER = Patch("torch.utils.data:DataLoader", "__iter__")
+
+# Moment 5. `default_collate` stacks tensors in shared memory.
+COLLATE_TENSORS = Patch(compat.ALIASES["collate_fn_map"], "torch:Tensor")
