@@ -506,21 +506,21 @@ class _CallBySubscript:
 _call: _CallBySubscript
 """`_call[function, argument, ...]` calls the function, and no signal handler runs after it."""
 
-class _Raw:
-    """A message that has not been decoded."""
+class _RawMessage:
+    """A message that is passed on without being decoded."""
 
     @staticmethod
-    def get(source: Queue | Subscription, timeout: float, /) -> _Raw | None:
-        """None at the end of the stream. Raises `queue.Empty`."""
+    def get(source: Queue | Subscription, timeout: float, /) -> _RawMessage | None:
+        """Returns the next message, or None at the end of the stream. Raises `queue.Empty`."""
     @staticmethod
     def wait(
         catalog: Catalog, name: str, newer_than: int, timeout: float, /
-    ) -> tuple[int, _Raw] | None:
-        """An entry and its version, or None after `timeout`."""
+    ) -> tuple[int, _RawMessage] | None:
+        """Returns a catalog entry's version and message, or None after `timeout`."""
     @staticmethod
-    def assemble(description: bytes, segments: list[Tensor], domain: Domain, /) -> _Raw: ...
+    def assemble(description: bytes, segments: list[Tensor], domain: Domain, /) -> _RawMessage: ...
     def split(self, domain: Domain, /) -> tuple[bytes, list[Tensor]]:
-        """A description, with the payload in it, and the rows of bytes that the tensors reach."""
+        """Returns a description, with the payload in it, and the bytes that the tensors reach."""
     @property
     def flags(self) -> int: ...
     def put(self, sink: Queue | Topic, timeout: float, /) -> None: ...

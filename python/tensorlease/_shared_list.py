@@ -24,10 +24,11 @@ class SharedList(Sequence[_T_co], pickling.SentByReference):
 
     Reading an item of a plain list writes its reference count, so a forked process ends up with a
     copy of every page that it reads. Reading an item of a `SharedList` unpickles a new object and
-    writes nothing.
+    writes nothing. Changing that object does not change the list. A slice gives a plain list.
 
-    The list goes to another process by reference. Any other pickle of it, such as a file, contains
-    its items.
+    The list goes to another process by reference. Through a standard queue or a manager, the
+    reference can be loaded once, while its sender lives. Any other pickle of the list, such as a
+    checkpoint, contains the items, and loads into the default domain.
     """
 
     # One storage has the items' pickles, end to end, and then the offsets of their boundaries.

@@ -66,7 +66,7 @@ def test_gpu_segments_go_to_nccl_if_the_group_has_it(tmp_path, monkeypatch):
         def __init__(self, store, sends, device, timeout):
             self.sends = sends
 
-        def move(self, segments):
+        def transfer(self, segments):
             for array in map(Array.from_dlpack, segments):
                 if self.sends:
                     wire.put((array.size, *array.values()))
@@ -77,7 +77,7 @@ def test_gpu_segments_go_to_nccl_if_the_group_has_it(tmp_path, monkeypatch):
         def close(self):
             pass
 
-    monkeypatch.setattr("tensorlease.distributed._link.NcclLink", StandIn)
+    monkeypatch.setattr("tensorlease.distributed._connection.NcclConnection", StandIn)
     monkeypatch.setattr("torch.distributed.get_backend_config", lambda _: "cpu:gloo,cuda:nccl")
 
     def send():

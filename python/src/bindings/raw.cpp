@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// The class `_Raw`: a message that `tensorlease.distributed` passes on without decoding it.
+// The class `_RawMessage`: a message that `tensorlease.distributed` passes on without decoding it.
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 
@@ -11,33 +11,34 @@ namespace tensorlease::python {
 
 namespace {
 
-struct PyRaw {
+struct PyRawMessage {
   Message message;
 };
 
 template <typename Source>
-std::optional<PyRaw> get(const Source& source, double timeout) {
+std::optional<PyRawMessage> get(const Source& source, double timeout) {
   const CallDeadline deadline(to_timeout(timeout));
   std::optional<Message> message = receive_or_raise(source);
-  return message ? std::optional(PyRaw{*std::move(message)}) : std::nullopt;
+  return message ? std::optional(PyRawMessage{*std::move(message)}) : std::nullopt;
 }
 
 template <typename Sink>
-void put(const PyRaw& self, const Sink& sink, double timeout) {
+void put(const PyRawMessage& self, const Sink& sink, double timeout) {
   send_or_raise(sink, to_timeout(timeout), [&]() -> const Message& { return self.message; });
 }
 
-std::optional<std::pair<std::uint64_t, PyRaw>> wait(const PyCatalog& from, nb::handle name,
-                                                    std::uint64_t newer_than, double timeout) {
+std::optional<std::pair<std::uint64_t, PyRawMessage>> wait(const PyCatalog& from, nb::handle name,
+                                                           std::uint64_t newer_than,
+                                                           double timeout) {
   const std::string key = parse_name(name);
   const Timeout limit = to_timeout(timeout);
   const WithoutGil unlocked;
   std::optional<Catalog::Entry> entry = from.catalog.wait(key, newer_than, limit);
   if (!entry) return std::nullopt;
-  return std::pair(entry->version, PyRaw{std::move(entry->message)});
+  return std::pair(entry->version, PyRawMessage{std::move(entry->message)});
 }
 
-void publish(const PyRaw& self, const PyCatalog& to, nb::handle name) {
+void publish(const PyRawMessage& self, const PyCatalog& to, nb::handle name) {
   const std::string key = parse_name(name);
   const WithoutGil unlocked;
   to.catalog.publish(key, self.message);
@@ -48,7 +49,7 @@ Tensor copy_through_host(const Domain& domain, const Tensor& tensor) {
   return cuda::copy(domain, domain.copy(cuda::to_host(domain, tensor)), cuda::device_of(tensor));
 }
 
-nb::tuple split(const PyRaw& self, const Domain& domain) {
+nb::tuple split(const PyRawMessage& self, const Domain& domain) {
   auto [description, segments] =
       without_gil([&] { return detail::split_message(self.message, domain, copy_through_host); });
   nb::list rows;
@@ -56,7 +57,7 @@ nb::tuple split(const PyRaw& self, const Domain& domain) {
   return nb::make_tuple(make_bytes(description), rows);
 }
 
-PyRaw assemble(const nb::bytes& description, const nb::list& rows, const Domain& domain) {
+PyRawMessage assemble(const nb::bytes& description, const nb::list& rows, const Domain& domain) {
   std::vector<Tensor> segments;
   for (const nb::handle row : rows) segments.push_back(nb::cast<const PyTensor&>(row).tensor());
   const std::string_view bytes(description.c_str(), description.size());
@@ -66,8 +67,8 @@ PyRaw assemble(const nb::bytes& description, const nb::list& rows, const Domain&
 }  // namespace
 
 void bind_raw(nb::module_& module) {
-  using Self = const PyRaw&;
-  nb::class_<PyRaw>(module, "_Raw", nb::is_final())
+  using Self = const PyRawMessage&;
+  nb::class_<PyRawMessage>(module, "_RawMessage", nb::is_final())
       .def_static("get", [](const PyQueue& from, double wait) { return get(from.queue, wait); })
       .def_static("get", [](const PySubscription& from,
                             double wait) { return get(from.subscription, wait); })

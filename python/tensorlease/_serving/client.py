@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""One loader for several trainers: a trainer's side. `_serving` describes the topics."""
+"""A trainer's side of a served loader. `protocol` describes the topics."""
 
 import queue
 import time
@@ -10,25 +10,25 @@ from typing import Any, Self
 from tensorlease import _timeouts
 from tensorlease._errors import ClosedError, DeadlineError, ServerError
 from tensorlease._native import Domain, Subscription, Topic, _call
-from tensorlease._serving import server as _serving
-from tensorlease._serving.server import Notice
+from tensorlease._serving import protocol
+from tensorlease._serving.protocol import ServerStatus
 
-_SECONDS_FOR_A_SERVER = 60.0
+_CONNECT_TIMEOUT = 60.0
 
 
-def _read(board: Topic | None) -> tuple[Notice | None, bool]:
-    """The latest notice, if there is one yet, and whether its server is still running."""
-    if board is None:
+def _read_status(status_topic: Topic | None) -> tuple[ServerStatus | None, bool]:
+    """Returns the latest status, if there is one yet, and whether its server is still running."""
+    if status_topic is None:
         return None, False
-    notice = None
-    with board.subscribe() as reader:
+    status = None
+    with status_topic.subscribe() as reader:
         while True:
             try:
-                notice = Notice(*reader.get_nowait())
+                status = ServerStatus(*reader.get_nowait())
             except queue.Empty:
-                return notice, True
+                return status, True
             except ClosedError:
-                return notice, False
+                return status, False
 
 
 class ServedLoader:
@@ -49,7 +49,8 @@ class ServedLoader:
     """
 
     epoch: int | None
-    """The server's number for the epoch of the latest batch."""
+    # A loader that release 0.1.0 pickled lacks this attribute, so the class has its default.
+    _status_topic: Topic | None = None
 
     def __init__(self, domain: Domain, name: str, *, timeout: float | None = None) -> None:
         """Makes a loader for the server of `name` in `domain`. The server may start later.
@@ -57,22 +58,21 @@ class ServedLoader:
         A wait of more than `timeout` seconds raises `DeadlineError`, which is a `TimeoutError`. By
         default only the wait for a server to appear has a limit, of 60 seconds.
         """
-        _serving.check_address(domain, name)
-        _serving.check_seconds(timeout, "timeout")
+        protocol.check_address(domain, name)
+        protocol.check_seconds(timeout, "timeout")
         self._domain, self._name, self._timeout = domain, name, timeout
         self.epoch = None
-        self._board: Topic | None = None
         self._iterator: weakref.ref[_EpochIterator] | None = None
-        # These make the server wait for this trainer between epochs.
-        self._places: list[Subscription] = []
+        # These subscriptions make the server wait for this trainer between epochs.
+        self._subscriptions: list[Subscription] = []
 
     def __len__(self) -> int:
-        notice = _read(self._board)[0] or self._connect()
-        if notice is None:
+        status = _read_status(self._status_topic)[0] or self._connect()
+        if status is None:
             raise ServerError(self._explain_end())
-        if notice.length is None:
+        if status.length is None:
             raise TypeError(f"what is served as {self._name!r} has no len()")
-        return notice.length
+        return status.length
 
     def __iter__(self) -> Iterator[Any]:
         """Leaves the current epoch, if there is one, and asks for the next epoch that starts."""
@@ -89,7 +89,7 @@ class ServedLoader:
         Dropping the loader does the same.
         """
         self._leave_epoch("the closing of its loader")
-        self._places = []
+        self._subscriptions = []
 
     def __enter__(self) -> Self:
         return self
@@ -101,63 +101,64 @@ class ServedLoader:
         return f"<tensorlease.ServedLoader {self._name!r} in domain {self._domain.name!r}>"
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_board": None, "_iterator": None, "_places": []}
+        return vars(self) | {"_status_topic": None, "_iterator": None, "_subscriptions": []}
 
     def _leave_epoch(self, cause: str) -> None:
         if self._iterator is not None and (iterator := self._iterator()) is not None:
             iterator.leave(RuntimeError, f"this epoch of {self._name!r} was ended by {cause}")
 
-    def _look_for_server(self) -> Notice | None:
-        board = self._domain.find_topic(_serving.board_name(self._name))
-        notice, is_running = _read(board)
-        if notice is None or not is_running:
+    def _find_server(self) -> ServerStatus | None:
+        status_topic = self._domain.find_topic(protocol.status_topic_name(self._name))
+        status, is_running = _read_status(status_topic)
+        if status is None or not is_running:
             return None
-        self._board = board
-        return notice
+        self._status_topic = status_topic
+        return status
 
-    def _connect(self) -> Notice | None:
-        """The notice of a running server. Waits for one, or is None if the last one has ended."""
-        timeout = _SECONDS_FOR_A_SERVER if self._timeout is None else self._timeout
+    def _connect(self) -> ServerStatus | None:
+        """Waits for a running server and returns its status, or None if the known server ended."""
+        timeout = _CONNECT_TIMEOUT if self._timeout is None else self._timeout
         waits = _timeouts.slices(timeout)
-        while (notice := self._look_for_server()) is None:
-            if self._board is not None:
+        while (status := self._find_server()) is None:
+            if self._status_topic is not None:
                 return None
             if (seconds := next(waits, None)) is None:
                 raise DeadlineError(
                     f"nothing was served as {self._name!r} in domain {self._domain.name!r} "
                     f"within {timeout} s"
                 )
-            time.sleep(min(seconds, _serving.SECONDS_BETWEEN_LOOKS))
-        return notice
+            time.sleep(min(seconds, protocol.POLL_INTERVAL))
+        return status
 
     def _explain_end(self) -> str:
-        """Says why the server sends no more, and forgets it."""
-        notice, is_running = _read(self._board)
-        if notice is not None and notice.failure is not None:
-            text = f"the server of {self._name!r} failed:\n{notice.failure}"
-        elif notice is not None and (is_running or notice.has_returned):
+        """Returns the reason why the server sends no more, and forgets that server."""
+        status, is_running = _read_status(self._status_topic)
+        if status is not None and status.failure is not None:
+            text = f"the server of {self._name!r} failed:\n{status.failure}"
+        elif status is not None and (is_running or status.has_returned):
             text = f"the server of {self._name!r} has no epoch left to start"
         else:
             text = f"the server of {self._name!r} died"
-        self._board, self._places = None, []
+        self._status_topic, self._subscriptions = None, []
         return text
 
-    def _ask(self) -> tuple[Notice, Subscription] | None:
-        """Subscribes to the upcoming epoch, if any, which may start before that is done."""
-        while (notice := self._connect()) is not None and notice.epoch is not None:
-            names = _serving.epoch_names(self._name, notice.server, notice.epoch)
-            batches, roll = map(self._domain.find_topic, names)
-            if batches is not None and roll is not None:
-                # No handler runs between these, so no traceback can keep a subscription.
-                self._places = [_call[roll.subscribe]]
-                return notice, _call[batches.subscribe]
+    def _request_epoch(self) -> tuple[ServerStatus, Subscription] | None:
+        """Subscribes to the upcoming epoch, if there is one. The epoch may start meanwhile."""
+        while (status := self._connect()) is not None and status.epoch is not None:
+            names = protocol.epoch_topic_names(self._name, status.server, status.epoch)
+            batches, trainers = map(self._domain.find_topic, names)
+            if batches is not None and trainers is not None:
+                # No handler runs between these calls, so no traceback can keep a subscription.
+                self._subscriptions = [_call[trainers.subscribe]]
+                return status, _call[batches.subscribe]
         return None
 
 
 class _EpochIterator:
-    """It alone has the subscription, so that a `break` leaves the epoch.
+    """Yields one epoch. Only the iterator has the subscription, so a `break` leaves the epoch.
 
-    A signal handler may raise anywhere in `__next__`, so what that receives is kept in the object.
+    A signal handler may raise anywhere in `__next__`, so a received message is kept in the iterator
+    until it has been returned.
     """
 
     def __init__(self) -> None:
@@ -167,9 +168,9 @@ class _EpochIterator:
 
     def begin(self, loader: ServedLoader) -> None:
         self._loader = loader
-        if (asked := loader._ask()) is None:
+        if (requested := loader._request_epoch()) is None:
             raise ServerError(loader._explain_end())
-        self._notice, self._batches = asked
+        self._status, self._batches = requested
 
     def __iter__(self) -> Self:
         return self
@@ -183,20 +184,20 @@ class _EpochIterator:
             if message is None and (self._count or not self._was_missed()):
                 self._end_with_the_server()
             elif message is None or (self._count == 0 and message[0] != 0):
-                self._ask_again()
+                self._request_again()
             elif len(message) == 1:
                 self._ending = StopIteration, ""
-                loader._places += [self._batches]
+                loader._subscriptions += [self._batches]
                 del self._batches
             else:
                 self._count += 1
-                self._message, loader.epoch = None, self._notice.epoch
+                self._message, loader.epoch = None, self._status.epoch
                 return message[1]
         kind, text = self._ending
         raise kind(text) if text else kind
 
     def _receive(self) -> Any:
-        """None at the end of the stream."""
+        """Returns the next message, or None at the end of the stream."""
         timeout = self._loader._timeout
         for seconds in _timeouts.slices(timeout):
             try:
@@ -209,17 +210,17 @@ class _EpochIterator:
         raise DeadlineError(f"{self._loader._name!r}: {awaited} within {timeout} s")
 
     def _was_missed(self) -> bool:
-        """Whether the server has gone on to later epochs."""
-        notice, is_running = _read(self._loader._board)
-        return is_running and notice is not None and notice.epoch != self._notice.epoch
+        """Returns whether the server has gone on to later epochs."""
+        status, is_running = _read_status(self._loader._status_topic)
+        return is_running and status is not None and status.epoch != self._status.epoch
 
-    def _ask_again(self) -> None:
-        # The message stays until this is done, so that an interrupted `__next__` comes back here.
+    def _request_again(self) -> None:
+        # The message is cleared last, so that an interrupted `__next__` comes back here.
         self._batches.close()
-        if (asked := self._loader._ask()) is None:
+        if (requested := self._loader._request_epoch()) is None:
             self._end_with_the_server()
         else:
-            (self._notice, self._batches), self._message = asked, None
+            (self._status, self._batches), self._message = requested, None
 
     def _end_with_the_server(self) -> None:
         self._ending, self._message = (ServerError, self._loader._explain_end()), None

@@ -1,15 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""One loader for several trainers: the server, and the topics that it shares with them.
-
-All are temporary, and the server is the one declared sender of those that carry anything, so its
-death ends their streams and leaves nothing behind.
-
-    claim     one per name. The server's subscription keeps other servers out
-    board     one per name. Its latest message is a `Notice`
-    batches   one per epoch. Trainers subscribe to ask for the epoch. It carries (index, batch) for
-              each batch, and then (count,)
-    roll      one per epoch. A trainer subscribes until it has asked for another, even if it breaks
-"""
+"""The server's side of a served loader. `protocol` describes the topics."""
 
 import operator
 import os
@@ -19,64 +9,33 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from tensorlease import _timeouts
 from tensorlease._errors import DeadlineError, InvalidArgumentError, ServerError
-from tensorlease._native import Domain, Queue, Subscription, Topic, _call, _Raw
+from tensorlease._native import Domain, Queue, Subscription, Topic, _call, _RawMessage
+from tensorlease._serving import protocol
 
-_LONGEST_NAME = 150
 _BATCHES_AHEAD = 4
-_SECONDS_FOR_A_BREAK = 1.0
-SECONDS_BETWEEN_LOOKS = 0.01
+_PATIENCE_AFTER_BREAK = 1.0
 
 served_domain: ContextVar[Domain | None] = ContextVar("served_domain", default=None)
-"""Where a `DataLoader` that starts its workers under `serve` collates, to spare a copy."""
+"""A `DataLoader` that starts its workers under `serve` collates in this domain, to save a copy."""
 
 
-class Notice(NamedTuple):
-    server: str
-    """Differs for each call of `serve`."""
-    length: int | None
-    epoch: int | None
-    """The one to ask for, unless there will be no more."""
-    has_returned: bool = False
-    failure: str | None = None
+def _lock(domain: Domain, name: str) -> Subscription:
+    """Returns the subscription that keeps other servers from using `name`.
 
-
-def check_address(domain: Domain, name: str) -> None:
-    if not isinstance(domain, Domain):
-        raise TypeError(f"expected a Domain, not {type(domain).__name__}")
-    if not isinstance(name, str):
-        raise TypeError(f"a served loader's name is a string, not {type(name).__name__}")
-    if not 1 <= (size := len(os.fsencode(name))) <= _LONGEST_NAME:
-        raise InvalidArgumentError(f"the name has {size} bytes, but must have 1 to {_LONGEST_NAME}")
-
-
-def check_seconds(seconds: float | None, what: str) -> None:
-    if seconds is not None and not seconds >= 0:
-        raise InvalidArgumentError(f"the {what} is {seconds}, but must be 0 or more seconds")
-
-
-def board_name(name: str) -> str:
-    return f"{name}/served"
-
-
-def epoch_names(name: str, server: str, epoch: int) -> tuple[str, str]:
-    """Those of an epoch's batches and its roll."""
-    return f"{name}/{server}/{epoch}/batches", f"{name}/{server}/{epoch}/roll"
-
-
-def _claim(domain: Domain, name: str) -> Subscription:
-    """Unlike a handle, a subscription is not kept alive by the loader's forked workers."""
-    claims = domain.topic(f"{name}/server", capacity=1, temporary=True)
-    # Two servers that start at once may each see the other, and a killed one takes time to end.
+    The lock is a subscription and not a handle, because forked workers would keep a handle alive.
+    """
+    lock_topic = domain.topic(f"{name}/server", capacity=1, temporary=True)
+    # Two servers that start at once may each see the other, and a killed server takes time to end.
     for _ in range(20):
-        # No handler runs between these, so no traceback can keep the claim.
-        claim: Subscription = _call[claims.subscribe]
-        if _call[claims.subscribers] == 1:
-            return claim
-        claim.close()
+        # No handler runs between these calls, so no traceback can keep the lock.
+        lock: Subscription = _call[lock_topic.subscribe]
+        if _call[lock_topic.subscribers] == 1:
+            return lock
+        lock.close()
         time.sleep(os.urandom(1)[0] / 10_000)
     raise ServerError(f"{name!r} has a server already in domain {domain.name!r}")
 
@@ -89,11 +48,13 @@ def _length(batches: Any) -> int | None:
 
 
 class _Epoch:
+    """The topics of one epoch."""
+
     def __init__(self, domain: Domain, names: tuple[str, str], outbox: Queue | None) -> None:
         self._outbox = outbox
         self.batches = domain.topic(names[0], capacity=_BATCHES_AHEAD, senders=1, temporary=True)
         self.batches.begin_sending()
-        self.roll = domain.topic(names[1], capacity=1, temporary=True)
+        self.trainers = domain.topic(names[1], capacity=1, temporary=True)
         self.is_complete = False
 
     def send(self, batches: Iterable[object], timeout: float | None) -> None:
@@ -116,7 +77,7 @@ class _Epoch:
             return
         # The outbox encodes the message once, however many slices the wait has.
         self._outbox.put(message)
-        encoded = _Raw.get(self._outbox, 0)
+        encoded = _RawMessage.get(self._outbox, 0)
         assert encoded is not None
         for seconds in _timeouts.slices(timeout):
             try:
@@ -128,45 +89,51 @@ class _Epoch:
         raise DeadlineError(f"the slowest trainer took no batch for {timeout} s")
 
     def wait_for_trainers_to_return(self, patience: float) -> None:
-        """One that broke out of an epoch which the others finished is hardly waited for."""
-        for_a_break = _timeouts.slices(_SECONDS_FOR_A_BREAK)
+        """Waits until the trainers of this epoch have asked for the next epoch, or have left.
+
+        A trainer that broke out of an epoch which the others finished is waited for only briefly.
+        """
+        break_waits = _timeouts.slices(_PATIENCE_AFTER_BREAK)
         for seconds in _timeouts.slices(patience):
-            is_long_for_a_break = next(for_a_break, None) is None
+            has_waited_for_breaks = next(break_waits, None) is None
             only_breaks = self.is_complete and self.batches.subscribers() == 0
-            if self.roll.subscribers() == 0 or (only_breaks and is_long_for_a_break):
+            if self.trainers.subscribers() == 0 or (only_breaks and has_waited_for_breaks):
                 return
-            time.sleep(min(seconds, SECONDS_BETWEEN_LOOKS))
+            time.sleep(min(seconds, protocol.POLL_INTERVAL))
 
 
 class _Server:
+    """The state of one call of `serve`."""
+
     def __init__(self, domain: Domain, name: str, timeout: float | None) -> None:
         self._domain, self._name, self._timeout = domain, name, timeout
-        self._notice = Notice(os.urandom(6).hex(), None, None)
+        self._status = protocol.ServerStatus(os.urandom(6).hex(), None, None)
         self.current: _Epoch | None = None
         self.upcoming: _Epoch | None = None
-        self.board: Topic | None = None
+        self.status_topic: Topic | None = None
         self._outbox = None
         if timeout is not None:
-            outbox = f"{name}/{self._notice.server}/outbox"
+            outbox = f"{name}/{self._status.server}/outbox"
             self._outbox = domain.queue(outbox, capacity=1, temporary=True)
 
-    def open_board(self) -> None:
-        name = board_name(self._name)
+    def open_status_topic(self) -> None:
+        name = protocol.status_topic_name(self._name)
         # The trainers of an earlier server may still have its board.
         self._domain.remove_topic(name)
-        self.board = self._domain.topic(name, policy="latest", senders=1, temporary=True)
+        self.status_topic = self._domain.topic(name, policy="latest", senders=1, temporary=True)
 
     def announce(self, epoch: int | None, length: int | None) -> None:
         """Makes the upcoming epoch the current one, and lets trainers ask for `epoch`."""
-        assert self.board is not None
+        assert self.status_topic is not None
         self.current, self.upcoming = self.upcoming, None
         if epoch is not None:
-            names = epoch_names(self._name, self._notice.server, epoch)
+            names = protocol.epoch_topic_names(self._name, self._status.server, epoch)
             self.upcoming = _Epoch(self._domain, names, self._outbox)
-        self._notice = self._notice._replace(epoch=epoch, length=length)
-        self.board.put(tuple(self._notice))
+        self._status = self._status._replace(epoch=epoch, length=length)
+        self.status_topic.put(tuple(self._status))
 
-    def gather(self, trainers: int, patience: float) -> None:
+    def wait_for_trainers(self, trainers: int, patience: float) -> None:
+        """Waits until the upcoming epoch may start."""
         assert self.upcoming is not None
         asking = self.upcoming.batches
         wait = partial(asking.wait_for_subscribers, trainers)
@@ -176,7 +143,7 @@ class _Server:
             if asking.subscribers():
                 return
         raise DeadlineError(
-            f"{asking.subscribers()} of {trainers} trainers asked for epoch {self._notice.epoch} "
+            f"{asking.subscribers()} of {trainers} trainers asked for epoch {self._status.epoch} "
             f"of {self._name!r} within {self._timeout} s"
         )
 
@@ -185,9 +152,9 @@ class _Server:
         self.current.send(batches, self._timeout)
 
     def announce_end(self, failure: str | None) -> None:
-        if self.board is not None:
-            last = self._notice._replace(epoch=None, has_returned=True, failure=failure)
-            self.board.put(tuple(last))
+        if self.status_topic is not None:
+            last = self._status._replace(epoch=None, has_returned=True, failure=failure)
+            self.status_topic.put(tuple(last))
 
 
 def serve(
@@ -225,9 +192,9 @@ def serve(
     already has a server. After any exception, the trainers get a `ServerError` that quotes it, and
     `serve` can be called again.
     """
-    check_address(domain, name)
-    check_seconds(patience, "patience")
-    check_seconds(timeout, "timeout")
+    protocol.check_address(domain, name)
+    protocol.check_seconds(patience, "patience")
+    protocol.check_seconds(timeout, "timeout")
     if not isinstance(batches, Iterable) and not hasattr(batches, "__getitem__"):
         raise TypeError(f"expected an iterable of batches, not {type(batches).__name__}")
     if set_epoch is not None and not callable(set_epoch):
@@ -244,14 +211,14 @@ def serve(
         epochs = 1
 
     server, outer = _Server(domain, name, timeout), served_domain.get()
-    with _claim(domain, name):
+    with _lock(domain, name):
         try:
             served_domain.set(domain)
-            server.open_board()
+            server.open_status_topic()
             server.announce(0, _length(batches))
             epoch = 0
             while epoch != epochs:
-                server.gather(trainers if epoch == 0 else 1, patience)
+                server.wait_for_trainers(trainers if epoch == 0 else 1, patience)
                 if set_epoch is not None:
                     set_epoch(epoch)
                 epoch += 1
@@ -264,11 +231,11 @@ def serve(
         finally:
             # No handler can run in this block, so no trainer is left waiting.
             _call[served_domain.set, outer]
-            if server.board is not None:
-                _call[server.board.close]
+            if server.status_topic is not None:
+                _call[server.status_topic.close]
             if server.current is not None:
                 _call[server.current.batches.close]
             if server.upcoming is not None:
                 _call[server.upcoming.batches.close]
-            # A traceback may keep the server.
-            server.board = server.current = server.upcoming = None
+            # A traceback may keep the server object, which must then keep no topic.
+            server.status_topic = server.current = server.upcoming = None

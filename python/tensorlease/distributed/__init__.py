@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Queues, topics and catalog entries relayed between hosts, on torch.distributed."""
+"""Relays queues, topics and catalog entries between the hosts of a torch.distributed group."""
 
 from tensorlease.distributed._outcome import RelayError
 from tensorlease.distributed._relay import Relay, relay, watch

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""GPU memory between two ranks, on an NCCL communicator that nothing else uses."""
+"""Transfers GPU memory between two ranks, on an NCCL communicator that nothing else uses."""
 
 import time
 from datetime import timedelta
@@ -14,8 +14,8 @@ from tensorlease._native import Tensor
 from tensorlease._torch import compat
 
 
-class NcclLink:
-    """It touches no GPU until there is something to move."""
+class NcclConnection:
+    """The communicator is opened at the first transfer, so an unused connection touches no GPU."""
 
     def __init__(self, store: Store, sends: bool, device: int, timeout: float) -> None:
         self._store, self._sends, self._device, self._timeout = store, sends, device, timeout
@@ -23,15 +23,15 @@ class NcclLink:
 
     def _open(self) -> None:
         torch.cuda.set_device(self._device)
-        # This thread's alone, so that nothing waits for the trainer's kernels.
+        # This thread has a stream of its own, so that no transfer waits for the trainer's kernels.
         torch.cuda.set_stream(torch.cuda.Stream())  # type: ignore[no-untyped-call]
         compat.require("torch._C._distributed_c10d:Backend.Options")
         options = dist.ProcessGroupNCCL.Options()
-        # At its own timeout torch may end the process, so that must never come first.
+        # Torch may end the process at its own timeout, so the relay's timeout must come first.
         options._timeout = timedelta(days=1, seconds=self._timeout)
         self._backend = dist.ProcessGroupNCCL(self._store, int(not self._sends), 2, options)
 
-    def move(self, segments: list[Tensor]) -> None:
+    def transfer(self, segments: list[Tensor]) -> None:
         """Sends or fills each segment, and waits until that is done. Raises `TimeoutError`."""
         if segments and self._backend is None:
             self._open()
@@ -46,7 +46,7 @@ class NcclLink:
         waits = _timeouts.slices(self._timeout)
         while not work.is_completed():
             if next(waits, None) is None:
-                # Before the segment is let go, so that no kernel goes on using it.
+                # Aborting before the segment is dropped stops any kernel that still uses it.
                 self.close()
                 raise TimeoutError
             time.sleep(1e-4)

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""How a relay ended, and how the other processes of its host learn that."""
+"""How a relay ended, and the status topic from which the other processes of its host learn that."""
 
 import queue
 from typing import NamedTuple
@@ -14,8 +14,19 @@ class RelayError(Error, ConnectionError):
     __module__ = "tensorlease.distributed"
 
 
+def describe_error(error: BaseException) -> str:
+    """Returns the text with which other processes are told of an error."""
+    if isinstance(error, RelayError):
+        return str(error)
+    return f"{type(error).__name__}: {error}".removesuffix(": ")
+
+
 class Outcome(NamedTuple):
-    """Without an error, the stream has crossed to its end or its receivers have left."""
+    """How a relay ended.
+
+    `ended` is true if the stream was relayed to its end. If it is false and there is no `error`,
+    the receivers have left.
+    """
 
     ended: bool
     error: str | None = None
@@ -24,26 +35,26 @@ class Outcome(NamedTuple):
 ENDED = Outcome(True)
 LEFT = Outcome(False)
 NO_MEMORY = "this host is out of shared memory"
-"""Short enough for a message that needs no storage."""
+"""This text is short enough for a message that needs no storage."""
 
 
-def open_board(domain: Domain, name: str) -> Topic:
-    """Where a relay posts its outcome. If its process dies first, the board ends without one."""
+def open_status_topic(domain: Domain, name: str) -> Topic:
+    """Opens the topic for a relay's outcome. If the relay dies, the topic ends without one."""
     return domain.topic(name, policy="latest", senders=1, temporary=True)
 
 
-def post(board: Topic, outcome: Outcome) -> None:
+def publish(status: Topic, outcome: Outcome) -> None:
     try:
-        board.put(tuple(outcome))
+        status.put(tuple(outcome))
     except MemoryError:
-        board.put((False, NO_MEMORY))
-    board.close()
+        status.put((False, NO_MEMORY))
+    status.close()
 
 
-def read(board: Subscription, timeout: float) -> Outcome | None:
-    """None while the relay goes on."""
+def read(status: Subscription, timeout: float) -> Outcome | None:
+    """Returns the outcome from a status topic, or None while the relay is running."""
     try:
-        return Outcome(*board.get(timeout=timeout))
+        return Outcome(*status.get(timeout=timeout))
     except queue.Empty:
         return None
     except ClosedError:

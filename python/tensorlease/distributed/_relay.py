@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""A relay from start to end, as one process sees it."""
+"""The public calls of `tensorlease.distributed`, and the thread that runs a process's relay."""
 
 import atexit
 import contextlib
@@ -15,11 +15,12 @@ import torch.distributed as dist
 from tensorlease import _threads
 from tensorlease._errors import ClosedError, DeadlineError, InvalidArgumentError
 from tensorlease._native import Catalog, Queue, Subscription, Topic
-from tensorlease.distributed import _outcome, _pumps
+from tensorlease.distributed import _outcome
 from tensorlease.distributed._channels import EntryChannel, channel_of
-from tensorlease.distributed._outcome import Outcome, RelayError
-from tensorlease.distributed._setup import Part, Setup
-from tensorlease.distributed._words import Word
+from tensorlease.distributed._frames import FrameType
+from tensorlease.distributed._outcome import Outcome, RelayError, describe_error
+from tensorlease.distributed._rendezvous import Rendezvous
+from tensorlease.distributed._setup import RankPlan, Setup
 
 _LONGEST_TIMEOUT = 10**7
 
@@ -39,28 +40,28 @@ class Relay:
 
     __module__ = "tensorlease.distributed"
 
-    def __init__(self, part: Part) -> None:
-        self._stop = part.stop
-        self._receives = part.receives
-        self._entry = part.channel if isinstance(part.channel, EntryChannel) else None
+    def __init__(self, plan: RankPlan) -> None:
+        self._stop = plan.stop
+        self._receives = plan.receives
+        self._entry = plan.channel if isinstance(plan.channel, EntryChannel) else None
         self._error: str | None = None
         self._owner = os.getpid()
-        self._begun = _threads.Latch()
-        self._over = _threads.Latch()  # at the end, or at the first failure
+        self._has_begun = _threads.Latch()
+        self._is_over = _threads.Latch()  # This is set at the end, or at the first failure.
         self._closed = _threads.Latch()
         self._finished = _threads.Latch()
         self._thread = threading.Thread(
-            target=self._run, args=(part,), name="tensorlease-relay", daemon=True
+            target=self._run, args=(plan,), name="tensorlease-relay", daemon=True
         )
 
     def _start(self) -> Self:
         try:
             if not _threads.start(self._thread):
                 raise RelayError("no thread could be started for the relay")
-            self._begun.wait()
+            self._has_begun.wait()
         except BaseException as error:
-            # The thread may be running, and nobody would have this object to close.
-            self._stop.ask(_pumps.describe(error))
+            # The thread may be running, and the caller never gets this object to close it.
+            self._stop.request(describe_error(error))
             self._closed.set()
             raise
         return self
@@ -76,7 +77,7 @@ class Relay:
         Raises `RelayError` as soon as a peer is lost. Raises `DeadlineError`, which is a
         `TimeoutError`, after `timeout` seconds. A rank that does nothing but relay calls this.
         """
-        if not self._over.wait(None if timeout == math.inf else timeout):
+        if not self._is_over.wait(None if timeout == math.inf else timeout):
             raise DeadlineError(f"the relay did not end within {timeout} s")
         self._raise_failure()
 
@@ -90,11 +91,11 @@ class Relay:
         or the relay's `timeout` if that is less.
         """
         if self._receives:
-            self._stop.ask(None)
+            self._stop.request(None)
         elif self._entry is not None:
             self._entry.finish()
         else:
-            self._stop.ask("the relay was closed before the end of its stream")
+            self._stop.request("the relay was closed before the end of its stream")
         self._closed.set()
         self._join()
         self._entry = None
@@ -104,93 +105,95 @@ class Relay:
 
     def __exit__(self, _kind: object, failure: BaseException | None, _traceback: object) -> None:
         # A put raises `ClosedError` when the relay has ended, in which case the relay knows why.
-        is_own = failure is not None and not isinstance(failure, ClosedError)
+        is_callers_error = failure is not None and not isinstance(failure, ClosedError)
         try:
-            if failure is not None and is_own:
-                self._stop.ask(_pumps.describe(failure))
+            if failure is not None and is_callers_error:
+                self._stop.request(describe_error(failure))
             elif failure is None and not self._receives and self._entry is None:
                 self._join()
-            known = self._error
+            known_error = self._error
         finally:
             self.close()
-        if failure is None or (known is not None and not is_own):
+        if failure is None or (known_error is not None and not is_callers_error):
             self._raise_failure()
 
     def _raise_failure(self) -> None:
         if self._error is not None:
             raise RelayError(f"the relay broke: {self._error}")
 
-    def _run(self, part: Part) -> None:
+    def _run(self, plan: RankPlan) -> None:
         _running.add(self)
-        self._begun.set()
+        self._has_begun.set()
         try:
-            if part.followed is not None:
-                self._settle(part, self._follow(part.followed))
-            elif part.pumps:
-                self._settle(part, self._lead(part))
+            if plan.leader_status is not None:
+                self._release_local_processes(plan, self._follow(plan.leader_status))
+            elif plan.loops:
+                self._release_local_processes(plan, self._lead(plan))
         except Exception as error:
-            self._error = self._error or _pumps.describe(error)
+            self._error = self._error or describe_error(error)
         finally:
-            self._over.set()
+            self._is_over.set()
             _running.discard(self)
             self._finished.set()
 
-    def _follow(self, board: Subscription) -> Outcome | None:
+    def _follow(self, status: Subscription) -> Outcome | None:
+        """Waits for the leader's outcome. Returns None if this relay is closed first."""
         while not self._closed.is_set():
-            if outcome := _outcome.read(board, 0.05):
+            if outcome := _outcome.read(status, 0.05):
                 return outcome
-        return _outcome.read(board, 0)
+        return _outcome.read(status, 0)
 
-    def _lead(self, part: Part) -> Outcome:
+    def _lead(self, plan: RankPlan) -> Outcome:
+        """Runs each loop on a thread, and publishes their joint outcome to the host."""
         outcomes: SimpleQueue[Outcome] = SimpleQueue()
 
-        def run(pump: list[Callable[[], Outcome]]) -> None:
-            # Its subscription goes with it, and so holds nobody back.
-            outcomes.put(pump.pop()())
+        def run(loop: list[Callable[[], Outcome]]) -> None:
+            # The loop is dropped as it ends, so that its subscription holds no sender back.
+            outcomes.put(loop.pop()())
 
-        count = len(part.pumps)
-        while part.pumps:
+        count = len(plan.loops)
+        while plan.loops:
             threading.Thread(
-                target=run, args=([part.pumps.pop()],), name="tensorlease-link", daemon=True
+                target=run, args=([plan.loops.pop()],), name="tensorlease-peer", daemon=True
             ).start()
         ended = True
-        for left in reversed(range(count)):
+        for remaining in reversed(range(count)):
             outcome = outcomes.get()
             ended &= outcome.ended
             if outcome.error is not None and self._error is None:
                 self._error = outcome.error
-                if part.receives:
-                    self._stop.ask(outcome.error)
-                elif left:
-                    self._over.set()
-        if ended and part.receives:
-            part.channel.deliver(Word.END, 0)
+                if plan.receives:
+                    self._stop.request(outcome.error)
+                elif remaining:
+                    self._is_over.set()
+        if ended and plan.receives:
+            plan.channel.deliver(FrameType.END, 0)
         outcome = Outcome(ended, self._error)
-        for board in part.boards:
-            board.domain.remove_topic(board.name)
-            _outcome.post(board, outcome)
+        for status in plan.status_topics:
+            status.domain.remove_topic(status.name)
+            _outcome.publish(status, outcome)
         return outcome
 
-    def _settle(self, part: Part, outcome: Outcome | None) -> None:
-        """Sees that no process of this host waits for a relay that is over."""
-        part.boards.clear()
-        part.followed = None
+    def _release_local_processes(self, plan: RankPlan, outcome: Outcome | None) -> None:
+        """Ensures that no process of this host waits for a relay that is over."""
+        plan.status_topics.clear()
+        plan.leader_status = None
         if outcome is None or outcome.ended:
             return
         self._error = outcome.error
-        if not part.receives:
-            part.channel.release_senders()
+        if not plan.receives:
+            plan.channel.release_senders()
             return
-        self._over.set()
+        self._is_over.set()
         if outcome.error is not None:
-            part.channel.leave_error(outcome.error, self._closed, part.grace)
-        elif not isinstance(part.channel, EntryChannel):
-            part.channel.leave_error("this host left it before the end", self._closed, 0)
+            plan.channel.leave_error(outcome.error, self._closed, plan.grace)
+        elif not isinstance(plan.channel, EntryChannel):
+            plan.channel.leave_error("this host left it before the end", self._closed, 0)
 
 
 @atexit.register
 def _close_all() -> None:
-    """Python must not end a thread that is inside torch."""
+    """Closes the running relays, because Python must not end a thread that is inside torch."""
     for running in list(_running):
         running.close()
 
@@ -230,8 +233,8 @@ def relay(
     does not join or cannot start.
     """
     channel = channel_of(what, entry)
-    hub = dst if src is None else src
-    if hub is None or (src is not None and dst is not None):
+    root = dst if src is None else src
+    if root is None or (src is not None and dst is not None):
         raise InvalidArgumentError("give either src, the rank that sends, or dst, but not both")
     if dst is not None and isinstance(channel, EntryChannel):
         raise InvalidArgumentError("a catalog entry has one source; give src instead of dst")
@@ -244,9 +247,9 @@ def relay(
     group = dist.group.WORLD if group is None else group
     if group is None or dist.get_rank(group) < 0:
         raise InvalidArgumentError(f"rank {dist.get_rank()} is not in the group")
-    if hub not in (ranks := dist.get_process_group_ranks(group)):
-        raise InvalidArgumentError(f"there is no rank {hub!r} among the group's {ranks}")
-    return Relay(Setup(channel, group, hub, dst is None, timeout).run())._start()
+    if root not in (ranks := dist.get_process_group_ranks(group)):
+        raise InvalidArgumentError(f"there is no rank {root!r} among the group's {ranks}")
+    return Relay(Setup(channel, Rendezvous(group, timeout), root, dst is None).run())._start()
 
 
 @contextlib.contextmanager
@@ -259,7 +262,7 @@ def watch(what: Queue | Topic | Catalog, entry: str | None = None) -> Iterator[N
     `what` and `entry` are as for `relay`.
     """
     channel = channel_of(what, entry)
-    board = _outcome.open_board(channel.domain, channel.board_name()).subscribe()
-    watcher = Relay(Part(channel, followed=board))
-    with contextlib.closing(board), contextlib.closing(watcher._start()):
+    status = _outcome.open_status_topic(channel.domain, channel.status_topic_name()).subscribe()
+    watcher = Relay(RankPlan(channel, leader_status=status))
+    with contextlib.closing(status), contextlib.closing(watcher._start()):
         yield

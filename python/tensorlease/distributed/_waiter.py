@@ -1,9 +1,9 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Waits for a link's Gloo operations, on a thread that can be left behind.
+"""Waits for a connection's Gloo operations, on a thread that can be abandoned.
 
-Gloo's own timeout would count the time in which the job was suspended, and cannot be taken back:
-when it passes, Gloo closes the connection. Without it, an operation that is half done when the
-connection ends is waited for for ever, and nothing can end that wait.
+Gloo's own timeout would count the time in which the job was suspended, and Gloo closes the
+connection for good when that timeout passes. But without a timeout, the wait for an operation that
+is half done when the connection ends never returns, and nothing can interrupt it.
 """
 
 import threading
@@ -29,7 +29,7 @@ def _wait_for_each(works: SimpleQueue[Any], outcomes: SimpleQueue[Exception | No
 
 
 class Waiter:
-    """Only the link's own thread uses it."""
+    """Only the connection's own thread may use a waiter."""
 
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
@@ -43,8 +43,8 @@ class Waiter:
             daemon=True,
         )
 
-    def wait(self, work: Any, hang_up: Callable[[], None]) -> None:
-        """Raises what the operation does or, after calling `hang_up`, `TimeoutError`."""
+    def wait(self, work: Any, disconnect: Callable[[], None]) -> None:
+        """Raises the operation's error. At the timeout, disconnects and raises `TimeoutError`."""
         if self._has_expired:
             raise TimeoutError
         if self._thread.ident is None:
@@ -55,12 +55,12 @@ class Waiter:
                 errors = [self._outcomes.get(timeout=seconds)]
             except Empty:
                 continue
-            # The error leaves this frame, or else its traceback would keep it.
+            # A variable that still held the error would form a cycle with its traceback.
             if errors[0] is not None:
                 raise errors.pop()  # type: ignore[misc]
             return
         self._has_expired = True
-        hang_up()
+        disconnect()
         raise TimeoutError
 
     def close(self) -> None:

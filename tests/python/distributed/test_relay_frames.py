@@ -7,8 +7,8 @@ import types
 import pytest
 import torch
 
-from tensorlease._native import _Raw
-from tensorlease.distributed import _link, _pumps
+from tensorlease._native import _RawMessage
+from tensorlease.distributed import _connection, _loops
 from tensorlease.distributed._outcome import ENDED
 
 DONE = types.SimpleNamespace(wait=lambda *_: True, is_completed=lambda: True)
@@ -31,32 +31,34 @@ class Wire:
 
 
 @pytest.fixture
-def make_link(monkeypatch):
-    monkeypatch.setattr(_link.dist, "ProcessGroupGloo", Wire)
+def connect(monkeypatch):
+    monkeypatch.setattr(_connection.dist, "ProcessGroupGloo", Wire)
     store = torch.distributed.HashStore()
-    return lambda sends: _link.Link(store, 0, sends=sends, timeout=1, device=None, by_nccl=False)
+    return lambda sends: _connection.PeerConnection(
+        store, 0, sends=sends, timeout=1, device=None, by_nccl=False
+    )
 
 
 @pytest.mark.parametrize("text_size", [10, 3000])
 def test_a_damaged_transfer_gives_a_message_or_an_error_and_leaks_nothing(
-    domain, queue, make_link, text_size
+    domain, queue, connect, text_size
 ):
     matrix = torch.arange(12).reshape(3, 4)
     queue.put({"matrix": matrix, "row": matrix[1], "text": "x" * text_size})
-    sender = make_link(True)
-    sender.send(*_Raw.get(queue, 0).split(domain))
+    sender = connect(True)
+    sender.send(*_RawMessage.get(queue, 0).split(domain))
     transfer = sender._gloo.sent
 
     def receive(parts):
-        link = make_link(False)
-        link._gloo.sent = parts
+        connection = connect(False)
+        connection._gloo.sent = parts
 
-        def pump():
-            if isinstance(item := link.receive(domain), _Raw):
+        def loop():
+            if isinstance(item := connection.receive(domain), _RawMessage):
                 item.put(queue, 0)
             return ENDED
 
-        return _pumps.run(link, pump)
+        return _loops.run(connection, loop)
 
     assert receive(list(transfer)) == ENDED and torch.equal(queue.get_nowait()["matrix"], matrix)
     rng, refused = random.Random(text_size), 0
@@ -73,5 +75,5 @@ def test_a_damaged_transfer_gives_a_message_or_an_error_and_leaks_nothing(
         outcome = receive(parts)
         refused += outcome != ENDED
         if not queue.empty():
-            assert outcome == ENDED and _Raw.get(queue, 0) is not None
+            assert outcome == ENDED and _RawMessage.get(queue, 0) is not None
     assert 200 < refused < 1900

@@ -16,7 +16,7 @@ from support import through
 
 import tensorlease
 import tensorlease.multiprocessing as mp
-from tensorlease._native import _Raw
+from tensorlease._native import _RawMessage
 
 Pair = collections.namedtuple("Pair", "left right")
 DTYPES = ["?", "i1", "u2", "q", "f2", "f4", "c16", "g", ">f4", "U3", "M8[s]", "V5", "i1,f8"]
@@ -144,7 +144,7 @@ def test_a_queue_gives_what_pickle_gives(domain, queue, route):
         expected = describe(through_pickle(sent), {})
         channel.put(sent)
         if route == "relayed":
-            _Raw.assemble(*_Raw.get(queue, 0).split(domain), domain).put(queue, 0)
+            _RawMessage.assemble(*_RawMessage.get(queue, 0).split(domain), domain).put(queue, 0)
         assert describe(channel.get_nowait(), {}) == expected, f"seed {seed}"
 
 

@@ -13,7 +13,7 @@ from support import through
 
 import tensorlease
 import tensorlease.multiprocessing as mp
-from tensorlease._native import _Raw
+from tensorlease._native import _RawMessage
 from tensorlease._serialization import transport
 from tensorlease.distributed import RelayError
 from tensorlease.distributed._channels import check_may_leave
@@ -54,13 +54,13 @@ def test_a_late_need_for_pickle_copies_no_array_twice(domain, queue):
 def test_a_relay_finds_a_handle_in_a_large_pickle(queue):
     queue.put([list(range(50_000)), queue, list(range(50_000))])
     with pytest.raises(RelayError, match="cannot leave its host"):
-        check_may_leave(_Raw.get(queue, 0))
+        check_may_leave(_RawMessage.get(queue, 0))
 
 
 def test_a_relay_passes_data_that_only_names_a_reducer(queue):
     rebuild, _ = queue.domain.__reduce__()
     queue.put({pickle.dumps(rebuild, 5)})
-    check_may_leave(_Raw.get(queue, 0))
+    check_may_leave(_RawMessage.get(queue, 0))
 
 
 class InterruptError(Exception):

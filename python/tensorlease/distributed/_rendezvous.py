@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""How the ranks of a group agree on a relay. It uses the group's store, and no collective."""
+"""Lets the ranks of a group agree on a relay, through the group's store and with no collective."""
 
 import json
 import time
@@ -10,34 +10,34 @@ import torch.distributed as dist
 from torch.distributed import PrefixStore, Store  # type: ignore[attr-defined]
 
 from tensorlease import _timeouts
-from tensorlease.distributed._outcome import RelayError
-from tensorlease.distributed._pumps import describe
+from tensorlease.distributed._outcome import RelayError, describe_error
 
 
-class Meeting:
-    """Every rank makes one for each relay, and then takes the same steps."""
+class Rendezvous:
+    """Every rank makes a rendezvous for each relay, and then takes the same steps."""
 
     def __init__(self, group: dist.ProcessGroup, timeout: float) -> None:
         self.rank: int = dist.get_rank()
         self.ranks: list[int] = sorted(dist.get_process_group_ranks(group))
-        self._timeout = timeout
+        self.has_nccl = "nccl" in dist.get_backend_config(group)
+        self.timeout = timeout
         self._steps = 0
         store = group.get_group_store()
         number = store.add(f"tensorlease/relays-of/{self.rank}", 1)
         self._store = PrefixStore(f"tensorlease/relay-{number}", store)
 
     def store_for(self, rank: int) -> Store:
-        """For the link of that rank."""
-        return PrefixStore(f"link-{rank}", self._store)
+        """Returns the store for the connection between that rank and the root."""
+        return PrefixStore(f"connection-{rank}", self._store)
 
     def step(self, work: Callable[[], Any]) -> dict[int, Any]:
-        """What `work` returned on each rank. If it raises on one, this raises on all."""
+        """Returns the result of `work` on each rank. If it raises on one rank, all ranks raise."""
         self._steps += 1
         keys = {rank: f"step-{self._steps}/{rank}" for rank in self.ranks}
         try:
             result = work()
         except BaseException as error:
-            self._store.set(keys[self.rank], json.dumps([None, describe(error)]))
+            self._store.set(keys[self.rank], json.dumps([None, describe_error(error)]))
             raise
         self._store.set(keys[self.rank], json.dumps([result, None]))
         self._wait_for(keys)
@@ -51,12 +51,12 @@ class Meeting:
     def _wait_for(self, keys: dict[int, str]) -> None:
         # The store's own wait would block Ctrl-C, and the other threads that use the store.
         start = time.monotonic()
-        for seconds in _timeouts.slices(self._timeout):
+        for seconds in _timeouts.slices(self.timeout):
             if self._store.check(list(keys.values())):
                 return
             time.sleep(min(0.001 + (time.monotonic() - start) / 8, seconds))
         if late := [str(rank) for rank, key in keys.items() if not self._store.check([key])]:
             raise RelayError(
                 f"rank {', '.join(late)} did not join the relay within "
-                f"{self._timeout:g} s; every rank of the group must call relay()"
+                f"{self.timeout:g} s; every rank of the group must call relay()"
             )
