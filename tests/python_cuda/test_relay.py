@@ -6,6 +6,7 @@ import multiprocessing
 import time
 import uuid
 
+import numpy as np
 import pytest
 from driver import Array, hold_up
 from support import PATIENCE
@@ -20,6 +21,7 @@ except OSError:
 pytest.importorskip("torch")
 from ranks import run_ranks
 
+from tensorlease._native import _Raw
 from tensorlease.distributed import relay
 
 SIZE = 100_000
@@ -55,6 +57,23 @@ def test_a_gpu_tensor_arrives_on_a_gpu_if_there_is_one(tmp_path, monkeypatch, vi
     run_ranks(tmp_path, send, receive)
     near.check_no_leaks(timeout=5)
     far.check_no_leaks(timeout=5)
+
+
+def test_a_gpu_view_that_is_mostly_gaps_is_sent_without_them(tmp_path):
+    def check():
+        domain = tensorlease.Domain(f"test-{uuid.uuid4().hex}")
+        queue = domain.queue("queue")
+        matrix = domain.copy(np.arange(SIZE, dtype=np.int32).reshape(100, -1))
+        queue.put(domain.copy(tensorlease.from_dlpack(matrix[:, 3::500].T), device="cuda"))
+        description, segments = _Raw.get(queue, 0).split(domain)
+        assert [(row.device, row.nbytes) for row in segments] == [("cuda:0", 800)]
+        _Raw.assemble(description, segments, domain).put(queue, 0)
+        got = queue.get_nowait()
+        assert got.strides == (1, 2)
+        assert np.array_equal(domain.copy(got, device="cpu").numpy(), matrix[:, 3::500].T)
+
+    # The other tests fork, so this process must not initialise CUDA.
+    run_ranks(tmp_path, check)
 
 
 def test_gpu_segments_go_to_nccl_if_the_group_has_it(tmp_path, monkeypatch):

@@ -68,6 +68,7 @@ SegmentedMessage split_message(const Message& message, const Domain& domain,
                                DeviceCopy copy_on_device) {
   const std::span entries(message.begin(), message.size());
   std::vector<SourceView> views;
+  views.reserve(entries.size());
   for (const auto& [name, tensor] : entries) {
     views.push_back({tensor.storage().id().slot, static_cast<std::int64_t>(tensor.byte_offset()),
                      tensor.dtype(), tensor.shape(), tensor.strides()});
@@ -78,6 +79,7 @@ SegmentedMessage split_message(const Message& message, const Domain& domain,
   const auto allocate = [&domain](std::size_t size) { return domain.allocate(size); };
   Packer<small_run, largest_pack, decltype(allocate)> packer(allocate);
   std::vector<SentRun> sent_runs;
+  sent_runs.reserve(plan.runs.size());
   for (const Run& run : plan.runs) {
     SentRun& sent = sent_runs.emplace_back();
     const Tensor& view = entries[run.view].tensor;

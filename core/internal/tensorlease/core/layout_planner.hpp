@@ -119,6 +119,8 @@ class Packer {
     if (!has_open_pack()) packs_.emplace_back();
     PackPosition position{static_cast<std::uint32_t>(packs_.size() - 1), 0};
     if (item.empty()) return position;
+    // Growing a large buffer step by step would copy its items again.
+    if (open_pack_.size() > MaxItem) open_pack_.reserve(MaxPack);
     open_pack_.resize((open_pack_.size() + alignment - 1) / alignment * alignment);
     position.offset = static_cast<std::uint32_t>(open_pack_.size());
     open_pack_.append(item);
