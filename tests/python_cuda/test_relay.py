@@ -21,7 +21,7 @@ except OSError:
 pytest.importorskip("torch")
 from ranks import run_ranks
 
-from tensorlease._native import _Raw
+from tensorlease._native import _RawMessage
 from tensorlease.distributed import relay
 
 SIZE = 100_000
@@ -65,9 +65,9 @@ def test_a_gpu_view_that_is_mostly_gaps_is_sent_without_them(tmp_path):
         queue = domain.queue("queue")
         matrix = domain.copy(np.arange(SIZE, dtype=np.int32).reshape(100, -1))
         queue.put(domain.copy(tensorlease.from_dlpack(matrix[:, 3::500].T), device="cuda"))
-        description, segments = _Raw.get(queue, 0).split(domain)
+        description, segments = _RawMessage.get(queue, 0).split(domain)
         assert [(row.device, row.nbytes) for row in segments] == [("cuda:0", 800)]
-        _Raw.assemble(description, segments, domain).put(queue, 0)
+        _RawMessage.assemble(description, segments, domain).put(queue, 0)
         got = queue.get_nowait()
         assert got.strides == (1, 2)
         assert np.array_equal(domain.copy(got, device="cpu").numpy(), matrix[:, 3::500].T)

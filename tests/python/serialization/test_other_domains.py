@@ -133,7 +133,7 @@ def test_an_unread_tensor_is_freed_with_its_channel(domain, make):
 
 
 @every_channel
-def test_other_channels_leave_the_loans_of_an_open_one_alone(domain, make):
+def test_other_channels_leave_the_tickets_of_an_open_one_alone(domain, make):
     channel, tensor = make(), domain.zeros(3, torch.int8)
     channel.put(tensor)
     through(mp.Queue(), tensor)
@@ -152,7 +152,7 @@ def test_a_put_that_finds_no_room_holds_nothing(domain):
 
 
 @every_channel
-def test_the_loans_of_a_killed_owner_are_freed_by_the_next_channel(domain, make):
+def test_the_tickets_of_a_killed_owner_are_freed_by_the_next_channel(domain, make):
     tensorlease.Domain()
 
     def put_and_die():
