@@ -15,10 +15,12 @@ if(TENSORLEASE_CUDA)
 endif()
 set(TENSORLEASE_HAS_CUDA ${TENSORLEASE_HAS_CUDA} CACHE INTERNAL "")
 
-tensorlease_add_layer(cuda src/dlpack.cpp src/memory/fd_store.cpp)
+tensorlease_add_layer(cuda src/backend.cpp src/memory/fd_store.cpp)
 target_link_libraries(tensorlease_cuda PUBLIC tensorlease_ipc ${CMAKE_DL_LIBS})
-# Every member sweeps the descriptor store, also in a program that calls nothing in this layer.
-target_link_options(tensorlease_cuda INTERFACE LINKER:-u,tensorlease_register_fd_store)
+# The descriptor store and the backend register themselves, also in a program that links the static
+# library and calls nothing in this layer.
+target_link_options(tensorlease_cuda INTERFACE
+  LINKER:--undefined=tensorlease_register_fd_store LINKER:--undefined=tensorlease_register_cuda)
 
 if(NOT TENSORLEASE_HAS_CUDA)
   message(STATUS "CUDA is off: it needs TENSORLEASE_CUDA=ON and the headers of CUDA 12.5 or later")
@@ -31,5 +33,5 @@ add_library(tensorlease_cuda_headers INTERFACE)
 target_include_directories(tensorlease_cuda_headers SYSTEM INTERFACE ${TENSORLEASE_CUDA_INCLUDE_DIR})
 target_link_libraries(tensorlease_cuda PRIVATE tensorlease_cuda_headers)
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
-list(FILTER sources EXCLUDE REGEX "/(dlpack|fd_store|off).cpp$")
+list(FILTER sources EXCLUDE REGEX "/(backend|fd_store|off).cpp$")
 target_sources(tensorlease_cuda PRIVATE ${sources})

@@ -18,6 +18,7 @@ tensorlease_compile_layer(_native)
 # The module links the shared library, so it can use only the internal names that the library
 # exports.
 target_include_directories(_native PRIVATE ../core/internal ../ipc/internal)
+target_include_directories(_native SYSTEM PRIVATE ../third_party)
 target_link_libraries(_native PRIVATE tensorlease::tensorlease Boost::headers ${CMAKE_DL_LIBS})
 target_compile_definitions(_native PRIVATE "TENSORLEASE_VERSION=\"${PROJECT_VERSION}\"")
 # GCC 12 sees overreads in Boost's small_vector that cannot happen.

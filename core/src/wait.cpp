@@ -70,12 +70,12 @@ WaitObserver::~WaitObserver() { this_thread.observer = outer_; }
 Timeout PeerDeadline::left() noexcept {
   constexpr Timeout suspension = 3 * WaitObserver::longest_sleep;
   // A suspension counts for a little, so that even a starved process gets to the end.
-  constexpr Timeout token = std::chrono::milliseconds(5);
+  constexpr Timeout suspension_credit = std::chrono::milliseconds(5);
   const Clock::time_point now = Clock::now();
   const Timeout cpu_time = read_clock(CLOCK_THREAD_CPUTIME_ID);
   const Timeout worked = cpu_time - std::exchange(cpu_time_when_asked_, cpu_time);
   if (const Clock::time_point last = std::exchange(last_asked_, now); last != Clock::time_point{}) {
-    waited_ += now - last - worked < suspension ? now - last : worked + token;
+    waited_ += now - last - worked < suspension ? now - last : worked + suspension_credit;
   }
   const Timeout for_call = std::max(CallDeadline::left(), shortest_lock_wait - waited_);
   return std::clamp(timeout_ - waited_, Timeout{0}, for_call);
@@ -131,7 +131,7 @@ void EventCount::sleep(std::uint32_t prepared, Timeout longest) {
 }
 
 void EventCount::wake_some() noexcept {
-  if ((word_.load() & crowd) != 0) {
+  if ((word_.load() & many_sleepers) != 0) {
     word_.fetch_add(one_wake);
     if (wake(1) == 1) return;
   }
@@ -139,13 +139,13 @@ void EventCount::wake_some() noexcept {
 }
 
 void EventCount::notify_all() noexcept {
-  constexpr long few = 4;
+  constexpr long few_sleepers = 4;
   // Whoever clears the flags wakes everyone who had prepared.
   std::uint32_t seen = word_.load();
   do {
     if ((seen & sleepers) == 0) return;
-  } while (!word_.compare_exchange_weak(seen, (seen & ~(sleepers | crowd)) + one_wake));
-  if (wake(INT_MAX) > few) word_.fetch_or(crowd);
+  } while (!word_.compare_exchange_weak(seen, (seen & ~(sleepers | many_sleepers)) + one_wake));
+  if (wake(INT_MAX) > few_sleepers) word_.fetch_or(many_sleepers);
 }
 
 long EventCount::wake(int count) noexcept {

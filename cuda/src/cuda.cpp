@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0
 #include "tensorlease/cuda.hpp"
 
+#include "backend.hpp"
 #include "runtime.hpp"
 #include "tensorlease/core/shape.hpp"
 #include "tensorlease/core/text.hpp"
@@ -20,7 +21,10 @@ LocalHold& local_of(const Tensor& tensor, Place place) {
   const bool on_device = tensor.storage().on_device();
   if (place == Place::device && !on_device) throw InvalidArgument("the tensor is on the host");
   if (place == Place::host && on_device) throw InvalidArgument("the tensor is on a GPU");
-  return *StorageAccess::local(tensor.storage());
+  LocalHold& local = *StorageAccess::local(tensor.storage());
+  if (on_device && local.device_type != cuda_device)
+    throw InvalidArgument("the tensor is not CUDA's");
+  return local;
 }
 
 DeviceHold& hold_of(const Tensor& tensor, Place place) {
@@ -60,7 +64,7 @@ auto gpu_call(Describe describe, Operation operation) {
 
 }  // namespace
 
-std::byte* detail::device_data(LocalHold& local) {
+std::byte* detail::cuda_data(LocalHold& local) {
   return gpu_call(cannot("use a GPU tensor"),
                   [&] { return DeviceHold::of(local).use_on_last_stream(); });
 }
@@ -196,7 +200,8 @@ bool cuda::wait(const Tensor& tensor, Timeout timeout) {
 }
 
 bool cuda::collect(const Domain& domain, Timeout timeout) {
-  if (DomainState::of(domain).member().device_runtime.load() == nullptr || is_forked_from_cuda()) {
+  if (DomainState::of(domain).member().device_state<Runtime>() == nullptr ||
+      is_forked_from_cuda()) {
     return true;
   }
   return with_context(cannot("collect GPU memory"),

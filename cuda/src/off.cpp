@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0
 // The layer in a build without CUDA. Such a process can still receive and forward GPU tensors.
-#include "tensorlease/core/device_backend.hpp"
+#include "backend.hpp"
 #include "tensorlease/cuda.hpp"
 
 namespace tensorlease {
@@ -15,7 +15,7 @@ namespace {
 
 }  // namespace
 
-std::byte* detail::device_data(LocalHold& /*local*/) { refuse(); }
+std::byte* detail::cuda_data(LocalHold& /*local*/) { refuse(); }
 
 namespace cuda {
 

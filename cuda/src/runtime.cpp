@@ -23,14 +23,14 @@ constexpr std::uint64_t largest_storage = std::uint64_t{1} << 50;
 
 Runtime& Runtime::of(Member& member) {
   static_cast<void>(driver());
-  if (void* known = member.device_runtime.load()) return *static_cast<Runtime*>(known);
+  if (auto* known = member.device_state<Runtime>()) return *known;
   static constinit std::mutex creating;
   const std::lock_guard lock(creating);
-  if (member.device_runtime.load() == nullptr) {
+  if (member.device_state<Runtime>() == nullptr) {
     note_device_use(member.region(), member.context().self);
-    member.device_runtime.store(new Runtime(std::static_pointer_cast<DomainState>(member.owner())));
+    member.set_device_state(new Runtime(std::static_pointer_cast<DomainState>(member.owner())));
   }
-  return *static_cast<Runtime*>(member.device_runtime.load());
+  return *member.device_state<Runtime>();
 }
 
 Runtime::Runtime(std::shared_ptr<DomainState> domain)
@@ -80,7 +80,7 @@ Loan Runtime::take_from_pool(const Gpu& gpu, std::uint64_t size) {
 Storage Runtime::produce(const Gpu& gpu, Loan loan, std::uint64_t size, CUstream stream,
                          bool outlast) {
   try {
-    Storage storage = member().allocate_on_device(sizeof(Descriptor), size,
+    Storage storage = member().allocate_on_device(device_type, sizeof(Descriptor), size,
                                                   loan.block ? loan.block->ref.number : 0);
     DeviceHold::produce(*StorageAccess::local(storage), gpu, loan, stream, outlast);
     return storage;

@@ -17,11 +17,13 @@
 namespace tensorlease::detail {
 
 /// Thread-safe, for callers that have a handle into the domain.
-class Runtime {
+class Runtime : public DeviceState {
   // First, since everything else needs the domain until it is destroyed.
   std::shared_ptr<DomainState> domain_;
 
  public:
+  static constexpr DeviceType device_type = cuda_device;
+
   /// Initialises CUDA and starts the threads, if this is the first use.
   static Runtime& of(Member& member);
 

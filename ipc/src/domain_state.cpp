@@ -85,7 +85,7 @@ std::shared_ptr<DomainState> DomainState::open(const Address& address, const Dom
     // Nobody is left to give descriptors back, so the name is free.
     if (known && !known->has_descriptors()) known.reset();
     if (!known && if_absent == IfAbsent::return_null) return nullptr;
-    const Plan plan = known ? Plan{} : plan_domain(options, read_machine_limits());
+    const DomainPlan plan = known ? DomainPlan{} : plan_domain(options, read_machine_limits());
     Fd listener = address.listen();
     if (!listener) continue;
     critical_window();

@@ -10,7 +10,7 @@
 #include <cstddef>
 #include <optional>
 
-#include "tensorlease/core/waiting.hpp"
+#include "tensorlease/core/wait.hpp"
 
 namespace tensorlease::python {
 

@@ -11,7 +11,6 @@
 #include <span>
 
 #include "proof/audit.hpp"
-#include "tensorlease/core/registry.hpp"
 #include "ticket/tickets.hpp"
 
 namespace tensorlease::test {
@@ -53,7 +52,7 @@ Actor::Actor(std::uint64_t capacity, const QueueOptions& options,
   heirs_wait_.let_children_inherit();
   heirs_go_ = Fd::from([&] { return ends[1]; });
 
-  Plan plan{};
+  DomainPlan plan{};
   plan.backing = Backing::memfd;
   plan.capacity = capacity;
   domain_ = std::make_shared<DomainState>(Address(domain_name), Region::create_file(plan),

@@ -8,8 +8,8 @@
 #include <set>
 #include <vector>
 
+#include "memory/heap.hpp"
 #include "queue/ring.hpp"
-#include "tensorlease/core/heap.hpp"
 #include "tensorlease/core/holds.hpp"
 #include "topic/log.hpp"
 

@@ -23,7 +23,7 @@ namespace {
 using detail::cat;
 using detail::format_bytes;
 using detail::MachineLimits;
-using detail::roomy_shm;
+using detail::min_free_shm;
 using Level = CheckResult::Level;
 
 // gVisor's /dev/shm is a roomy tmpfs, in which no nameless file can be made.
@@ -42,7 +42,7 @@ CheckResult check_shm(const MachineLimits& limits, const DomainOptions& options)
   if (limits.shm_size) {
     result.found = cat(format_bytes(limits.shm_free), " free of ", format_bytes(*limits.shm_size));
   }
-  if (limits.shm_free >= roomy_shm) return result;
+  if (limits.shm_free >= min_free_shm) return result;
   if (options.backing != Backing::shm) {
     result.found += "; no problem, since domains use memfd instead";
     return result;
@@ -57,13 +57,13 @@ CheckResult check_shm(const MachineLimits& limits, const DomainOptions& options)
 CheckResult check_limit(std::string_view check, std::optional<std::uint64_t> limit,
                         const char* remedy) {
   if (!limit) return {check, Level::ok, "unlimited", {}};
-  if (*limit >= roomy_shm) return {check, Level::ok, format_bytes(*limit), {}};
+  if (*limit >= min_free_shm) return {check, Level::ok, format_bytes(*limit), {}};
   return {check, Level::warning, cat(format_bytes(*limit), ", which keeps a domain small"), remedy};
 }
 
 CheckResult check_plan(const MachineLimits& limits, const DomainOptions& options) {
   try {
-    const detail::Plan plan = detail::plan_domain(options, limits);
+    const detail::DomainPlan plan = detail::plan_domain(options, limits);
     CheckResult result{
         "backing",
         Level::ok,

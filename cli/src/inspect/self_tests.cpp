@@ -42,7 +42,7 @@ Domain open_test_domain() { return Domain::open("doctor-" + detail::hex(detail::
 
 // A small file on the backing that a domain would get.
 detail::Fd create_test_file(const DomainOptions& options) {
-  detail::Plan plan = detail::plan_domain(options, detail::read_machine_limits());
+  detail::DomainPlan plan = detail::plan_domain(options, detail::read_machine_limits());
   plan.capacity = chunk_size;
   return Region::create_file(plan);
 }
@@ -50,11 +50,11 @@ detail::Fd create_test_file(const DomainOptions& options) {
 std::string test_locks(const Region& region) {
   const detail::ForkGate gate;
   detail::LivenessLock own(region);
-  own.settle();
+  own.bind_to_process();
   detail::HoldWord other;
   {
     detail::LivenessLock life(region);
-    life.settle();
+    life.bind_to_process();
     other = life.word();
     region.own_lock.store(static_cast<std::int32_t>(own.word().id()));
     if (reap_if_dead(region, other)) throw Error("a lock that is held was not seen");

@@ -62,13 +62,7 @@ std::uint64_t Inspector::leaked_bytes() const {
     if (again != nullptr && again < at) unrecorded_bytes_ += detail::chunk_size;
   }
   state_->member().trim();
-  std::uint64_t largest = 0;
-  {
-    const detail::Transaction transaction(state_->member().context());
-    for_each_free_extent(transaction, detail::cache_line, [&](const detail::Extent& extent) {
-      largest = std::max(largest, extent.size.get());
-    });
-  }
+  const std::uint64_t largest = measure_free_space(state_->member().context()).largest;
   // The kernel's word on which pages exist, rather than the registry's.
   std::uint64_t backed = 0;
   auto at = static_cast<off_t>(region().offset_of(region().heap));

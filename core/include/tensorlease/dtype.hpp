@@ -1,6 +1,8 @@
 // SPDX-License-Identifier: Apache-2.0
+// `DType`, the type of a tensor's elements, and a constant for each named type.
 #pragma once
 
+#include <array>
 #include <complex>
 #include <cstdint>
 #include <string>
@@ -10,8 +12,8 @@
 
 namespace tensorlease {
 
-/// The type of a tensor's elements, field for field DLPack's `DLDataType`. Elements narrower than a
-/// byte are packed.
+/// The type of a tensor's elements, with the same fields as DLPack's `DLDataType`. Elements
+/// narrower than a byte are packed.
 struct DType {
   /// The values of DLPack's `DLDataTypeCode`.
   enum class Code : std::uint8_t {
@@ -73,10 +75,44 @@ inline constexpr DType float6_e2m3fn{DType::Code::float6_e2m3fn, 6};
 inline constexpr DType float6_e3m2fn{DType::Code::float6_e3m2fn, 6};
 inline constexpr DType float4_e2m1fn{DType::Code::float4_e2m1fn, 4};
 
-/// The name of a dtype, such as "float32", or "float4_e2m1fn_x2" with two lanes.
+namespace detail {
+
+/// The dtypes that share one `DType::Code`.
+struct DTypeFamily {
+  const char* name;
+  std::uint8_t fixed_bits;  ///< This is 0 if the width varies and is appended to the name.
+};
+
+/// The family of each code, in the order of the codes. To add a dtype, add its code and its
+/// constant above, and its family here.
+inline constexpr auto dtype_families = std::to_array<DTypeFamily>({
+    {"int", 0},
+    {"uint", 0},
+    {"float", 0},
+    {"opaque", 0},
+    {"bfloat", 0},
+    {"complex", 0},
+    {"bool", 8},
+    {"float8_e3m4", 8},
+    {"float8_e4m3", 8},
+    {"float8_e4m3b11fnuz", 8},
+    {"float8_e4m3fn", 8},
+    {"float8_e4m3fnuz", 8},
+    {"float8_e5m2", 8},
+    {"float8_e5m2fnuz", 8},
+    {"float8_e8m0fnu", 8},
+    {"float6_e2m3fn", 6},
+    {"float6_e3m2fn", 6},
+    {"float4_e2m1fn", 4},
+});
+
+}  // namespace detail
+
+/// Returns the name of a dtype, such as "float32", or "float4_e2m1fn_x2" if it has two lanes.
 TENSORLEASE_API std::string to_string(DType dtype);
 
-/// The dtype of a C++ type: bool, an integer, float, double or a `std::complex` of the last two.
+/// Returns the dtype of a C++ type: bool, an integer, float, double, or a `std::complex` of float
+/// or double.
 template <typename T>
 constexpr DType dtype_of() noexcept {
   using Plain = std::remove_cv_t<T>;

@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// The exceptions that the library throws.
 #pragma once
 
 #include <stdexcept>
@@ -19,8 +20,8 @@ class TENSORLEASE_API InvalidArgument : public Error {
   using Error::Error;
 };
 
-/// Shared memory is exhausted. The message says what was asked, what is free and who holds the
-/// rest.
+/// Shared memory is exhausted. The message says how much was requested, how much is free and who
+/// holds the rest.
 class TENSORLEASE_API OutOfMemory : public Error {
  public:
   using Error::Error;
@@ -33,13 +34,13 @@ class TENSORLEASE_API LimitError : public Error {
   using Error::Error;
 };
 
-/// A call that has no other way to say so ran out of time.
+/// A call ran out of time, and its result cannot express that.
 class TENSORLEASE_API TimeoutError : public Error {
  public:
   using Error::Error;
 };
 
-/// A send on a queue or a topic whose stream has ended.
+/// A message was sent to a queue or a topic whose stream has ended.
 class TENSORLEASE_API ClosedError : public Error {
  public:
   using Error::Error;
@@ -71,7 +72,7 @@ class TENSORLEASE_API DeviceError : public Error {
   using Error::Error;
 };
 
-/// Device memory is of a kind that the driver cannot share. A copy of it can be shared.
+/// Device memory is of a kind that the driver cannot share. A copy of the memory can be shared.
 class TENSORLEASE_API NotExportable : public DeviceError {
  public:
   using DeviceError::DeviceError;

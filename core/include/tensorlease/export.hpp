@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// The macro that exports a symbol from the shared library.
 #pragma once
 
 /// Marks what the shared library exports. Everything else is hidden.

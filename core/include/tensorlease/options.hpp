@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// Timeouts, and the options of a domain and a topic.
 #pragma once
 
 #include <chrono>
@@ -15,26 +16,29 @@ inline constexpr Timeout default_timeout = std::chrono::seconds(10);
 
 /// Where a domain's file lives.
 enum class Backing : std::uint8_t {
-  shm,    ///< /dev/shm, limited by the size of that file system
-  memfd,  ///< anonymous memory, limited by the machine and the cgroup
+  shm,    ///< The file is in /dev/shm, and the size of that file system limits it.
+  memfd,  ///< The file is anonymous memory, which the machine and the cgroup limit.
 };
 
 /// What a topic does about a subscriber that falls behind.
 enum class TopicPolicy : std::uint8_t {
-  wait,    ///< senders wait for the slowest, so every subscriber gets every message
-  latest,  ///< only the latest message is kept, so a slow subscriber skips and nobody waits
+  wait,    ///< Senders wait for the slowest subscriber, so every subscriber gets every message.
+  latest,  ///< Only the latest message is kept, so a slow subscriber skips and nobody waits.
 };
 
-/// `backing` and `capacity` matter only to the process that creates the domain.
+/// The options of `Domain::open`. `backing` and `capacity` matter only to the process that creates
+/// the domain.
 struct DomainOptions {
-  /// By default `TENSORLEASE_BACKING`, else /dev/shm if it is a tmpfs with 1 GiB free and room for
-  /// the whole domain, else memfd.
+  /// Where the file lives. The default is `TENSORLEASE_BACKING` if that is set. Otherwise it is
+  /// /dev/shm if that is a tmpfs with 1 GiB free and room for the whole domain, and memfd if not.
   std::optional<Backing> backing = std::nullopt;
-  /// The most bytes that storages may take. By default `TENSORLEASE_CAPACITY`, else all that the
-  /// backing offers, less room for the rest of the job under a cgroup's limit. It is rounded up to
-  /// 2 MiB, and lowered to fit resource and cgroup limits.
+  /// The most bytes that storages may take. The default is `TENSORLEASE_CAPACITY` if that is set.
+  /// Otherwise it is all that the backing offers, less room for the rest of the job under a
+  /// cgroup's limit. The capacity is rounded up to 2 MiB, and lowered to fit resource and cgroup
+  /// limits.
   std::optional<std::size_t> capacity = std::nullopt;
-  /// Bounds opening, and each later wait for a member stopped in the middle of changing the heap.
+  /// How long opening may take. This also bounds each later wait for a member that is stopped in
+  /// the middle of changing the heap.
   Timeout timeout = default_timeout;
 };
 

@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// `Storage`, a handle to untyped shared bytes.
 #pragma once
 
 #include <cstddef>
@@ -14,22 +15,23 @@ struct LocalHold;
 struct StorageAccess;
 }  // namespace detail
 
-/// Names a storage within its domain. It is the same in every member.
+/// Identifies a storage within its domain. A storage has the same id in every member.
 struct StorageId {
   std::uint32_t slot = 0;
   std::uint64_t generation = 0;
   friend constexpr bool operator==(StorageId, StorageId) noexcept = default;
 };
 
-/// Untyped shared bytes, aligned to 64 bytes, and to a page from 4 KiB up.
+/// A handle to untyped shared bytes. The bytes are aligned to 64, and to a page if there are 4 KiB
+/// or more.
 ///
-/// All of a process's handles to one storage share one hold, released with the last of them or by
-/// the process's death. A handle also keeps its process in the domain. As with `std::shared_ptr`,
-/// copies may be used and destroyed in any thread and any order, and a move leaves a null handle. A
-/// forked child has holds of its own for the handles that it inherits.
+/// All of a process's handles to one storage share one hold, which is released with the last handle
+/// or by the process's death. A handle also keeps its process in the domain. As with
+/// `std::shared_ptr`, copies may be used and destroyed in any thread and any order, and a move
+/// leaves a null handle. A forked child has holds of its own for the handles that it inherits.
 class TENSORLEASE_API Storage {
  public:
-  /// A null handle: no data and size 0.
+  /// Makes a null handle, which has no data and size 0.
   Storage() noexcept = default;
   Storage(const Storage& other) noexcept;
   Storage(Storage&& other) noexcept : hold_(std::exchange(other.hold_, nullptr)) {}
@@ -41,16 +43,18 @@ class TENSORLEASE_API Storage {
     if (hold_ != nullptr) release();
   }
 
-  /// The first byte. Throws `DomainError` in a forked child that could not be made a member.
-  /// On a device, this is a device address, and it can throw as `cuda::use_on` does.
+  /// Returns the address of the first byte. Throws `DomainError` in a forked child that could not
+  /// be made a member. For a storage on a device, this returns a device address, and can throw as
+  /// `cuda::use_on` does.
   [[nodiscard]] std::byte* data() const;
-  /// Whether the bytes are on a GPU. A forked child cannot use such a handle that it inherits.
+  /// Returns whether the bytes are on a GPU. A forked child cannot use a GPU handle that it
+  /// inherits.
   [[nodiscard]] bool on_device() const noexcept;
   [[nodiscard]] std::size_t size() const noexcept;
   [[nodiscard]] StorageId id() const noexcept;
 
   explicit operator bool() const noexcept { return hold_ != nullptr; }
-  /// True for handles to the same storage, however each reached this process.
+  /// Handles are equal if they refer to the same storage, however each reached this process.
   friend bool operator==(const Storage&, const Storage&) noexcept = default;
 
  private:

@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// `Tensor`, a typed and strided view of a storage.
 #pragma once
 
 #include <algorithm>
@@ -16,7 +17,7 @@
 namespace tensorlease {
 
 /// A borrowed list of sizes or strides: a `std::span` that also takes `{2, 3}` and compares by
-/// value. Like any span, it must not outlive what it was made from.
+/// value. Like any span, it must not outlive the values that it refers to.
 class Dims : public std::span<const std::int64_t> {
  public:
   using std::span<const std::int64_t>::span;
@@ -32,17 +33,17 @@ class Dims : public std::span<const std::int64_t> {
 
 /// A strided view of a storage. Copying a tensor, or taking a view of it, copies no element.
 ///
-/// A tensor never changes after construction, so threads may share one. Its elements are plain
+/// A tensor never changes after construction, so threads may share it. Its elements are plain
 /// shared memory: every holder sees every write. Wrong arguments throw `InvalidArgument`.
 class TENSORLEASE_API Tensor {
  public:
   static constexpr std::size_t max_ndim = 64;
 
-  /// A null tensor, which has no storage and cannot be sent.
+  /// Makes a null tensor, which has no storage and cannot be sent.
   Tensor() noexcept = default;
 
-  /// Views `storage`. Strides count elements, may be zero or negative, and default to row-major.
-  /// Throws if an element would lie outside the storage or be misaligned.
+  /// Makes a view of `storage`. Strides count elements, may be zero or negative, and default to
+  /// row-major. Throws if an element would lie outside the storage or be misaligned.
   Tensor(Storage storage, DType dtype, Dims shape, Dims strides = {}, std::size_t byte_offset = 0);
 
   [[nodiscard]] const Storage& storage() const noexcept { return storage_; }
@@ -52,31 +53,31 @@ class TENSORLEASE_API Tensor {
   [[nodiscard]] Dims strides() const noexcept { return {dims() + ndim(), ndim()}; }
   [[nodiscard]] std::size_t byte_offset() const noexcept { return byte_offset_; }
   [[nodiscard]] std::int64_t numel() const noexcept;
-  /// The size of the elements if they were contiguous.
+  /// Returns how many bytes the elements would take if they were contiguous.
   [[nodiscard]] std::size_t nbytes() const noexcept;
   [[nodiscard]] bool is_contiguous() const noexcept;
   explicit operator bool() const noexcept { return static_cast<bool>(storage_); }
 
-  /// The element at index zero.
+  /// Returns the address of the element at index zero.
   [[nodiscard]] void* data() const { return storage_.data() + byte_offset_; }
-  /// The same, typed. Throws unless `T` is the tensor's dtype.
+  /// Returns that address as a `T*`. Throws unless `T` matches the tensor's dtype.
   template <typename T>
   [[nodiscard]] T* data() const {
     if (dtype_of<T>() != dtype_) throw_wrong_type(dtype_of<T>());
     return static_cast<T*>(data());
   }
 
-  /// Indices `start`, `start + step`, ... below `stop` of dimension `dim`, where
-  /// 0 <= start <= stop <= shape()[dim] and step >= 1.
+  /// Returns a view of the indices `start`, `start + step`, ... below `stop` of dimension `dim`,
+  /// where `0 <= start <= stop <= shape()[dim]` and `step >= 1`.
   [[nodiscard]] Tensor slice(std::size_t dim, std::int64_t start, std::int64_t stop,
                              std::int64_t step = 1) const;
-  /// One index of dimension `dim`, which the result lacks.
+  /// Returns a view of one index of dimension `dim`. The result lacks that dimension.
   [[nodiscard]] Tensor select(std::size_t dim, std::int64_t index) const;
   [[nodiscard]] Tensor transpose(std::size_t dim0, std::size_t dim1) const;
-  /// A contiguous tensor's elements under another shape.
+  /// Returns a view of the elements with another shape. The tensor must be contiguous.
   [[nodiscard]] Tensor reshape(Dims shape) const;
-  /// The same bytes as another dtype. If the width differs, the tensor must be contiguous and its
-  /// last dimension is rescaled.
+  /// Returns a view of the same bytes as another dtype. If the element size differs, the tensor
+  /// must be contiguous, and its last dimension is rescaled.
   [[nodiscard]] Tensor view(DType dtype) const;
 
  private:
@@ -91,7 +92,7 @@ class TENSORLEASE_API Tensor {
   DType dtype_;
   std::uint32_t ndim_ = 0;
   std::size_t byte_offset_ = 0;
-  // The shape, then the strides.
+  // One of these two has the shape, followed by the strides.
   std::array<std::int64_t, 2 * inline_ndim> inline_dims_{};
   std::vector<std::int64_t> spilled_dims_;
 };

@@ -7,7 +7,7 @@ namespace tensorlease::detail {
 
 namespace {
 
-constexpr std::uint32_t most_blocks_at_once = 64;
+constexpr std::uint32_t max_blocks_at_once = 64;
 
 SharedWord* try_add_hold(const Region& region, std::uint32_t slot, HoldWord holder) noexcept {
   SharedWord* added = find_word(region, slot, [&](SharedWord& word) {
@@ -26,7 +26,7 @@ void add_overflow(Transaction& transaction, std::uint32_t slot) {
   const Region& region = transaction.region;
   std::atomic<std::uint32_t>& link = region.slots[slot].overflow;
   std::uint32_t wanted = 0;
-  for (std::uint32_t block = link.load(); block != 0 && wanted < most_blocks_at_once; ++wanted) {
+  for (std::uint32_t block = link.load(); block != 0 && wanted < max_blocks_at_once; ++wanted) {
     block = region.overflow[block].overflow.load();
   }
 
@@ -56,7 +56,7 @@ Hold add_hold_while(const Context& context, std::uint32_t slot, HoldWord holder,
   while (true) {
     const std::uint32_t searched = region.slots[slot].overflow.load();
     if (SharedWord* word = try_add_hold(region, slot, holder)) return {slot, word};
-    region.reserve(region.overflow, most_blocks_at_once + 2);
+    region.reserve(region.overflow, max_blocks_at_once + 2);
     Transaction transaction(context);
     if (!in_use()) return {};
     if (region.slots[slot].overflow.load() == searched) add_overflow(transaction, slot);
@@ -106,22 +106,22 @@ bool has_ended(const Region& region, StorageId id) noexcept {
          (is_unheld(region, id.slot) && state.load() == before);
 }
 
-Recycling try_recycle(const Context& context, std::uint32_t index,
-                      std::uint64_t generation) noexcept {
+RecycleResult try_recycle(const Context& context, std::uint32_t index,
+                          std::uint64_t generation) noexcept {
   Slot& slot = context.region.slots[index];
   prefetch_to_write(&slot);
   const std::uint64_t state = slot.state.load();
-  if (generation_of(state) != generation) return Recycling::gone;
-  if (!is_unheld(context.region, index)) return Recycling::still_held;
+  if (generation_of(state) != generation) return RecycleResult::gone;
+  if (!is_unheld(context.region, index)) return RecycleResult::still_held;
 
   // The hold comes first, or a collector could take the new generation. By now the slot may be
   // anybody's; then this is a passing hold that harms nobody.
   critical_window();
   HoldWord none;
-  if (!slot.words[0].compare_exchange_strong(none, context.self)) return Recycling::still_held;
-  if (start_next_generation(slot, state)) return Recycling::done;
+  if (!slot.words[0].compare_exchange_strong(none, context.self)) return RecycleResult::still_held;
+  if (start_next_generation(slot, state)) return RecycleResult::done;
   Hold{index, slot.words.data()}.release();
-  return Recycling::still_held;
+  return RecycleResult::still_held;
 }
 
 bool try_retire(Transaction& transaction, std::uint32_t index) noexcept {

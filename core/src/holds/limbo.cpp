@@ -3,13 +3,13 @@
 
 #include <new>
 
-#include "tensorlease/core/heap.hpp"
+#include "memory/heap.hpp"
 
 namespace tensorlease::detail {
 
 namespace {
 
-constexpr std::size_t most_per_class = 1 << 16;
+constexpr std::size_t max_per_class = 1 << 16;
 constexpr std::size_t oldest_to_try = 4;
 constexpr std::size_t others_to_try = 2;
 
@@ -19,7 +19,7 @@ void Limbo::remember(const Entry& entry) noexcept {
   try {
     std::unique_ptr<Class>& group = classes_[size_class(entry.footprint)];
     if (!group) group = std::make_unique<Class>();
-    if (group->entries.size() == most_per_class) group->entries.pop_front();
+    if (group->entries.size() == max_per_class) group->entries.pop_front();
     group->entries.push_back(entry);
   } catch (const std::bad_alloc&) {
     return;  // a collector will find it
@@ -40,18 +40,18 @@ std::optional<Limbo::Entry> Limbo::recycle(const Context& context,
                               : oldest_to_try + group->cursor++ % (entries.size() - oldest_to_try);
     const Entry entry = entries[index];
     const bool fits = entry.footprint >= footprint;
-    const Recycling outcome = fits ? try_recycle(context, entry.slot, entry.generation)
-                              : generation_of(context.region, entry.slot) == entry.generation
-                                  ? Recycling::still_held
-                                  : Recycling::gone;
-    if (outcome == Recycling::still_held) {
+    const RecycleResult outcome = fits ? try_recycle(context, entry.slot, entry.generation)
+                                  : generation_of(context.region, entry.slot) == entry.generation
+                                      ? RecycleResult::still_held
+                                      : RecycleResult::gone;
+    if (outcome == RecycleResult::still_held) {
       ++tried;
       continue;
     }
     // The oldest takes this one's place, so one that is kept for long moves back in the line.
     entries[index] = entries.front();
     entries.pop_front();
-    if (outcome == Recycling::done) return entry;
+    if (outcome == RecycleResult::done) return entry;
   }
   return std::nullopt;
 }

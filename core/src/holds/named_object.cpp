@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "tensorlease/core/registry.hpp"
+#include "memory/registry.hpp"
 #include "tensorlease/core/text.hpp"
 
 namespace tensorlease::detail {
@@ -41,17 +41,17 @@ std::uint32_t look_up(Transaction& transaction, ObjectKind kind, std::string_vie
 }
 
 std::uint32_t create(Transaction& transaction, ObjectKind kind, std::string_view name,
-                     const ObjectSpec& recipe, const Storage& control) {
+                     const ObjectSpec& spec, const Storage& control) {
   const Region& region = transaction.region;
   const std::uint32_t id = take_record(transaction, region.objects, &ObjectRecord::control);
   if (id == 0) return 0;
   ObjectRecord& object = region.objects[id];
   StorageRecord& record = region.storages[control.id().slot];
   write_text(object.name, name);
-  if (recipe.format_body) recipe.format_body(id, record.offset);
+  if (spec.format_body) spec.format_body(id, record.offset);
   transaction.set(object.control, control.id().slot);
   transaction.set(object.named, 1);
-  transaction.set(object.permanent, recipe.permanent ? 1 : 0);
+  transaction.set(object.permanent, spec.permanent ? 1 : 0);
   transaction.set(object.kind, kind);
   transaction.set(record.tag, id);
   transaction.set(record.kind, StorageKind::control);
@@ -76,19 +76,19 @@ std::optional<OpenObject> find_object(Member& member, const Context& context, Ob
 }
 
 OpenObject open_object(Member& member, const Context& context, ObjectKind kind,
-                       std::string_view name, const ObjectSpec& recipe) {
+                       std::string_view name, const ObjectSpec& spec) {
   const Region& region = member.region();
   for (bool reclaimed = false;;) {
     if (std::optional<OpenObject> found = find_object(member, context, kind, name))
       return *std::move(found);
 
-    Storage control = member.allocate(context, recipe.control_size);
-    if (recipe.format_control) recipe.format_control(control.data());
+    Storage control = member.allocate(context, spec.control_size);
+    if (spec.format_control) spec.format_control(control.data());
     region.reserve(region.objects, 2);
     {
       Transaction transaction(context);
       if (look_up(transaction, kind, name) != 0) continue;
-      if (const std::uint32_t id = create(transaction, kind, name, recipe, control); id != 0) {
+      if (const std::uint32_t id = create(transaction, kind, name, spec, control); id != 0) {
         return {id, std::move(control)};
       }
     }
@@ -145,7 +145,7 @@ void format_objects(Transaction& transaction) {
 void end_object(Transaction& transaction, std::uint32_t id) noexcept {
   ObjectRecord& object = transaction.region.objects[id];
   transaction.set(object.kind, ObjectKind::unused);
-  give_record(transaction, transaction.region.objects, &ObjectRecord::control, id);
+  return_record(transaction, transaction.region.objects, &ObjectRecord::control, id);
   transaction.commit_and_publish(object.floor, object.next_serial.load());
 }
 

@@ -1,16 +1,20 @@
 // SPDX-License-Identifier: Apache-2.0
 #include "tensorlease/core/member.hpp"
 
-#include "tensorlease/core/registry.hpp"
+#include "memory/allocator.hpp"
+#include "memory/registry.hpp"
 #include "tensorlease/core/text.hpp"
 
 namespace tensorlease::detail {
 
 Member::Member(Fd file, bool is_new, Timeout lock_timeout, const ObjectHooks& hooks)
-    : region_(std::move(file)), lock_timeout_(lock_timeout), allocator_(region_, hooks) {
+    : region_(std::move(file)),
+      lock_timeout_(lock_timeout),
+      hooks_(hooks),
+      allocator_(std::make_unique<Allocator>(region_, hooks_)) {
   const ForkGate gate;
   liveness_ = std::make_unique<LivenessLock>(region_);
-  liveness_->settle();
+  liveness_->bind_to_process();
   self_ = liveness_->word();
   if (is_new) format_registry(context());
   observe_forks();
@@ -21,25 +25,21 @@ Member::~Member() {
   if (liveness_) liveness_->leave();
 }
 
-Storage Member::allocate(const Context& mine, std::uint64_t size) {
+Storage Member::allocate(const Context& own, std::uint64_t size) {
   if (size <= region_.capacity()) {
     const std::lock_guard lock(mutex_);
-    if (const auto entry = limbo_.recycle(mine, Footprint(size).bytes)) {
+    if (const auto entry = limbo_.recycle(own, Footprint(size).bytes)) {
       // Writing the same size again would take the record out of the receivers' caches.
       StorageRecord& record = region_.storages[entry->slot];
       if (record.size != size) record.size.overwrite(size);
       return track_locked({entry->slot, region_.slots[entry->slot].words.data()}, entry->footprint);
     }
   }
-  const Hold hold = allocator_.allocate(mine, size);
-  return track(hold, Footprint(size).bytes);
+  return track(allocator_->allocate(own, size), Footprint(size).bytes);
 }
 
 inline LocalHold& Member::local_of(std::uint32_t slot) noexcept {
-  constexpr std::size_t page_size = std::tuple_size_v<LocalPage>;
-  LocalHold* local = &(*locals_[slot / page_size])[slot % page_size];
-  while (local->successor) local = local->successor.get();
-  return *local;
+  return (*locals_[slot / locals_per_page])[slot % locals_per_page].latest();
 }
 
 Storage Member::track(Hold hold, std::uint64_t footprint) {
@@ -48,7 +48,7 @@ Storage Member::track(Hold hold, std::uint64_t footprint) {
 }
 
 Storage Member::track_locked(Hold hold, std::uint64_t footprint) {
-  const std::size_t page = hold.slot / std::tuple_size_v<LocalPage>;
+  const std::size_t page = hold.slot / locals_per_page;
   if (page >= locals_.size() || !locals_[page]) [[unlikely]] {
     try {
       locals_.resize(std::max(locals_.size(), page + 1));
@@ -70,6 +70,7 @@ Storage Member::track_locked(Hold hold, std::uint64_t footprint) {
   local.member = this;
   local.hold = hold;
   local.data = record.kind == StorageKind::device ? nullptr : region_.heap + record.offset;
+  if (local.data == nullptr) local.device_type = record.device_type;
   local.size = record.size;
   local.generation = generation_of(region_, hold.slot);
   local.footprint = footprint;
@@ -89,7 +90,7 @@ void Member::drop(LocalHold& local) noexcept {
     if (--member.held_count_ == 0) owner = std::move(member.keep_alive_);
     if (!member.self_) return;
     // Relaxed: whoever set it has dropped a handle since.
-    if (local.attachment.load(std::memory_order_relaxed) != nullptr) [[unlikely]] {
+    if (local.device_use.load(std::memory_order_relaxed) != nullptr) [[unlikely]] {
       if (!owner) owner = member.keep_alive_;
       return member.defer_release(local, lock);
     }
@@ -115,27 +116,28 @@ void Member::drop(LocalHold& local) noexcept {
 }
 
 void Member::defer_release(LocalHold& local, std::unique_lock<SpinLock>& lock) noexcept {
-  Attachment* attachment = local.attachment.exchange(nullptr);
+  DeviceUse* use = local.device_use.exchange(nullptr);
   const Hold hold = local.hold;
   if (local.footprint != 0) {
-    Limbo& limbo = local.data == nullptr ? descriptor_limbo_ : limbo_;
+    Limbo& limbo = local.data == nullptr ? device_limbo_ : limbo_;
     limbo.remember({local.generation, local.footprint, hold.slot});
   }
   lock.unlock();
   const Uninterruptible cannot_throw;
-  attachment->release_later(hold);
+  use->release_later(hold);
 }
 
-Storage Member::allocate_on_device(std::uint64_t descriptor_size, std::uint64_t size,
-                                   std::uint32_t tag) {
-  const Context mine = context();
-  const std::uint64_t footprint = Footprint(descriptor_size).bytes;
+Storage Member::allocate_on_device(DeviceType type, std::uint64_t description_size,
+                                   std::uint64_t size, std::uint32_t tag) {
+  const Context own = context();
+  const std::uint64_t footprint = Footprint(description_size).bytes;
   std::unique_lock lock(mutex_);
-  const auto entry = descriptor_limbo_.recycle(mine, footprint);
+  const auto entry = device_limbo_.recycle(own, footprint);
   lock.unlock();
   const Hold hold = entry ? Hold{entry->slot, region_.slots[entry->slot].words.data()}
-                          : allocator_.allocate(mine, descriptor_size);
+                          : allocator_->allocate(own, description_size);
   StorageRecord& record = region_.storages[hold.slot];
+  record.device_type.overwrite(type);
   record.kind.overwrite(StorageKind::device);
   record.size.overwrite(size);
   record.tag.overwrite(tag);
@@ -143,7 +145,7 @@ Storage Member::allocate_on_device(std::uint64_t descriptor_size, std::uint64_t 
 }
 
 Hold Member::allocate_block(std::uint64_t size) {
-  const Hold hold = allocator_.allocate(context(), cache_line);
+  const Hold hold = allocator_->allocate(context(), cache_line);
   region_.storages[hold.slot].kind.overwrite(StorageKind::block);
   region_.storages[hold.slot].size.overwrite(size);
   return hold;
@@ -164,12 +166,14 @@ void LocalHold::check_not_inherited() const {
       "start it with spawn or forkserver");
 }
 
+std::uint64_t Member::trim() { return allocator_->trim(context()); }
+
 void Member::sweep() noexcept {
   // Whoever cannot probe must leave the sweep to a member that can.
   if (!liveness_ || region_.fd() < 0) return;
   liveness_->abort_if_lost();
   try {
-    allocator_.sweep({region_, self_, Timeout{0}});
+    allocator_->sweep({region_, self_, Timeout{0}});
   } catch (const std::exception&) {
     return;  // the next sweep tries again
   }
@@ -192,9 +196,8 @@ void Member::for_each_held(Visit visit) {
   for (const std::unique_ptr<LocalPage>& page : locals_) {
     if (!page) continue;
     for (LocalHold& first : *page) {
-      LocalHold* local = &first;
-      while (local->successor) local = local->successor.get();
-      if (local->handles.load(std::memory_order_relaxed) != 0) visit(*local);
+      LocalHold& local = first.latest();
+      if (local.handles.load(std::memory_order_relaxed) != 0) visit(local);
     }
   }
 }
@@ -228,17 +231,17 @@ void Member::after_fork_in_parent() noexcept {
 void Member::after_fork_in_child() noexcept {
   region_.set_inherited(false);
   region_.own_lock.store(-1);
-  if (liveness_) liveness_->disown();
+  if (liveness_) liveness_->forget_mapping();
   liveness_ = std::move(child_liveness_);
   try {
-    if (liveness_) liveness_->settle();
+    if (liveness_) liveness_->bind_to_process();
   } catch (const std::exception& error) {
     liveness_.reset();
     note_fork_failure(error);
   }
   if (self_ && !liveness_) {
     // Arrays point straight into the heap, and nothing keeps their bytes for this process.
-    region_.forbid_heap();
+    region_.make_heap_inaccessible();
     print_error(
         "was forked but could not be made a member of a domain, so touching a shared tensor that "
         "it inherited is a segmentation fault",
@@ -248,15 +251,15 @@ void Member::after_fork_in_child() noexcept {
   for_each_held([](LocalHold& local) {
     local.hold.word = local.child_word;
     local.footprint = 0;
-    local.attachment.store(nullptr);
+    local.device_use.store(nullptr);
     if (local.data != nullptr) return;
-    static constinit SharedWord nowhere;
-    local.hold.word = &nowhere;
+    static constinit SharedWord unused_word;
+    local.hold.word = &unused_word;
     local.successor = std::make_unique<LocalHold>();
   });
   limbo_.clear();
-  descriptor_limbo_.clear();
-  allocator_.after_fork_in_child();
+  device_limbo_.clear();
+  allocator_->after_fork_in_child();
   mutex_.unlock();
 }
 

@@ -133,7 +133,7 @@ bool LivenessLock::claim_free_id() {
   return false;
 }
 
-void LivenessLock::settle() {
+void LivenessLock::bind_to_process() {
   void* page = mmap(nullptr, page_size(), PROT_NONE, MAP_SHARED, description_.get(), 0);
   if (page == MAP_FAILED) throw_system_error("cannot map the page that keeps its lock", errno);
   page_ = page;

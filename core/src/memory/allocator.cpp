@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0
-#include "tensorlease/core/allocator.hpp"
+#include "memory/allocator.hpp"
 
-#include "tensorlease/core/registry.hpp"
+#include "memory/registry.hpp"
 #include "tensorlease/core/text.hpp"
 
 namespace tensorlease::detail {
@@ -17,15 +17,7 @@ constexpr std::string_view shm_is_full = "/dev/shm is full";
 
 std::string describe_room(const Context& context) {
   const Region& region = context.region;
-  std::uint64_t free = 0;
-  std::uint64_t largest = 0;
-  {
-    const Transaction transaction(context);
-    for_each_free_extent(transaction, cache_line, [&](const Extent& extent) {
-      free += extent.size;
-      largest = std::max(largest, extent.size.get());
-    });
-  }
+  const auto [free, largest] = measure_free_space(context);
   std::string text =
       cat(format_bytes(free), " of the domain's ", format_bytes(region.capacity()), " is free");
   if (largest != free) text += cat(", at most ", format_bytes(largest), " in one piece");
@@ -48,6 +40,15 @@ std::string describe_room(const Context& context) {
 
 }  // namespace
 
+FreeSpace measure_free_space(const Context& context) {
+  FreeSpace space;
+  for_each_free_extent(Transaction(context), cache_line, [&space](const Extent& extent) {
+    space.total += extent.size;
+    space.largest = std::max(space.largest, extent.size.get());
+  });
+  return space;
+}
+
 Hold Allocator::allocate(const Context& context, std::uint64_t size) {
   const Region& region = context.region;
   if (size > region.capacity()) {
@@ -61,22 +62,22 @@ Hold Allocator::allocate(const Context& context, std::uint64_t size) {
 
     if (reap_limiter_.due()) reap_and_repair(context);
     // Looking at one slot for each cache line of growth costs far less than the growth.
-    const bool took_anothers = collect_some(context, std::max(size, chunk_size) / cache_line);
+    const bool took_from_another = collect_some(context, std::max(size, chunk_size) / cache_line);
     hold = attempt(context, size, Search::quick, Pages::may_grow);
     if (hold.word != nullptr) {
-      if (took_anothers) history_.note_taken_from_another(Footprint(size).bytes);
+      if (took_from_another) history_.note_taken_from_another(Footprint(size).bytes);
       return hold;
     }
     reap_and_repair(context);
     collect_all(context);
     hold = attempt_own_pool_first(context, size);
     if (hold.word != nullptr) return hold;
-  } catch (const NoPages&) {
+  } catch (const OutOfPages&) {
     // Free chunks elsewhere in the heap may have the pages that this place lacks.
     trim(context);
     try {
       if (const Hold hold = attempt_own_pool_first(context, size); hold.word) return hold;
-    } catch (const NoPages& error) {
+    } catch (const OutOfPages& error) {
       trim(context);
       throw_out_of_memory(context, hooks_, size, error.what());
     }
@@ -93,7 +94,7 @@ Hold Allocator::grow_instead_of_collecting(const Context& context, std::uint64_t
   Hold hold;
   try {
     hold = attempt(context, size, Search::quick, Pages::may_grow);
-  } catch (const NoPages&) {
+  } catch (const OutOfPages&) {
     hold = {};  // collecting may still find room
   }
   if (hold.word == nullptr) history_.note_refusal();
@@ -128,7 +129,7 @@ Hold Allocator::attempt(const Context& context, std::uint64_t size, Search searc
   try {
     // Refuse at once, rather than fill /dev/shm under its other users first.
     if (missing > chunk_size && region.room_in_backing().value_or(missing) < missing) {
-      throw NoPages(std::string(shm_is_full));
+      throw OutOfPages(std::string(shm_is_full));
     }
     pager_.prepare(context, region.storages[hold.slot].offset, need.bytes);
   } catch (...) {
@@ -149,9 +150,9 @@ void Allocator::sweep(const Context& context) {
   // Whoever finds the tick where it was a period ago does the work.
   std::atomic<std::uint32_t>& tick = context.region.header->tick;
   std::uint32_t seen = last_tick_.load();
-  const bool mine = tick.compare_exchange_strong(seen, seen + 1);
-  last_tick_.store(mine ? seen + 1 : seen);
-  if (!mine) return;
+  const bool is_my_turn = tick.compare_exchange_strong(seen, seen + 1);
+  last_tick_.store(is_my_turn ? seen + 1 : seen);
+  if (!is_my_turn) return;
 
   reap_and_repair(context);
   collect_objects(context);

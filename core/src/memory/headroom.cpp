@@ -17,7 +17,7 @@ namespace tensorlease::detail {
 
 namespace {
 
-constexpr std::uint64_t least_reserve = std::uint64_t{8} << 20;
+constexpr std::uint64_t min_reserve = std::uint64_t{8} << 20;
 
 // Empty if it cannot be read. The descriptor is opened outside the fork gate, which could make an
 // allocation wait. A child that inherits it is harmed by nothing in it.
@@ -46,7 +46,7 @@ std::optional<std::uint64_t> number_after(std::string_view text, std::string_vie
   return std::nullopt;
 }
 
-constexpr std::uint64_t less_or_zero(std::uint64_t value, std::uint64_t taken) noexcept {
+constexpr std::uint64_t saturating_subtract(std::uint64_t value, std::uint64_t taken) noexcept {
   return value - std::min(value, taken);
 }
 
@@ -101,7 +101,7 @@ std::vector<LimitedCgroup> find_limited_cgroups(const std::string& root) {
 // A small domain is not what fills a job, so the reserve starts small and grows with the domain.
 std::uint64_t reserve_for(const Growth& growth, std::uint64_t full_reserve) noexcept {
   const std::uint64_t size = growth.domain_bytes + growth.bytes;
-  return std::min(full_reserve, least_reserve + size / (growth.capacity_is_explicit ? 128 : 2));
+  return std::min(full_reserve, min_reserve + size / (growth.capacity_is_explicit ? 128 : 2));
 }
 
 std::string describe_shortage(const std::string& what, std::uint64_t room, std::uint64_t reserve) {
@@ -129,8 +129,8 @@ std::optional<std::string> find_memory_shortage(const Growth& growth, const std:
 
   for (const LimitedCgroup& cgroup : find_limited_cgroups(root)) {
     const std::uint64_t reserve = reserve_for(growth, cgroup_reserve(cgroup.limit));
-    const std::uint64_t room =
-        less_or_zero(cgroup.limit, less_or_zero(cgroup.usage(), cgroup.reclaimable()));
+    const std::uint64_t room = saturating_subtract(
+        cgroup.limit, saturating_subtract(cgroup.usage(), cgroup.reclaimable()));
     if (room >= growth.bytes + reserve) continue;
     return describe_shortage(cat("the cgroup's memory limit of ", format_bytes(cgroup.limit)), room,
                              reserve);

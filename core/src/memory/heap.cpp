@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-#include "tensorlease/core/heap.hpp"
+#include "memory/heap.hpp"
 
 #include <algorithm>
 #include <utility>
@@ -15,7 +15,7 @@ constexpr int candidates_per_class = 8;
 constexpr std::uint64_t arena_growth = 4;
 constexpr std::uint64_t smallest_arena = std::uint64_t{16} << 10;
 // The heap is at least this many times an arena, unless one storage needs more.
-constexpr std::uint64_t least_arenas_per_heap = 16;
+constexpr std::uint64_t min_arenas_per_heap = 16;
 
 Pool& pool_of(const Region& region, const Extent& extent) noexcept {
   return region.header->pools[extent.pool];
@@ -90,7 +90,7 @@ void absorb_next(Transaction& transaction, std::uint32_t index) noexcept {
   transaction.set(first.size, first.size + second.size);
   transaction.set(first.after, second.after);
   if (second.after != 0) transaction.set(region.extents[second.after].before, index);
-  give_record(transaction, region.extents, &Extent::next_free, removed);
+  return_record(transaction, region.extents, &Extent::next_free, removed);
 }
 
 // Joins an unlisted extent to the free neighbours in its pool, and returns the unlisted whole.
@@ -179,7 +179,7 @@ bool add_arena(Transaction& transaction, Footprint need) {
   const std::uint32_t pool = pool_for(need.bytes);
   const std::uint64_t wanted =
       std::clamp(arena_growth * std::max(region.header->pools[pool].bytes.get(), need.bytes),
-                 smallest_arena, region.capacity() / least_arenas_per_heap);
+                 smallest_arena, region.capacity() / min_arenas_per_heap);
   const Extent& source = region.extents[highest.extent];
   const std::uint64_t start =
       std::min(highest.offset, end_of(source) - std::min(wanted, source.size.get())) / page_size() *

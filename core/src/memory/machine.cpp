@@ -100,7 +100,7 @@ DomainOptions with_environment(DomainOptions options) {
   return options;
 }
 
-Plan plan_domain(const DomainOptions& options, const MachineLimits& limits) {
+DomainPlan plan_domain(const DomainOptions& options, const MachineLimits& limits) {
   std::uint64_t ceiling = std::min(limits.memory, max_capacity);
   if (const auto limit = limits.cgroup_memory) {
     ceiling = std::min(ceiling, *limit - (options.capacity ? 0 : cgroup_reserve(*limit)));
@@ -108,7 +108,7 @@ Plan plan_domain(const DomainOptions& options, const MachineLimits& limits) {
   const std::uint64_t offered =
       options.backing == Backing::shm ? limits.shm_size.value_or(limits.memory) : limits.memory;
 
-  Plan plan;
+  DomainPlan plan;
   plan.backing_is_forced = options.backing.has_value();
   plan.capacity_is_explicit = options.capacity.has_value();
   plan.capacity =
@@ -126,7 +126,7 @@ Plan plan_domain(const DomainOptions& options, const MachineLimits& limits) {
   const std::uint64_t reserve = options.capacity ? 0 : machine_reserve(limits.memory);
   const std::uint64_t largest =
       std::min(Geometry(plan.capacity).file_size, limits.memory - reserve);
-  const bool shm_has_room = limits.shm_size && limits.shm_free >= std::max(roomy_shm, largest);
+  const bool shm_has_room = limits.shm_size && limits.shm_free >= std::max(min_free_shm, largest);
   plan.backing = options.backing.value_or(shm_has_room ? Backing::shm : Backing::memfd);
   return plan;
 }

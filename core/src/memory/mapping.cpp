@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-#include "tensorlease/core/mapping.hpp"
+#include "memory/mapping.hpp"
 
 #include <sys/mman.h>
 #include <sys/syscall.h>
@@ -41,11 +41,11 @@ bool make_writable(void* address, std::uint64_t size) noexcept {
   // The leak check reads every mapping that valgrind knows to be writable. It does not see a call
   // that runs on the real CPU, and it checks loads and stores alike in a readable mapping.
   if (RUNNING_ON_VALGRIND != 0) {
-    const auto unseen = +[](long /*thread*/, void* start, std::uint64_t length) -> long {
+    const auto untraced_mprotect = +[](long /*thread*/, void* start, std::uint64_t length) -> long {
       return mprotect(start, length, PROT_READ | PROT_WRITE);
     };
     return mprotect(address, size, PROT_READ) == 0 &&
-           VALGRIND_NON_SIMD_CALL2(unseen, address, size) == 0;
+           VALGRIND_NON_SIMD_CALL2(untraced_mprotect, address, size) == 0;
   }
 #endif
   return mprotect(address, size, PROT_READ | PROT_WRITE) == 0;
@@ -53,18 +53,17 @@ bool make_writable(void* address, std::uint64_t size) noexcept {
 
 }  // namespace
 
-SparseMapping::SparseMapping(int fd, std::uint64_t size)
-    : address_(map_inaccessible(fd, size)), size_(size) {
-  if (address_ == MAP_FAILED || !make_writable(address_, size)) {
+void* map_sparse_file(int fd, std::uint64_t size) {
+  void* address = map_inaccessible(fd, size);
+  if (address == MAP_FAILED || !make_writable(address, size)) {
     const int error = errno;
-    if (address_ != MAP_FAILED) munmap(address_, size);
+    if (address != MAP_FAILED) munmap(address, size);
     throw_system_error(cat("cannot map its ", format_bytes(size),
                            " (raise ulimit -v, or create it with a lower TENSORLEASE_CAPACITY)"),
                        error);
   }
-  madvise(address_, size, MADV_DONTDUMP);
+  madvise(address, size, MADV_DONTDUMP);
+  return address;
 }
-
-SparseMapping::~SparseMapping() { munmap(address_, size_); }
 
 }  // namespace tensorlease::detail

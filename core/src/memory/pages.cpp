@@ -1,10 +1,10 @@
 // SPDX-License-Identifier: Apache-2.0
-#include "tensorlease/core/pages.hpp"
+#include "memory/pages.hpp"
 
 #include <algorithm>
 
 #include "memory/headroom.hpp"
-#include "tensorlease/core/heap.hpp"
+#include "memory/heap.hpp"
 #include "tensorlease/core/membership.hpp"
 #include "tensorlease/core/text.hpp"
 
@@ -94,7 +94,7 @@ Chunk* claim_free_chunk(const Context& context, std::uint64_t first, std::uint32
 template <typename Record>
 std::uint64_t punch_unused_records(const Context& context, const Table<Record>& table,
                                    void* next_part) {
-  constexpr std::ptrdiff_t most_at_once = 8 * chunk_size;
+  constexpr std::ptrdiff_t max_bytes_at_once = 8 * chunk_size;
   const Region& region = context.region;
   std::byte* const first = reinterpret_cast<std::byte*>(table.records);
   std::byte* const end = static_cast<std::byte*>(next_part);
@@ -103,7 +103,7 @@ std::uint64_t punch_unused_records(const Context& context, const Table<Record>& 
     const Transaction transaction(context);
     at = region.find_data(std::max(at, first + table.committed_bytes->load() + table_step));
     if (at == nullptr || at >= end) break;
-    const std::uint64_t size = std::min(end - at, most_at_once);
+    const std::uint64_t size = std::min(end - at, max_bytes_at_once);
     const std::uint64_t before = region.committed_bytes();
     if (!region.punch(at, size)) break;
     bytes += before - std::min(before, region.committed_bytes());
@@ -124,13 +124,14 @@ std::uint64_t missing_bytes(const Region& region, std::uint64_t offset, std::uin
 void check_memory_for(const Region& region, std::uint64_t bytes) {
   const Growth growth{bytes, region.committed_bytes(),
                       region.header->identity.capacity_is_explicit != 0};
-  if (const auto shortage = find_memory_shortage(growth)) throw NoPages(*shortage);
+  if (const auto shortage = find_memory_shortage(growth)) throw OutOfPages(*shortage);
 }
 
-std::uint64_t punch_free_chunks(const Context& context, std::uint32_t min_age, std::uint64_t most) {
+std::uint64_t punch_free_chunks(const Context& context, std::uint32_t min_age,
+                                std::uint64_t max_chunks) {
   const Region& region = context.region;
   std::uint64_t count = 0;
-  for (std::uint64_t first = 0; count < most && region.can_punch(); ++count) {
+  for (std::uint64_t first = 0; count < max_chunks && region.can_punch(); ++count) {
     Chunk* chunk = claim_free_chunk(context, first, min_age);
     if (chunk == nullptr) break;
     chunk->punches.fetch_add(1);
@@ -190,7 +191,7 @@ void Pager::prepare(const Context& context, std::uint64_t offset, std::uint64_t 
   }
 }
 
-void Pager::forget() noexcept {
+void Pager::forget_mapped_chunks() noexcept {
   for (std::atomic<std::uint32_t>& mapped : mapped_) {
     if (mapped.load(std::memory_order_relaxed) != 0) mapped.store(0, std::memory_order_relaxed);
   }

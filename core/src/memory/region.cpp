@@ -12,6 +12,7 @@
 #include <algorithm>
 #include <cerrno>
 
+#include "memory/mapping.hpp"
 #include "tensorlease/core/text.hpp"
 
 namespace tensorlease::detail {
@@ -49,8 +50,8 @@ int allocate_pages(int fd, int mode, std::uint64_t offset, std::uint64_t size) n
 void commit_pages(int fd, Backing backing, std::uint64_t offset, std::uint64_t size) {
   const int error = allocate_pages(fd, 0, offset, size);
   if (error == ENOSPC || error == ENOMEM || error == EDQUOT) {
-    throw NoPages(backing == Backing::shm && error != ENOMEM ? "/dev/shm is full"
-                                                             : "the machine is out of memory");
+    throw OutOfPages(backing == Backing::shm && error != ENOMEM ? "/dev/shm is full"
+                                                                : "the machine is out of memory");
   }
   if (error != 0) throw_system_error(cat("cannot commit ", format_bytes(size)), error);
 }
@@ -107,7 +108,7 @@ Geometry::Geometry(std::uint64_t heap_capacity) noexcept
   file_size = end;
 }
 
-Fd Region::create_file(const Plan& plan) {
+Fd Region::create_file(const DomainPlan& plan) {
   Backing backing = plan.backing;
   Fd file;
   if (backing == Backing::shm) {
@@ -144,16 +145,15 @@ Fd Region::create_file(const Plan& plan) {
   return file;
 }
 
-// No fork may come between making the mapping and keeping it from children.
-Region::Region(Fd file) : Region(std::move(file), ForkGate()) {}
-
-Region::Region(Fd file, const ForkGate& /*gate*/)
-    : file_(std::move(file)), mapping_(fd(), Geometry(read_identity(fd()).capacity).file_size) {
+Region::Region(Fd file) : file_(std::move(file)) {
+  // No fork may come between making the mapping and keeping it from children.
+  const ForkGate gate;
+  const Geometry geometry(read_identity(fd()).capacity);
+  file_size_ = geometry.file_size;
+  header = static_cast<Header*>(map_sparse_file(fd(), file_size_));
   set_inherited(false);
   file_.let_children_inherit();
 
-  header = reinterpret_cast<Header*>(mapping_.data());
-  const Geometry geometry(capacity());
   auto* committed = header->committed_table_bytes.data();
   const auto table = [&]<typename Record>(Table<Record>& view, std::uint64_t offset,
                                           TableState& state, std::uint32_t limit) {
@@ -169,20 +169,22 @@ Region::Region(Fd file, const ForkGate& /*gate*/)
   heap = base() + geometry.heap;
 }
 
+Region::~Region() { munmap(base(), file_size_); }
+
 void Region::set_inherited(bool inherited) const noexcept {
-  madvise(mapping_.data(), mapping_.size(), inherited ? MADV_DOFORK : MADV_DONTFORK);
+  madvise(base(), file_size_, inherited ? MADV_DOFORK : MADV_DONTFORK);
 }
 
-void Region::forbid_heap() const noexcept {
+void Region::make_heap_inaccessible() const noexcept {
   // Splitting the mapping fails if the process is at its limit of them.
-  if (mprotect(heap, capacity(), PROT_NONE) != 0) mprotect(base(), mapping_.size(), PROT_NONE);
+  if (mprotect(heap, capacity(), PROT_NONE) != 0) mprotect(base(), file_size_, PROT_NONE);
 }
 
 std::uint64_t Region::committed_bytes() const {
   struct stat file {};
   if (fstat(fd(), &file) != 0) throw_system_error("cannot measure the domain's file", errno);
   const std::uint64_t bytes = static_cast<std::uint64_t>(file.st_blocks) * 512;
-  return bytes < mapping_.size() || are_holes_free() ? bytes : recorded_bytes();
+  return bytes < file_size_ || are_holes_free() ? bytes : recorded_bytes();
 }
 
 std::uint64_t Region::recorded_bytes() const noexcept {

@@ -1,8 +1,8 @@
 // SPDX-License-Identifier: Apache-2.0
-#include "tensorlease/core/registry.hpp"
+#include "memory/registry.hpp"
 
+#include "memory/pages.hpp"
 #include "tensorlease/core/named_object.hpp"
-#include "tensorlease/core/pages.hpp"
 #include "tensorlease/core/text.hpp"
 
 namespace tensorlease::detail {
@@ -43,9 +43,10 @@ bool collect(const Context& context, std::uint32_t slot) {
   if (!looks_free(context.region, slot)) return false;
   Transaction transaction(context);
   const StorageRecord& record = context.region.storages[slot];
-  const bool is_anothers = record.kind == StorageKind::data && record.owner.get() != context.self &&
-                           is_live(context.region, record.owner);
-  return collect_slot(transaction, slot) && is_anothers;
+  const bool belongs_to_another = record.kind == StorageKind::data &&
+                                  record.owner.get() != context.self &&
+                                  is_live(context.region, record.owner);
+  return collect_slot(transaction, slot) && belongs_to_another;
 }
 
 // Visits `budget` slots, going on from where the last such call by any member stopped.
@@ -116,7 +117,7 @@ bool collect_slot(Transaction& transaction, std::uint32_t slot) noexcept {
     free_extent(transaction, record.extent);
   }
   transaction.set(record.kind, StorageKind::unused);
-  give_record(transaction, region.storages, &StorageRecord::tag, slot);
+  return_record(transaction, region.storages, &StorageRecord::tag, slot);
   if (kind == StorageKind::control) {
     end_object(transaction, tag);
   } else {
@@ -126,10 +127,10 @@ bool collect_slot(Transaction& transaction, std::uint32_t slot) noexcept {
 }
 
 bool collect_some(const Context& context, std::uint64_t budget) {
-  bool took_anothers = false;
+  bool took_from_another = false;
   visit_next_slots(context.region, context.region.header->collect_cursor, budget,
-                   [&](std::uint32_t slot) { took_anothers |= collect(context, slot); });
-  return took_anothers;
+                   [&](std::uint32_t slot) { took_from_another |= collect(context, slot); });
+  return took_from_another;
 }
 
 void collect_objects(const Context& context) {

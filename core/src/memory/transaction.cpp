@@ -14,7 +14,7 @@ constexpr Timeout probe_period = std::chrono::milliseconds(2);
 
 // A process dies between two of its instructions, and all that it stored before then is seen by
 // whoever finds it dead. So only the compiler must be kept from reordering the journal's writes.
-void keep_order() noexcept { std::atomic_signal_fence(std::memory_order_seq_cst); }
+void compiler_barrier() noexcept { std::atomic_signal_fence(std::memory_order_seq_cst); }
 
 }  // namespace
 
@@ -55,37 +55,37 @@ void Transaction::wait_for_lock(Timeout lock_timeout) {
 
 // The journal is read and written only under the lock, so its accesses are relaxed.
 
-void Transaction::log_undo(std::uint64_t place, std::uint64_t value) noexcept {
+void Transaction::log_undo(std::uint64_t location, std::uint64_t value) noexcept {
   const std::uint32_t length = journal_.length.load(std::memory_order_relaxed);
   if (length >= Journal::max_entries) std::abort();  // no transaction makes so many changes
-  journal_.undo[length].place.overwrite(place);
+  journal_.undo[length].location.overwrite(location);
   journal_.undo[length].value.overwrite(value);
-  keep_order();
+  compiler_barrier();
   journal_.length.store(length + 1, std::memory_order_relaxed);
-  keep_order();
+  compiler_barrier();
   critical_window();
 }
 
 void Transaction::commit() noexcept {
   critical_window();
-  keep_order();
+  compiler_barrier();
   journal_.length.store(0, std::memory_order_relaxed);
-  keep_order();
+  compiler_barrier();
 }
 
-void Transaction::commit_with_redo(std::uint64_t place, std::uint64_t value) noexcept {
-  journal_.redo.place.overwrite(place);
+void Transaction::commit_with_redo(std::uint64_t location, std::uint64_t value) noexcept {
+  journal_.redo.location.overwrite(location);
   journal_.redo.value.overwrite(value);
-  keep_order();
+  compiler_barrier();
   journal_.length.store(Journal::committed, std::memory_order_relaxed);
-  keep_order();
+  compiler_barrier();
   critical_window();
   recover();
 }
 
 void Transaction::apply(const Journal::Entry& entry) noexcept {
-  std::byte* field = region.base() + (entry.place & ~std::uint64_t{1});
-  if ((entry.place & 1) != 0) {
+  std::byte* field = region.base() + (entry.location & ~std::uint64_t{1});
+  if ((entry.location & 1) != 0) {
     std::atomic_ref(*reinterpret_cast<std::uint64_t*>(field)).store(entry.value);
   } else {
     std::atomic_ref(*reinterpret_cast<std::uint32_t*>(field))

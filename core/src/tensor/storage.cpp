@@ -26,7 +26,7 @@ std::byte* Storage::data() const {
   if (hold_ == nullptr) return nullptr;
   hold_->member->check_joined();
   if (hold_->data == nullptr) [[unlikely]] {
-    return detail::device_data(*hold_);
+    return detail::device_backend(hold_->device_type).data(*hold_);
   }
   return hold_->data;
 }

@@ -5,7 +5,7 @@
 
 #include <cerrno>
 
-#include "tensorlease/core/registry.hpp"
+#include "tensorlease/core/device_backend.hpp"
 #include "tensorlease/core/text.hpp"
 
 namespace tensorlease::detail {

@@ -16,10 +16,10 @@ DeviceHold::DeviceHold(Runtime& runtime, const LocalHold& local) noexcept
 
 DeviceHold& DeviceHold::of(LocalHold& local) {
   local.check_not_inherited();
-  Attachment* known = local.attachment.load();
+  DeviceUse* known = local.device_use.load();
   if (known == nullptr) {
     auto made = std::make_unique<DeviceHold>(Runtime::of(*local.member), local);
-    if (local.attachment.compare_exchange_strong(known, made.get())) return *made.release();
+    if (local.device_use.compare_exchange_strong(known, made.get())) return *made.release();
   }
   return static_cast<DeviceHold&>(*known);
 }

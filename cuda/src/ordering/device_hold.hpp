@@ -17,7 +17,7 @@ class Runtime;
 
 /// What this process's streams may be doing with one storage, on a device or pinned on the host.
 /// Thread-safe while there is a handle. After that only its runtime touches it.
-class DeviceHold final : public Attachment {
+class DeviceHold final : public DeviceUse {
  public:
   /// The one for a storage that the caller has a handle to, made if need be.
   static DeviceHold& of(LocalHold& local);

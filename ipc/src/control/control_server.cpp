@@ -12,7 +12,7 @@
 #include <list>
 
 #include "control/peer_user.hpp"
-#include "tensorlease/core/allocator.hpp"
+#include "tensorlease/core/member.hpp"
 #include "tensorlease/core/text.hpp"
 
 namespace tensorlease::detail {

@@ -130,7 +130,7 @@ bool QueueState::place(const Context& context, OutgoingMessage& outgoing) {
   }
   outgoing.place(claim.cell->message, claim.holder);
   ring_.publish(claim);
-  if (slept) ring_.body().writable.pass_on();
+  if (slept) ring_.body().writable.notify_next();
   return true;
 }
 
@@ -161,7 +161,7 @@ std::optional<Message> QueueState::receive(Timeout timeout) {
   incoming.take(claim.cell->message);
   ring_.free_cell(claim);
   ring_.advance_head(claim);
-  if (slept) ring_.body().readable.pass_on();
+  if (slept) ring_.body().readable.notify_next();
   return incoming.decode();
 }
 

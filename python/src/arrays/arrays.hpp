@@ -2,6 +2,8 @@
 // Reading and making the arrays of Python's libraries. Each section names the file that defines it.
 #pragma once
 
+#include <dlpack/dlpack.h>
+
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
@@ -43,7 +45,7 @@ struct Elements {
 
   [[nodiscard]] bool empty() const noexcept { return std::ranges::find(shape, 0) != shape.end(); }
   [[nodiscard]] detail::ForeignView view() const noexcept {
-    return {data, dtype, dims(shape), dims(strides), device, stream};
+    return {data, dtype, dims(shape), dims(strides), device, stream, kDLCUDA};
   }
   friend bool operator==(const Elements&, const Elements&) = default;
 };

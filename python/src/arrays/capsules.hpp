@@ -6,12 +6,11 @@
 #include <vector>
 
 #include "arrays/arrays.hpp"
-#include "arrays/dlpack_abi.hpp"
 
 namespace tensorlease::python {
 
 /// Returns the elements of a DLPack tensor, or nothing if they are in neither host nor CUDA memory.
-std::optional<Elements> elements_of(const dl::Tensor& view);
+std::optional<Elements> elements_of(const DLTensor& view);
 
 /// Does the same for a capsule, which stays unconsumed and so goes on owning the memory.
 std::optional<Elements> elements_in_capsule(nb::handle capsule);

@@ -19,7 +19,7 @@ Tensor copy_on_same_device(const Domain& domain, nb::handle array, const Element
   const bool releases_gil = elements.device || should_release_gil(elements.shape, elements.dtype);
   const nb::object owner = releases_gil ? owner_of_elements(array) : nb::object();
   const WithoutGil unlocked(releases_gil);
-  return elements.view().copy(domain);
+  return detail::copy_view(domain, elements.view());
 }
 
 }  // namespace
@@ -55,8 +55,12 @@ Tensor share_array(const Domain& domain, nb::handle array) {
   if (is_torch) capsule = callbacks::lend_gpu_tensor(array, domain);
   std::shared_ptr<void> keep_alive = consume_capsule(capsule);
   const WithoutGil unlocked;
-  return elements.view().share(domain, std::move(keep_alive),
-                               is_torch ? cuda::Owner::caches : cuda::Owner::frees);
+  const detail::ForeignView view = elements.view();
+  const std::span<std::byte> bytes = view.bytes();
+  if (bytes.empty()) return detail::copy_view(domain, view);
+  return view.over(cuda::share(domain, bytes.data(), bytes.size(), elements.stream,
+                               std::move(keep_alive),
+                               is_torch ? cuda::Owner::caches : cuda::Owner::frees));
 }
 
 }  // namespace tensorlease::python

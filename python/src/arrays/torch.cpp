@@ -33,11 +33,13 @@ struct TorchApi {
     for (const char* name : {"is_conj", "is_neg", "has_names"}) {
       if (nb::hasattr(tensor_type, name)) not_plain_checks.push_back(tensor_type.attr(name));
     }
+    constexpr const char* exchange_name = "dlpack_exchange_api";
     if (const nb::object capsule = callbacks::exchange_api();
-        PyCapsule_IsValid(capsule.ptr(), dl::Exchange::capsule_name) != 0) {
-      exchange = static_cast<const dl::Exchange*>(
-          PyCapsule_GetPointer(capsule.ptr(), dl::Exchange::capsule_name));
-      while (exchange != nullptr && exchange->version.major != 1) exchange = exchange->older;
+        PyCapsule_IsValid(capsule.ptr(), exchange_name) != 0) {
+      const auto* header = static_cast<const DLPackExchangeAPIHeader*>(
+          PyCapsule_GetPointer(capsule.ptr(), exchange_name));
+      while (header != nullptr && header->version.major != 1) header = header->prev_api;
+      exchange = reinterpret_cast<const DLPackExchangeAPI*>(header);
     }
   }
 
@@ -54,7 +56,7 @@ struct TorchApi {
   TorchGetter storage_offset = find_torch_getter("aoti_torch_get_storage_offset");
   // A tensor is not plain if one of these methods returns true.
   std::vector<nb::object> not_plain_checks;
-  const dl::Exchange* exchange = nullptr;
+  const DLPackExchangeAPI* exchange = nullptr;
 };
 
 const TorchApi& torch_api() {
@@ -67,9 +69,10 @@ const TorchApi& torch_api() {
 // Returns nothing for sparse, nested and quantized tensors, which torch refuses to describe.
 std::optional<Elements> describe_torch(nb::handle tensor) {
   const TorchApi& api = torch_api();
-  if (api.exchange != nullptr && api.exchange->describe != nullptr) {
-    dl::Tensor view{};
-    if (api.exchange->describe(tensor.ptr(), &view) == 0) return elements_of(view);
+  if (api.exchange != nullptr && api.exchange->dltensor_from_py_object_no_sync != nullptr) {
+    DLTensor view{};
+    if (api.exchange->dltensor_from_py_object_no_sync(tensor.ptr(), &view) == 0)
+      return elements_of(view);
   } else if (PyObject* capsule = PyObject_CallOneArg(api.to_dlpack.ptr(), tensor.ptr())) {
     return elements_in_capsule(nb::steal(capsule));
   }
@@ -152,11 +155,12 @@ nb::object make_torch_tensor(Tensor tensor) {
       (buffer_format_of(tensor.dtype()) == nullptr && tensor.dtype() != bfloat16)) {
     return api.from_dlpack(make_capsule(std::move(tensor), std::nullopt, nullptr));
   }
-  PyObject* result = nullptr;
-  if (api.exchange->import_owned(to_dlpack<dl::Versioned>(std::move(tensor)), &result) != 0) {
+  void* result = nullptr;
+  auto* managed = to_dlpack<DLManagedTensorVersioned>(std::move(tensor));
+  if (api.exchange->managed_tensor_to_py_object_no_sync(managed, &result) != 0) {
     throw nb::python_error();
   }
-  return nb::steal(result);
+  return nb::steal(static_cast<PyObject*>(result));
 }
 
 }  // namespace tensorlease::python

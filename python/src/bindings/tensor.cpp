@@ -27,13 +27,13 @@ nb::tuple to_tuple(Dims values) {
 }
 
 IntPair dlpack_device(const PyTensor& self) {
-  if (!self.tensor().storage().on_device()) return {detail::dl_cpu, 0};
-  return {detail::dl_cuda, cuda::device_of(self.tensor())};
+  if (!self.tensor().storage().on_device()) return {kDLCPU, 0};
+  return {kDLCUDA, cuda::device_of(self.tensor())};
 }
 
 std::string device_name(const PyTensor& self) {
   const auto [kind, number] = dlpack_device(self);
-  return kind == detail::dl_cpu ? "cpu" : "cuda:" + std::to_string(number);
+  return kind == kDLCPU ? "cpu" : "cuda:" + std::to_string(number);
 }
 
 // None and 1 mean the default stream. So does -1, with which a consumer asks for no ordering.
@@ -62,10 +62,10 @@ nb::object export_dlpack(const PyTensor& self, std::optional<std::intptr_t> stre
                  : domain.copy(tensor);
   }
   if (max_version && max_version->first >= 1) {
-    return make_capsule(
-        std::move(tensor),
-        (read_only ? dl::Versioned::read_only : 0) | (copied ? dl::Versioned::is_copied : 0),
-        stream);
+    return make_capsule(std::move(tensor),
+                        (read_only ? DLPACK_FLAG_BITMASK_READ_ONLY : 0) |
+                            (copied ? DLPACK_FLAG_BITMASK_IS_COPIED : 0),
+                        stream);
   }
   if (read_only) throw nb::buffer_error("DLPack before 1.0 cannot mark a tensor read-only");
   return make_capsule(std::move(tensor), std::nullopt, stream);

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0
 // The cold path from the inside: the heap against a model, its lock, and its pages.
-#include "tensorlease/core/heap.hpp"
+#include "memory/heap.hpp"
 
 #include <sys/resource.h>
 #include <unistd.h>
@@ -8,8 +8,8 @@
 #include <map>
 #include <random>
 
+#include "memory/registry.hpp"
 #include "support/in_domain.hpp"
-#include "tensorlease/core/registry.hpp"
 #include "tensorlease/ipc/domain_state.hpp"
 
 namespace tensorlease::test {

@@ -23,7 +23,7 @@ MachineLimits machine_with(std::uint64_t memory, std::uint64_t shm_size, std::ui
   return limits;
 }
 
-TEST(Plan, FollowsTheBackingAndEveryLimit) {
+TEST(DomainPlan, FollowsTheBackingAndEveryLimit) {
   MachineLimits limits = machine_with(16 * gib, 8 * gib, gib);
   EXPECT_EQ(plan_domain({.backing = Backing::shm}, limits).capacity, 8 * gib);
   EXPECT_EQ(plan_domain({.capacity = 1}, limits).backing, Backing::shm);
@@ -45,10 +45,10 @@ TEST(Plan, FollowsTheBackingAndEveryLimit) {
   EXPECT_GT(Geometry(capacity + chunk).file_size, 256 * mib);
 }
 
-TEST(Plan, GivesTheSameRoomWhateverDevShmHas) {
+TEST(DomainPlan, GivesTheSameRoomWhateverDevShmHas) {
   for (const std::uint64_t size : {64 * mib, 1100 * mib, 2 * gib, 8 * gib, 32 * gib, 64 * gib}) {
     for (const std::uint64_t free : {size / 16, size}) {
-      const Plan plan = plan_domain({}, machine_with(64 * gib, size, free));
+      const DomainPlan plan = plan_domain({}, machine_with(64 * gib, size, free));
       EXPECT_EQ(plan.capacity, 64 * gib) << size;
       EXPECT_EQ(plan.backing, free == 64 * gib ? Backing::shm : Backing::memfd) << size;
     }

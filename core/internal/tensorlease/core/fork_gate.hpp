@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0
-// What keeps a fork, in any thread, from seeing this library's state half changed.
+// The fork gate, which keeps a fork in any thread from seeing this library's state half changed,
+// and the two kinds of object that the fork handlers update: observers and file descriptors.
 #pragma once
 
 #include <atomic>
@@ -9,8 +10,9 @@
 
 namespace tensorlease::detail {
 
-/// While one exists, no other thread forks or has one. A thread may nest them. Never wait for
-/// another process or thread inside one.
+/// Locks the process-wide fork gate. While a thread has a `ForkGate`, no other thread can fork or
+/// construct a `ForkGate`. The lock is recursive. Never wait for another process or thread while
+/// holding it.
 class ForkGate {
  public:
   ForkGate();
@@ -19,7 +21,8 @@ class ForkGate {
   ForkGate& operator=(const ForkGate&) = delete;
 };
 
-/// Something with work to do around a fork. All three calls run with the gate closed.
+/// The base of an object that has work to do around a fork. All three hooks run with the fork gate
+/// locked.
 class ForkObserver {
  public:
   ForkObserver(const ForkObserver&) = delete;
@@ -32,21 +35,22 @@ class ForkObserver {
  protected:
   ForkObserver() = default;
   ~ForkObserver() = default;
-  /// Call these last in the constructor and first in the destructor.
+  /// Call `observe_forks` last in the constructor, and `ignore_forks` first in the destructor.
   void observe_forks();
   void ignore_forks() noexcept;
 };
 
-/// Owns a descriptor. A forked child closes it unless it was marked as inherited: a bystander that
-/// kept a listener, a connection or a lock open would make others wait for it.
+/// Owns a file descriptor. A forked child closes the descriptor unless it was marked as inherited:
+/// an unrelated child that kept a listener, a connection or a lock open would make other processes
+/// wait for it.
 ///
-/// The program may close the descriptor, as a daemon does with all of them, and get its number
-/// again for a file of its own. So each use first checks which file the number names.
+/// The program may close the descriptor, as a daemon closes all descriptors, and then get the same
+/// number for a file of its own. So each use first checks which file the number refers to.
 class Fd {
  public:
   Fd() noexcept = default;
-  /// Takes what `open` returns, with no fork in between. If that is negative, the result is empty
-  /// and errno is kept.
+  /// Calls `open` and takes the descriptor that it returns, with no fork in between. If `open`
+  /// returns a negative number, the result is empty and errno is kept.
   template <typename Open>
   static Fd from(Open&& open) {
     const ForkGate gate;
@@ -59,18 +63,19 @@ class Fd {
   }
   ~Fd();
 
-  /// The number, or -1 if the program has closed it. Makes a system call.
+  /// Returns the descriptor's number, or -1 if the program has closed it. This makes a system call.
   [[nodiscard]] int get() const noexcept;
   explicit operator bool() const noexcept { return fd_ >= 0; }
   void let_children_inherit() noexcept;
-  /// If the program has closed this one, takes over another descriptor of the same file.
+  /// If the program has closed this descriptor, replaces it with `same`, which must refer to the
+  /// same file.
   void restore(Fd same) noexcept;
 
-  /// For the fork handler.
+  /// Closes every descriptor that is not marked as inherited. Only the fork handler calls this.
   static void close_in_child() noexcept;
 
  private:
-  /// A device and an inode.
+  /// A file is identified by its device and its inode.
   using FileId = std::pair<std::uint64_t, std::uint64_t>;
 
   static std::optional<FileId> identify(int fd) noexcept;
@@ -82,7 +87,7 @@ class Fd {
   std::atomic<int> fd_{-1};
   FileId file_;
   bool inherited_ = false;
-  // Every open Fd is on one list, guarded by the gate.
+  // Every open `Fd` is on one list, which the fork gate guards.
   Fd* previous_ = nullptr;
   Fd* next_ = nullptr;
 };

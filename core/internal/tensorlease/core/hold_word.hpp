@@ -1,15 +1,17 @@
 // SPDX-License-Identifier: Apache-2.0
+// `HoldWord`, the 64 bits that identify the holder of a storage.
 #pragma once
 
 #include <cstdint>
 
 namespace tensorlease::detail {
 
-/// Says who holds a storage:  | kind: 3 bits | id: 14 bits | serial: 47 bits |
+/// Identifies who holds a storage: `| kind: 3 bits | id: 14 bits | serial: 47 bits |`
 ///
-/// A member's word has its id and epoch, and goes stale when the epoch moves. The others have the
-/// id of a named object and a serial drawn from it, and go stale when the named object's floor
-/// passes that. Epochs and floors only rise, so a stale word stays stale.
+/// A member's word has the member's id and epoch, and goes stale when the epoch changes. Every
+/// other word has the id of a named object and a serial number drawn from that object, and goes
+/// stale when the object's floor passes the serial. Epochs and floors only rise, so a stale word
+/// stays stale.
 class HoldWord {
  public:
   enum class Kind : std::uint8_t { none, member, message, ticket, object };
@@ -30,7 +32,7 @@ class HoldWord {
   [[nodiscard]] constexpr std::uint64_t serial() const noexcept {
     return bits_ & ((std::uint64_t{1} << serial_bits) - 1);
   }
-  /// The same id and serial.
+  /// Returns a word of another kind with the same id and serial.
   [[nodiscard]] constexpr HoldWord as(Kind other) const noexcept { return {other, id(), serial()}; }
   [[nodiscard]] constexpr std::uint64_t bits() const noexcept { return bits_; }
 

@@ -1,10 +1,10 @@
 // SPDX-License-Identifier: Apache-2.0
 // The protocol of holds. Only adding an overflow block takes the cold lock.
 //
-// A word changes in three ways. Anyone may CAS a zero or stale word. Its live owner may overwrite
-// it, to hand it over or release it. A ticket's redeemer CASes it. So a hold never moves, but a
-// holder can add a second behind a scan and drop the first ahead of it: that is what the version
-// catches.
+// A hold word changes in three ways. Anyone may CAS a zero or stale word. The word's live owner may
+// overwrite it, to hand the hold over or release it. A ticket's redeemer CASes the ticket's word.
+// So a hold never moves. But a holder can add a second hold behind a scan and drop the first hold
+// ahead of the scan. The slot's version lets the scan detect that.
 #pragma once
 
 #include <cstdint>
@@ -16,7 +16,7 @@
 
 namespace tensorlease::detail {
 
-/// One hold: the storage's slot, and the word that says who has it.
+/// One hold: the storage's slot, and the word that identifies the holder.
 struct Hold {
   std::uint32_t slot = 0;
   SharedWord* word = nullptr;
@@ -27,8 +27,8 @@ struct Hold {
   void release() const noexcept { hand_over(HoldWord()); }
 };
 
-/// Releases a hold that the caller has had across a wait. If a signal handler forked there and this
-/// is the child, the hold is the parent's, and stays.
+/// Releases a hold that the caller has kept across a wait. If a signal handler forked during the
+/// wait and this process is the child, the hold belongs to the parent and is not released.
 inline void release_after_wait(const Context& context, Hold hold) noexcept {
   if (context.region.own_lock.load() == static_cast<std::int32_t>(context.self.id()))
     hold.release();
@@ -51,7 +51,8 @@ inline std::uint64_t generation_of(const Region& region, std::uint32_t slot) noe
   return generation_of(region.slots[slot].state.load());
 }
 
-/// The first of a storage's words, overflow included, for which `accept(word)` is true.
+/// Returns the first of a storage's words, overflow included, for which `accept(word)` is true, or
+/// null.
 template <typename Accept>
 SharedWord* find_word(const Region& region, std::uint32_t slot, Accept accept) {
   for (Slot* block = &region.slots[slot];;) {
@@ -75,31 +76,35 @@ void for_each_hold(const Region& region, std::uint32_t slot, Visit visit) {
 
 /// Gives `holder` a hold on a storage that the caller holds.
 Hold add_hold(const Context& context, std::uint32_t slot, HoldWord holder);
-/// Gives the caller a hold on a storage that only the cold lock keeps from being collected.
-/// Commits the transaction.
+/// Gives the caller a hold on a storage that only the cold lock keeps from being collected, and
+/// commits the transaction.
 Hold add_hold(Transaction& transaction, std::uint32_t slot);
 
-/// Gives the caller a hold on a storage that `source` holds, unless that is stale by the end. The
-/// slot may then be anybody's, and has had a passing hold that harms nobody.
+/// Gives the caller a hold on a storage that `source` holds. Returns an empty hold if `source` is
+/// stale by the end. In that case the slot may belong to another storage, which has had an extra
+/// hold for a moment; that is harmless.
 Hold copy_hold(const Context& context, std::uint32_t slot, HoldWord source);
 
-/// Whether one pass finds no hold. It clears stale words. True is only a hint until the state read
-/// before it has been CASed.
+/// Returns whether one pass over the words finds no hold, and clears stale words on the way. A true
+/// result is only a hint until the caller has CASed the slot's state from the value that it read
+/// before the pass.
 bool is_unheld(const Region& region, std::uint32_t slot) noexcept;
 
-/// Whether that generation of a slot will never be held again.
+/// Returns whether the storage with this id will never be held again.
 bool has_ended(const Region& region, StorageId id) noexcept;
 
-enum class Recycling : std::uint8_t { done, still_held, gone };
+enum class RecycleResult : std::uint8_t { done, still_held, gone };
 
-/// If that generation of the slot is unheld, starts the next one, held by the caller's word 0.
-Recycling try_recycle(const Context& context, std::uint32_t index,
-                      std::uint64_t generation) noexcept;
+/// If this generation of the slot is unheld, starts the next generation, which the caller then
+/// holds through word 0.
+RecycleResult try_recycle(const Context& context, std::uint32_t index,
+                          std::uint64_t generation) noexcept;
 
-/// If the slot is unheld, starts a generation that nobody knows, and takes its overflow back.
+/// If the slot is unheld, starts a generation that nobody refers to, frees the slot's overflow
+/// blocks and returns true.
 bool try_retire(Transaction& transaction, std::uint32_t index) noexcept;
 
-/// Releases every hold that `word` has. Nobody else may be using them.
+/// Releases every hold whose word equals `word`. Nobody else may be using those holds.
 void release_all(const Region& region, HoldWord word) noexcept;
 
 }  // namespace tensorlease::detail

@@ -1,12 +1,12 @@
 // SPDX-License-Identifier: Apache-2.0
-// Everything that lives in a domain's file. Change `layout_version` with any change to it, or to
-// what ipc/ keeps in a named object's body or control storage.
+// Everything that lives in a domain's file. Change `layout_version` with any change to these types,
+// or to what ipc/ keeps in a named object's body or control storage.
 //
 //   | Header | members | chunks | named objects | slots | storages | overflow | extents | heap ...
 //   \_ committed at creation __/ \_ committed up to each table's high-water mark _/ \_ by chunk
 //
-// All zero bytes is the initial state of every record. Index 0 of slots, storages, overflow and
-// extents is unused, so that 0 means "none".
+// Every record is all zero bytes at first. Index 0 of slots, storages, overflow and extents is
+// unused, so that 0 means "none".
 #pragma once
 
 #include <array>
@@ -43,15 +43,15 @@ static_assert(std::atomic<std::uint64_t>::is_always_lock_free);
 static_assert(std::atomic<std::uint32_t>::is_always_lock_free);
 static_assert(std::atomic<char>::is_always_lock_free);
 
-/// A field that the cold lock, or holding its storage, guards. It is atomic only so that statistics
-/// may glance at it; hence relaxed.
+/// A field that is guarded by the cold lock, or by a hold on its storage. It is atomic only so that
+/// statistics can read it without the lock, which is why its accesses are relaxed.
 template <typename T>
 class Guarded {
  public:
   // NOLINTNEXTLINE(google-explicit-constructor): it reads like the plain field it stands for
   operator T() const noexcept { return get(); }
   [[nodiscard]] T get() const noexcept { return value_.load(std::memory_order_relaxed); }
-  /// Not undone if the writer dies. `Transaction::set` is.
+  /// Stores a value that stays even if the writer dies. `Transaction::set` would be undone.
   void overwrite(T value) noexcept { value_.store(value, std::memory_order_relaxed); }
 
  private:
@@ -59,22 +59,25 @@ class Guarded {
   std::atomic<T> value_;
 };
 
-/// Text that may be read while it changes, giving a mixture at worst.
+/// Text that may be read while it changes. At worst, a reader gets a mixture of the old and the new
+/// text.
 template <std::size_t Capacity>
 struct SharedText {
   Guarded<std::uint32_t> size;
   std::array<Guarded<char>, Capacity> bytes;
 };
 
+/// The record of one member id, which successive members reuse.
 struct alignas(cache_line) MemberRecord {
-  std::atomic<std::uint64_t> epoch;  ///< odd from joining until reaping
-  /// | the low bits of an epoch in which it used a device: 20 | when it was found dead, in ms: 44 |
+  std::atomic<std::uint64_t> epoch;  ///< The epoch is odd from joining until reaping.
+  /// The top 20 bits are the low bits of the epoch in which the member used a device. The other 44
+  /// are the time in ms at which it was found dead, or 0.
   std::atomic<std::uint64_t> quarantine;
   Guarded<std::int32_t> pid;
   SharedText<104> command;
 };
 
-/// Who holds one storage. An overflow block has the same form, without the state.
+/// The holds on one storage. An overflow block has the same form, but does not use the state.
 struct alignas(cache_line) Slot {
   static constexpr int generation_bits = 40;
   static constexpr std::uint64_t one_version = std::uint64_t{1} << generation_bits;
@@ -86,28 +89,36 @@ struct alignas(cache_line) Slot {
 
 enum class StorageKind : std::uint32_t {
   unused,
-  data,     ///< a user's bytes, or the body of a large message
-  control,  ///< held by the members that have a named object open; the tag is the named object's id
-  attached,  ///< lives as long as the named object in its `owner`
-  pin,       ///< no bytes: held by the members that pinned the chunk in its tag
-  device,    ///< its extent describes `size` bytes on a device; the tag numbers their block
-  block,     ///< `size` bytes of device memory: held by their exporter and their importers
+  data,      ///< The storage has a user's bytes, or the body of a large message.
+  control,   ///< Members hold this while they have a named object open. The tag is the object's id.
+  attached,  ///< The storage lives as long as the named object in its `owner`.
+  pin,       ///< This has no bytes. The members that pinned the chunk in its tag hold it.
+  device,    ///< The extent describes `size` bytes on a device. The tag numbers their block.
+  block,     ///< This stands for `size` bytes of device memory. Exporter and importers hold it.
 };
 
-/// Where a slot's bytes are. Apart from the slot, because a hand-off only reads it.
+/// Selects the backend of a device storage. The values are those of DLPack's `DLDeviceType`.
+enum DeviceType : std::uint32_t { cuda_device = 2 };
+inline constexpr std::uint32_t max_device_types = 32;
+
+/// Says where a slot's bytes are. It is separate from the `Slot` so that a hand-off, which writes
+/// the slot, only reads this cache line.
 struct StorageRecord {
   Guarded<std::uint64_t> offset;
   Guarded<std::uint64_t> size;
-  Guarded<HoldWord> owner;  ///< the producer, or an attached storage's named object
+  Guarded<HoldWord> owner;  ///< The owner is the producer, or an attached storage's named object.
   Guarded<StorageKind> kind;
   Guarded<std::uint32_t> extent;
-  Guarded<std::uint32_t> tag;  ///< by kind; the next unused slot when unused
-  // The sweep's own notes, to tell idle storages from those being recycled.
+  /// The tag's meaning depends on the kind. In an unused record, it is the next unused slot.
+  Guarded<std::uint32_t> tag;
+  // The sweep uses these two fields to tell idle storages from storages that are being recycled.
   Guarded<std::uint32_t> idle_generation;
   Guarded<std::uint32_t> idle_since;
+  Guarded<DeviceType> device_type;  ///< Only a device storage has a device type.
 };
 
-/// A run of the heap, free or taken, linked to its neighbours and to others of its size class.
+/// A contiguous range of the heap, free or taken. It is linked to its neighbours and, while it is
+/// free, to the other free extents of its size class.
 struct Extent {
   Guarded<std::uint64_t> offset;
   Guarded<std::uint64_t> size;
@@ -121,7 +132,7 @@ struct Extent {
 
 /// The extents that are set aside for one range of sizes.
 struct Pool {
-  /// The first class from `group` on that has a free extent, or `size_classes`.
+  /// Returns the first class from `group` on that has a free extent, or `size_classes`.
   [[nodiscard]] std::uint32_t next_occupied_class(std::uint32_t group) const noexcept {
     while (group < size_classes) {
       const std::uint64_t bits = occupied_classes[group / 64] >> (group % 64);
@@ -131,62 +142,68 @@ struct Pool {
     return size_classes;
   }
 
-  Guarded<std::uint64_t> bytes;  ///< of its extents, free or taken
+  Guarded<std::uint64_t> bytes;  ///< This counts the pool's extents, both free and taken.
   std::array<Guarded<std::uint64_t>, size_classes / 64> occupied_classes;
   std::array<Guarded<std::uint32_t>, size_classes> free_extents;
 };
 
-/// Whether 2 MiB of the heap is backed by memory.
+/// Says whether 2 MiB of the heap is backed by memory.
 struct Chunk {
   static constexpr HoldWord empty{0};
   static constexpr HoldWord partial{1};
   static constexpr HoldWord committed{2};
 
-  SharedWord state;                    ///< one of those, or the member that is punching it
-  std::atomic<std::uint32_t> punches;  ///< how often its pages have been replaced
-  Guarded<std::uint32_t> freed_at;     ///< the tick at which a part of it was last freed
-  Guarded<std::uint32_t> pin;          ///< a slot
+  /// The state is one of the constants above, or the member that is punching the chunk.
+  SharedWord state;
+  std::atomic<std::uint32_t> punches;  ///< This counts how often the pages were replaced.
+  Guarded<std::uint32_t> freed_at;     ///< This is the tick when a part was last freed.
+  Guarded<std::uint32_t> pin;          ///< This is the slot of the chunk's pin, or 0.
 };
 
 /// What a named object is. The higher values are the kinds of channel, which ipc/ defines.
 enum class ObjectKind : std::uint32_t { unused, scope };
 
-/// A named thing that holds storages on no member's behalf. ObjectRecord 0 is the domain's own
-/// scope.
+/// A named object, which holds storages on no member's behalf. Record 0 is the domain's own scope.
 struct alignas(cache_line) ObjectRecord {
   std::atomic<std::uint64_t> floor;
   std::atomic<std::uint64_t> next_serial;
   Guarded<ObjectKind> kind;
-  Guarded<std::uint32_t> control;    ///< a slot; the next unused named object when unused
-  Guarded<std::uint32_t> named;      ///< whether its name still finds it
-  Guarded<std::uint32_t> permanent;  ///< whether it outlives the holds on its control storage
+  /// This is the control storage's slot. In an unused record, it is the next unused record.
+  Guarded<std::uint32_t> control;
+  Guarded<std::uint32_t> named;  ///< This is 0 once the name has been removed.
+  /// A permanent object outlives the holds on its control storage.
+  Guarded<std::uint32_t> permanent;
   SharedText<max_object_name> name;
-  alignas(cache_line) std::array<std::byte, 1024> body;  ///< laid out by its kind
+  /// The layout of the body depends on the object's kind.
+  alignas(cache_line) std::array<std::byte, 1024> body;
 };
 
-/// What the holder of the cold lock has changed, or is about to publish.
+/// The changes that the holder of the cold lock has made, or is about to publish.
 struct Journal {
   struct Entry {
-    Guarded<std::uint64_t> place;  ///< offset in the file, plus 1 if the field has 8 bytes
+    /// This is the field's offset in the file, plus 1 if the field has 8 bytes.
+    Guarded<std::uint64_t> location;
     Guarded<std::uint64_t> value;
   };
   static constexpr std::uint32_t max_entries = 192;
   static constexpr std::uint32_t committed = ~0U;
 
-  std::atomic<std::uint32_t> length;  ///< of `undo`, or `committed`
+  std::atomic<std::uint32_t> length;  ///< This is the length of `undo`, or `committed`.
   Entry redo;
   std::array<Entry, max_entries> undo;
 };
 
+/// The allocation state of a table of records.
 struct TableState {
-  std::atomic<std::uint32_t> used;  ///< the high-water mark
+  std::atomic<std::uint32_t> used;  ///< This is the table's high-water mark.
   Guarded<std::uint32_t> first_unused;
 };
 
 using DomainId = std::array<char, 16>;
 
+/// The start of the file.
 struct Header {
-  /// Its first two fields are the same in every layout version.
+  /// Identifies the file. The first two fields are the same in every layout version.
   struct Identity {
     std::uint64_t magic;
     std::uint32_t version;
@@ -199,18 +216,20 @@ struct Header {
   alignas(cache_line) SharedWord lock;
   EventCount unlocked;
 
-  alignas(cache_line) std::atomic<std::uint32_t> tick;  ///< counts sweeps
+  alignas(cache_line) std::atomic<std::uint32_t> tick;  ///< The tick counts sweeps.
   std::atomic<std::uint32_t> members_used;
-  /// High-water marks: how far from each end of the heap chunks have been committed.
+  /// These high-water marks say how far from each end of the heap chunks have been committed.
   std::atomic<std::uint32_t> bottom_chunks_used;
   std::atomic<std::uint32_t> top_chunks_used;
   std::atomic<std::uint64_t> departures_repaired;
   Guarded<std::uint32_t> collect_cursor;
   Guarded<std::uint32_t> sweep_cursor;
-  std::atomic<std::uint64_t> highest_removed_version;  ///< of any entry of the catalog
+  std::atomic<std::uint64_t> highest_removed_version;  ///< This covers every catalog entry.
 
   SharedWord fd_store_lock;
-  std::atomic<std::uint64_t> fd_store_swept;  ///< the count of departures that left nothing in it
+  /// This is the count of departures at which the `FdStore` was last found to have nothing of a
+  /// departed member.
+  std::atomic<std::uint64_t> fd_store_swept;
   std::atomic<std::uint32_t> fd_store_tick;
 
   TableState objects;
@@ -240,7 +259,7 @@ std::string read_text(const SharedText<Capacity>& shared) {
   return {shared.bytes.begin(), shared.bytes.begin() + shared.size.get()};
 }
 
-/// Raises a word that only ever rises.
+/// Sets a word to `value`, unless the word is already that high.
 template <typename T>
 void raise_to(std::atomic<T>& word, std::type_identity_t<T> value) noexcept {
   for (T seen = word.load(); seen < value && !word.compare_exchange_weak(seen, value);) {

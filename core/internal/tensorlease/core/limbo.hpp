@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// `Limbo`, the list from which a producer recycles the storages that it has dropped.
 #pragma once
 
 #include <array>
@@ -11,11 +12,11 @@
 
 namespace tensorlease::detail {
 
-/// The storages that this process produced and dropped, oldest first in each size class, to be
-/// recycled once their other holders let go.
+/// The storages that this process produced and dropped, oldest first in each size class. They are
+/// recycled once their other holders have released them.
 ///
-/// It is only a list of guesses and holds nothing: any member may collect these storages, and
-/// forgetting one leaks nothing. Not thread-safe.
+/// The list is only a hint and has no holds: any member may collect these storages, and losing an
+/// entry leaks nothing. This class is not thread-safe.
 class Limbo {
  public:
   struct Entry {
@@ -25,7 +26,8 @@ class Limbo {
   };
 
   void remember(const Entry& entry) noexcept;
-  /// Recycles a storage of at least `footprint` bytes, and at most a sixteenth more.
+  /// Recycles a storage of at least `footprint` bytes, and at most a sixteenth more. Returns
+  /// nothing if it finds no such storage that is unheld.
   std::optional<Entry> recycle(const Context& context, std::uint64_t footprint) noexcept;
   void clear() noexcept { classes_ = {}; }
 

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// This process's place in one domain.
+// `Member`, which is this process's membership of one domain, and the holds that its handles share.
 #pragma once
 
 #include <array>
@@ -7,67 +7,95 @@
 #include <cstdint>
 #include <memory>
 #include <mutex>
-#include <optional>
 #include <vector>
 
-#include "tensorlease/core/allocator.hpp"
 #include "tensorlease/core/device_backend.hpp"
 #include "tensorlease/core/fork_gate.hpp"
-#include "tensorlease/core/holds.hpp"
 #include "tensorlease/core/limbo.hpp"
-#include "tensorlease/core/membership.hpp"
-#include "tensorlease/storage.hpp"
 
 namespace tensorlease::detail {
 
-class Member;
+class Allocator;
 
-/// What all of a process's handles to one storage share. There is one per slot, at a fixed address.
+/// What this layer needs from the layer that defines the kinds of named object.
+struct ObjectHooks {
+  /// Frees what dead members left half done in named objects.
+  void (*repair)(const Context& context);
+  /// Returns a sentence that names the largest holders of memory, for an error message.
+  std::string (*describe_holders)(const Region& region);
+  /// The names of all the kinds, in the plural, for an error message.
+  const char* kind_names;
+};
+
+/// The free bytes of the heap: all of them, and the most that are in one extent.
+struct FreeSpace {
+  std::uint64_t total = 0;
+  std::uint64_t largest = 0;
+};
+
+/// Measures the heap's free space under the cold lock.
+FreeSpace measure_free_space(const Context& context);
+
+/// How often each member's background thread calls `Member::sweep`.
+inline constexpr std::chrono::milliseconds sweep_period{250};
+
+/// The state that all of a process's handles to one storage share. Each slot has one `LocalHold`,
+/// at a fixed address.
 struct LocalHold {
-  /// It passes through zero only under the member's mutex, which guards the rest then.
+  /// The count changes to or from zero only under the member's mutex. While it is zero, that mutex
+  /// guards the other fields.
   std::atomic<std::uint32_t> handles{0};
+  DeviceType device_type{};  ///< Only a device storage has a device type.
   Member* member = nullptr;
   Hold hold;
-  std::byte* data = nullptr;  ///< null for a device storage
+  std::byte* data = nullptr;  ///< This is null for a device storage.
   std::uint64_t size = 0;
   std::uint64_t generation = 0;
-  std::uint64_t footprint = 0;       ///< 0 unless this process produced it and may recycle it
-  SharedWord* child_word = nullptr;  ///< during a fork, the child's hold
-  std::atomic<Attachment*> attachment{nullptr};
-  /// Set if this is a device storage's, inherited through a fork. Such a handle holds nothing, so
-  /// that the child keeps no GPU memory from its producer, and the slot's later holds go here.
+  /// This is 0 unless this process produced the storage and may recycle it.
+  std::uint64_t footprint = 0;
+  SharedWord* child_word = nullptr;  ///< During a fork, this is the child's hold.
+  std::atomic<DeviceUse*> device_use{nullptr};
+  /// This is set in a forked child for a device storage whose handles it inherited. Those handles
+  /// hold nothing, so that the child keeps no GPU memory from its producer. The child's later holds
+  /// on the slot use the successor.
   std::unique_ptr<LocalHold> successor;
 
-  // Call both for a device storage before a message or a ticket gets a hold on it.
-  /// Throws `DeviceError` if the handle holds nothing.
+  /// Returns the last record in the chain of successors, which is the one that the slot uses now.
+  LocalHold& latest() noexcept { return successor ? successor->latest() : *this; }
+
+  /// Throws `DeviceError` if the handle was inherited and so holds nothing. For a device storage,
+  /// call this and `fence_writes` before a message or a ticket gets a hold on the storage.
   void check_not_inherited() const;
   void fence_writes() const {
     const Uninterruptible takes_locks;
-    if (Attachment* used = attachment.load()) used->fence_writes();
+    if (DeviceUse* use = device_use.load()) use->fence_writes();
   }
 };
 
+/// Converts between a `Storage` and its private `LocalHold`.
 struct StorageAccess {
   static LocalHold* local(const Storage& storage) noexcept { return storage.hold_; }
   static Storage wrap(LocalHold& local) noexcept { return Storage(&local); }
 };
 
-/// Thread-safe. Lock order: the fork gate, this member's mutex, the cold lock.
+/// This process's membership of one domain. This class is thread-safe. Locks are taken in this
+/// order: the fork gate, this member's mutex, the cold lock.
 class Member final : private ForkObserver {
  public:
-  /// Joins the domain in `file`, formatting it first if `is_new`.
+  /// Joins the domain in `file`, and formats the file if `is_new`.
   Member(Fd file, bool is_new, Timeout lock_timeout, const ObjectHooks& hooks);
   ~Member();
 
-  /// Names what owns this object, so that storages can keep it alive. Call before anything else.
+  /// Sets the owner of this object, which storages then keep alive. Call this before any other
+  /// method.
   void set_owner(std::weak_ptr<void> owner) noexcept { owner_ = std::move(owner); }
 
   [[nodiscard]] const Region& region() const noexcept { return region_; }
-  [[nodiscard]] const ObjectHooks& hooks() const noexcept { return allocator_.hooks(); }
+  [[nodiscard]] const ObjectHooks& hooks() const noexcept { return hooks_; }
   void restore_file(Fd same) noexcept { region_.restore_file(std::move(same)); }
-  /// None in a forked child that could not be made a member.
+  /// Returns this member's word, which is empty in a forked child that could not be made a member.
   [[nodiscard]] HoldWord self() const noexcept { return self_; }
-  /// Throws `DomainError` in such a child.
+  /// Throws `DomainError` in a forked child that could not be made a member.
   void check_joined() const {
     if (!self_) throw_not_joined();
   }
@@ -76,34 +104,50 @@ class Member final : private ForkObserver {
     return {region_, self_, lock_timeout_};
   }
 
-  /// Whether `storage` is a handle into this domain.
+  /// Returns whether `storage` is a handle into this domain.
   [[nodiscard]] bool holds(const Storage& storage) const noexcept {
     return storage && StorageAccess::local(storage)->member == this;
   }
 
   Storage allocate(std::uint64_t size) { return allocate(context(), size); }
-  /// With a context of this member's that has another lock_timeout.
-  Storage allocate(const Context& mine, std::uint64_t size);
-  /// Makes a handle of a hold that is this member's already, or releases it and throws.
+  /// Allocates with a context of this member that has a different lock timeout.
+  Storage allocate(const Context& own, std::uint64_t size);
+  /// Makes a handle from a hold that this member already has. If this throws, the hold is released.
   Storage adopt(Hold hold) { return track(hold, 0); }
-  /// For `Storage`, when its handle may be the last.
+  /// Drops one handle. `Storage` calls this when its handle may be the last.
   static void drop(LocalHold& local) noexcept;
 
-  // For the device layer.
-  /// A storage of `size` bytes on a device. Every descriptor must have the same size.
-  Storage allocate_on_device(std::uint64_t descriptor_size, std::uint64_t size, std::uint32_t tag);
-  /// A storage of kind `block`, with a cache line in the heap. No forked child inherits the hold.
+  /// Makes a storage that stands for `size` bytes on a device. Its extent has `description_size`
+  /// bytes, in which the backend describes that memory. This and the methods below are for device
+  /// backends.
+  Storage allocate_on_device(DeviceType type, std::uint64_t description_size, std::uint64_t size,
+                             std::uint32_t tag);
+  /// Makes a storage of kind `block`, with one cache line in the heap. No forked child inherits the
+  /// hold.
   Hold allocate_block(std::uint64_t size);
-  /// Another handle to a storage that this process has held, if it still does.
+  /// Returns another handle to a storage that this process has held, or a null handle if it has
+  /// released the storage.
   Storage find(StorageId id);
   [[nodiscard]] std::shared_ptr<void> owner() const noexcept { return owner_.lock(); }
-  std::atomic<void*> device_runtime{nullptr};
+  /// Returns a backend's state for this member, or null if none has been set. `State` derives from
+  /// `DeviceState` and has a constant `device_type`. The backend owns the state.
+  template <typename State>
+  [[nodiscard]] State* device_state() const noexcept {
+    return static_cast<State*>(device_states_[State::device_type].load());
+  }
+  template <typename State>
+  void set_device_state(State* state) noexcept {
+    device_states_[State::device_type].store(state);
+  }
 
-  std::uint64_t trim() { return allocator_.trim(context()); }
+  /// Gives back all the memory that nobody holds, and returns how many bytes that was.
+  std::uint64_t trim();
+  /// Does the periodic work, and ends the process if it has lost its liveness lock.
   void sweep() noexcept;
 
  private:
-  using LocalPage = std::array<LocalHold, 512>;
+  static constexpr std::size_t locals_per_page = 512;
+  using LocalPage = std::array<LocalHold, locals_per_page>;
 
   Storage track(Hold hold, std::uint64_t footprint);
   Storage track_locked(Hold hold, std::uint64_t footprint);
@@ -120,17 +164,19 @@ class Member final : private ForkObserver {
 
   Region region_;
   Timeout lock_timeout_;
-  Allocator allocator_;
+  ObjectHooks hooks_;
+  std::unique_ptr<Allocator> allocator_;
   std::unique_ptr<LivenessLock> liveness_;
   HoldWord self_;
   std::weak_ptr<void> owner_;
+  std::array<std::atomic<DeviceState*>, max_device_types> device_states_{};
 
   SpinLock mutex_;
   std::vector<std::unique_ptr<LocalPage>> locals_;
   std::uint64_t held_count_ = 0;
-  std::shared_ptr<void> keep_alive_;  // the owner, while anything is held
+  std::shared_ptr<void> keep_alive_;  // This has the owner while any storage is held.
   Limbo limbo_;
-  Limbo descriptor_limbo_;
+  Limbo device_limbo_;
   std::unique_ptr<LivenessLock> child_liveness_;
   std::array<char, 256> fork_failure_{};
 };

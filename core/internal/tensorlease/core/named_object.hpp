@@ -2,9 +2,10 @@
 // Named objects: the queues, topics, catalog entries and scopes, which hold storages on no member's
 // behalf.
 //
-// A member that has one open holds its control storage, an ordinary storage. So a named object
-// passes to a forked child, and ends with its last member however that goes, by the rules of any
-// storage. Ending it raises its floor, which makes all its holds stale at once.
+// A member that has a named object open holds the object's control storage, which is an ordinary
+// storage. So, by the rules of any storage, the object passes to a forked child, and ends with its
+// last member whether that member leaves or dies. Ending an object raises its floor, which makes
+// all its holds stale at once.
 #pragma once
 
 #include <cstdint>
@@ -19,12 +20,13 @@ namespace tensorlease::detail {
 
 inline constexpr std::uint32_t domain_scope = 0;
 
+/// A named object that this process has open. It stays open while `control` is held.
 struct OpenObject {
   std::uint32_t id = 0;
   Storage control;
 };
 
-/// How to make a named object that does not exist yet.
+/// Says how to make a named object that does not exist yet.
 struct ObjectSpec {
   std::uint64_t control_size = 0;
   bool permanent = false;
@@ -34,27 +36,31 @@ struct ObjectSpec {
   std::function<void(std::uint32_t object, std::uint64_t control_offset)> format_body;
 };
 
-// These three throw `InvalidArgument` for an empty or overlong name.
+/// Opens a named object if it exists. This function, `open_object` and `remove_object` throw
+/// `InvalidArgument` for an empty or overlong name.
 std::optional<OpenObject> find_object(Member& member, const Context& context, ObjectKind kind,
                                       std::string_view name);
+/// Opens a named object, and first creates it from `spec` if it does not exist.
 OpenObject open_object(Member& member, const Context& context, ObjectKind kind,
-                       std::string_view name, const ObjectSpec& recipe);
-/// Frees the name now, and lets the named object end with its last member.
+                       std::string_view name, const ObjectSpec& spec);
+/// Frees the name now, and lets the named object end with its last member. Returns false if no
+/// object has the name.
 bool remove_object(Member& member, ObjectKind kind, std::string_view name);
 
-/// Whether a named object seems to have that name, without the cold lock.
+/// Returns whether a named object has that name. The result is only a hint, since this does not
+/// take the cold lock.
 bool may_have_object(const Region& region, ObjectKind kind, std::string_view name) noexcept;
 
-/// The named object whose control storage this is.
+/// Returns the id of the named object that has this control storage.
 std::uint32_t object_of(const Storage& control) noexcept;
 
-/// Makes a new storage, which only this process knows, last as long as a named object that it has
-/// open.
+/// Makes `storage` last as long as the named object `id`. The storage must be new and known only to
+/// this process, which must have the object open.
 void attach_to_object(Transaction& transaction, const Storage& storage, std::uint32_t id) noexcept;
 
-// For the registry.
+/// Creates the domain's own scope in a new file.
 void format_objects(Transaction& transaction);
-/// Commits the transaction.
+/// Ends a named object whose control storage has been collected, and commits the transaction.
 void end_object(Transaction& transaction, std::uint32_t id) noexcept;
 
 }  // namespace tensorlease::detail

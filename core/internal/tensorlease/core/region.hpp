@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// A domain's file, as this process maps it.
+// `Region`, a domain's file as this process maps it.
 #pragma once
 
 #include <cstddef>
@@ -10,17 +10,18 @@
 #include "tensorlease/core/fork_gate.hpp"
 #include "tensorlease/core/layout.hpp"
 #include "tensorlease/core/machine.hpp"
-#include "tensorlease/core/mapping.hpp"
 #include "tensorlease/error.hpp"
 
 namespace tensorlease::detail {
 
 std::uint64_t page_size() noexcept;
 
-/// Tables start on, and grow by, the largest page size in use on Linux.
+/// Tables start on a multiple of this size and grow by it. It is the largest page size in use on
+/// Linux.
 inline constexpr std::uint64_t table_step = std::uint64_t{64} << 10;
 
-/// Where each part of the file starts. It follows from the capacity alone.
+/// The offset of each part of the file, and the size of each table. All of them follow from the
+/// capacity.
 struct Geometry {
   explicit Geometry(std::uint64_t heap_capacity) noexcept;
 
@@ -32,8 +33,9 @@ struct Geometry {
   std::uint64_t members, chunks, objects, slots, storages, overflow, extents, heap, file_size;
 };
 
-/// The file system or the machine has no more pages. The allocator adds who holds them.
-class NoPages : public OutOfMemory {
+/// The file system or the machine has no more pages. The allocator catches this error and adds who
+/// holds the pages.
+class OutOfPages : public OutOfMemory {
  public:
   using OutOfMemory::OutOfMemory;
 };
@@ -51,17 +53,17 @@ struct Table {
   [[nodiscard]] std::uint32_t used() const noexcept { return state->used.load(); }
 };
 
+/// A domain's mapped file, with typed views of its parts. This class is thread-safe.
 class Region {
  public:
   /// Makes a nameless file with an empty registry.
-  static Fd create_file(const Plan& plan);
+  static Fd create_file(const DomainPlan& plan);
 
-  /// Maps a domain's file. Throws `DomainError` if it is not one of this layout version.
+  /// Maps a domain's file. Throws `DomainError` if the file is not a domain of this layout version.
   explicit Region(Fd file);
-  Region(const Region&) = delete;
-  Region& operator=(const Region&) = delete;
+  ~Region();
 
-  /// -1 if the program has closed it. Makes a system call.
+  /// Returns the file's descriptor, or -1 if the program has closed it. This makes a system call.
   [[nodiscard]] int fd() const noexcept { return file_.get(); }
   void restore_file(Fd same) noexcept { file_.restore(std::move(same)); }
   [[nodiscard]] std::uint64_t capacity() const noexcept { return header->identity.capacity; }
@@ -73,36 +75,38 @@ class Region {
     return static_cast<const std::byte*>(address) - base();
   }
 
-  /// What the whole file takes from the machine.
+  /// Returns how much memory the whole file takes from the machine.
   [[nodiscard]] std::uint64_t committed_bytes() const;
   [[nodiscard]] std::uint64_t registry_bytes() const noexcept;
-  /// What the registry and the chunks that are not empty take, by the domain's own records.
+  /// Returns how much memory the registry and the non-empty chunks take, by the domain's own
+  /// records.
   [[nodiscard]] std::uint64_t recorded_bytes() const noexcept;
-  /// What the file system has left, if it has a limit.
+  /// Returns how much space the file system has left, or nothing if it has no limit.
   [[nodiscard]] std::optional<std::uint64_t> room_in_backing() const noexcept;
 
   /// Backs a page-aligned range with memory, so that touching it cannot raise SIGBUS. Throws
-  /// `NoPages`.
+  /// `OutOfPages`.
   void commit(std::byte* start, std::uint64_t size) const;
-  /// Maps a committed range's pages into this process ahead of use. False if some are missing.
+  /// Maps a committed range's pages into this process ahead of use. Returns false if some pages are
+  /// missing.
   static bool populate(std::byte* start, std::uint64_t size) noexcept;
-  /// Gives a range's pages back to the machine. False if this system has no way to, as gVisor has
-  /// none.
+  /// Gives a range's pages back to the machine. Returns false if the system cannot do that, as
+  /// under gVisor.
   [[nodiscard]] bool punch(std::byte* start, std::uint64_t size) const;
-  /// False once `punch` has been.
+  /// Returns false once `punch` has returned false.
   [[nodiscard]] bool can_punch() const noexcept { return can_punch_.load(); }
-  /// The first byte from `start` on that has been touched and not punched. Null if there is none,
-  /// or if this system cannot tell.
+  /// Returns the first byte from `start` on that has been touched and not punched. Returns null if
+  /// there is no such byte, or if the system cannot tell.
   [[nodiscard]] std::byte* find_data(const std::byte* start) const noexcept;
 
-  /// Says whether a child of this process gets the mapping. Only one made by `fork` may, since
-  /// the others are given no holds.
+  /// Sets whether a child of this process inherits the mapping. Only a child made by `fork` may
+  /// inherit it, since no other child is given holds.
   void set_inherited(bool inherited) const noexcept;
   /// Makes any access to the heap from this process a segmentation fault.
-  void forbid_heap() const noexcept;
+  void make_heap_inaccessible() const noexcept;
 
-  /// Commits room for `count` records beyond the used ones, as far as the table's limit. They
-  /// must fit in one `table_step`.
+  /// Commits room for `count` more records, as far as the table's limit allows. Those records must
+  /// fit in one `table_step`.
   template <typename Record>
   void reserve(const Table<Record>& table, std::uint32_t count) const {
     const std::uint64_t bytes = sizeof(Record) * std::min(table.used() + count, table.limit);
@@ -114,24 +118,23 @@ class Region {
   std::span<Chunk> chunks;
   Table<ObjectRecord> objects;
   Table<Slot> slots;
-  Table<StorageRecord> storages;  ///< shares its indices and its state with `slots`
+  Table<StorageRecord> storages;  ///< This table shares its indices and its state with `slots`.
   Table<Slot> overflow;
   Table<Extent> extents;
   std::byte* heap = nullptr;
-  /// A byte of the file that this process has locked, or -1. A probe that misses this lock proves
-  /// nothing about another member's.
+  /// The offset of a byte of the file that this process has locked, or -1. If a probe misses this
+  /// lock, then probes prove nothing about other members' locks.
   mutable std::atomic<std::int32_t> own_lock{-1};
 
  private:
-  Region(Fd file, const ForkGate& gate);
   void grow(void* records, std::atomic<std::uint64_t>& committed, std::uint64_t bytes) const;
 
   Fd file_;
-  SparseMapping mapping_;
+  std::uint64_t file_size_ = 0;
   mutable std::atomic<bool> can_punch_{true};
 };
 
-/// On whose behalf shared state is changed, and how long to wait for a member that is stopped.
+/// Says which member is changing shared state, and how long it waits for a member that is stopped.
 struct Context {
   const Region& region;
   HoldWord self;

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// The pieces that error messages are made of.
+// Formatting for error messages, and helpers that throw errors and add context to them.
 #pragma once
 
 #include <cstdint>
@@ -27,33 +27,36 @@ template <typename... Parts>
   return text;
 }
 
-/// Users' bytes made safe for a terminal: controls and invalid UTF-8 become `\xNN`.
+/// Makes a user's bytes safe for a terminal: control characters and invalid UTF-8 become `\xNN`.
 std::string escape(std::string_view text);
-/// The same in quotes, shortened if long.
+/// Escapes the text, shortens it if it is long, and puts it in quotes.
 std::string quote(std::string_view text);
-/// "512 B", "38.5 MiB".
+/// Returns text such as "512 B" or "38.5 MiB".
 std::string format_bytes(std::uint64_t bytes);
-/// "250 ms", "10 s".
+/// Returns text such as "250 ms" or "10 s".
 std::string format_duration(std::int64_t nanoseconds);
-/// "[2, 3]".
+/// Returns text such as "[2, 3]".
 std::string format_dims(std::span<const std::int64_t> dims);
 std::string hex(std::string_view bytes);
 
-/// What EBADF means here.
+/// The explanation that error messages give for EBADF.
 inline constexpr const char* descriptors_closed =
     "this process has closed the domain's descriptors; open the domain again to get them back from "
     "another member";
 
-/// Writes `tensorlease: pid 123 <what>: <cause>` to standard error, where no call can throw it.
+/// Writes `tensorlease: pid 123 <what>: <cause>` to standard error. It is for an error that no call
+/// can throw.
 void print_error(const char* what, const char* cause) noexcept;
 
 /// Throws `DomainError` with `what` and the text of `error`, an errno value.
 [[noreturn]] void throw_system_error(const std::string& what, int error);
 
-/// Throws the `Error` being handled again, as the same class, with `context` before its message.
+/// Rethrows the `Error` that is being handled, as the same class, with `context` before its
+/// message.
 [[noreturn]] void rethrow_with_context(const std::string& context);
 
-/// For `with_context`: `cannot trim`, or `cannot open queue "a"`.
+/// Returns a `describe` function for `with_context`, which gives `cannot trim` or
+/// `cannot open queue "a"`.
 inline auto cannot(const char* operation) noexcept {
   return [operation] { return cat("cannot ", operation); };
 }
@@ -61,7 +64,8 @@ inline auto cannot(const char* operation, std::string_view name) noexcept {
   return [operation, name] { return cat("cannot ", operation, " ", quote(name)); };
 }
 
-/// Runs `operation`, and puts what `describe()` returns before the message of any `Error` from it.
+/// Runs `operation`. If that throws an `Error`, puts the result of `describe()` before the error's
+/// message.
 template <typename Describe, typename Operation>
 auto with_context(Describe describe, Operation operation) {
   try {

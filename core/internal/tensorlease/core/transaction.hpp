@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// `Transaction`, which changes the registry under the cold lock and survives the writer's death.
 #pragma once
 
 #include <atomic>
@@ -10,15 +11,17 @@
 
 namespace tensorlease::detail {
 
-/// Holds the domain's cold lock, and makes the changes under it all or nothing.
+/// Holds the domain's cold lock, and makes the changes under that lock all or nothing. The cold
+/// lock guards the heap, the overflow blocks and the names of objects, none of which a hot path
+/// changes.
 ///
 /// Each `set` first writes the old value to a journal in the file. Changes that were not committed
 /// are undone by the destructor or, if this process dies, by the next member to take the lock. Do
 /// not nest transactions, and do not create or drop a `Storage` inside one.
 class Transaction {
  public:
-  /// Throws `TimeoutError`, naming the holder, if a live member keeps the lock for longer than the
-  /// context's lock_timeout.
+  /// Takes the lock. Throws `TimeoutError`, naming the holder, if a live member keeps the lock for
+  /// longer than the context's lock timeout.
   explicit Transaction(const Context& context);
   ~Transaction();
   Transaction(const Transaction&) = delete;
@@ -26,24 +29,26 @@ class Transaction {
 
   template <typename T>
   void set(Guarded<T>& field, std::type_identity_t<T> value) noexcept {
-    log_undo(place_of(field), bits_of(field.get()));
+    log_undo(location_of(field), bits_of(field.get()));
     field.overwrite(value);
   }
-  /// For a field that members also read without the lock, but not where it matters just now.
+  /// Sets a field that members also read without the lock. No reader may depend on this value,
+  /// since the change can be undone.
   template <typename T>
   void set(std::atomic<T>& field, std::type_identity_t<T> value) noexcept {
-    log_undo(place_of(field), bits_of(field.load()));
+    log_undo(location_of(field), bits_of(field.load()));
     field.store(value);
   }
 
   /// Makes the changes so far final. The lock is kept.
   void commit() noexcept;
 
-  /// Commits, and with that stores to a field on which members act without the lock, so that the
-  /// store could not be undone. If this process dies in between, the next holder makes it.
+  /// Commits, and as a part of the commit stores to a field on which members act without the lock.
+  /// Such a store could not be undone. If this process dies before the store, the lock's next
+  /// holder makes it.
   template <typename T>
   void commit_and_publish(std::atomic<T>& field, std::type_identity_t<T> value) noexcept {
-    commit_with_redo(place_of(field), bits_of(value));
+    commit_with_redo(location_of(field), bits_of(value));
   }
 
   const Region& region;
@@ -51,7 +56,7 @@ class Transaction {
 
  private:
   template <typename Field>
-  [[nodiscard]] std::uint64_t place_of(const Field& field) const noexcept {
+  [[nodiscard]] std::uint64_t location_of(const Field& field) const noexcept {
     static_assert(sizeof(Field) == 4 || sizeof(Field) == 8);
     return region.offset_of(&field) + (sizeof(Field) == 8 ? 1 : 0);
   }
@@ -61,16 +66,16 @@ class Transaction {
   }
 
   void wait_for_lock(Timeout lock_timeout);
-  void log_undo(std::uint64_t place, std::uint64_t value) noexcept;
-  void commit_with_redo(std::uint64_t place, std::uint64_t value) noexcept;
+  void log_undo(std::uint64_t location, std::uint64_t value) noexcept;
+  void commit_with_redo(std::uint64_t location, std::uint64_t value) noexcept;
   void apply(const Journal::Entry& entry) noexcept;
   void recover() noexcept;
 
   Journal& journal_;
 };
 
-/// A record from a table's list of unused ones, which runs through `link`, or from its end; 0 if
-/// the table is full.
+/// Takes a record from a table's list of unused records, which runs through `link`, or else from
+/// the table's end. Returns the record's index, or 0 if the table is full.
 template <typename Record, typename Link>
 std::uint32_t take_record(Transaction& transaction, const Table<Record>& table,
                           Link Record::*link) {
@@ -86,9 +91,10 @@ std::uint32_t take_record(Transaction& transaction, const Table<Record>& table,
   return added;
 }
 
+/// Puts a record on its table's list of unused records.
 template <typename Record, typename Link>
-void give_record(Transaction& transaction, const Table<Record>& table, Link Record::*link,
-                 std::uint32_t index) noexcept {
+void return_record(Transaction& transaction, const Table<Record>& table, Link Record::*link,
+                   std::uint32_t index) noexcept {
   transaction.set(table[index].*link, table.state->first_unused);
   transaction.set(table.state->first_unused, index);
 }

@@ -1,14 +1,15 @@
 // SPDX-License-Identifier: Apache-2.0
 // Divides the heap's addresses into extents: best fit from segregated free lists, with splitting
-// and merging. It keeps nothing in the heap itself, and knows nothing of pages.
+// and merging. This code keeps nothing in the heap itself, and knows nothing of pages.
 //
 //   | large | large | free | large |   free, in the main pool   | free, small.. | small | small |
 //   0                                                            \_ an arena of a small pool
 //
-// A small storage that outlives its large neighbours would keep a whole chunk, and cut the free
-// space in two. So each extent belongs to a pool, and free extents merge only within theirs. Large
-// storages fill the main pool from the bottom. Each range of small sizes has a pool of its own,
-// which takes arenas from the top of the main pool, and gives one back when all of it is free.
+// A small storage that outlives its large neighbours would keep a whole chunk committed, and cut
+// the free space in two. So each extent belongs to a pool, and free extents merge only within their
+// pool. Large storages fill the main pool from the bottom. Each range of small sizes has a pool of
+// its own, which takes arenas from the top of the main pool, and returns an arena when all of it is
+// free.
 #pragma once
 
 #include <bit>
@@ -19,7 +20,8 @@
 
 namespace tensorlease::detail {
 
-/// Sixteen classes to each doubling. `size` is a multiple of the cache line.
+/// Returns the class of a size, which must be a multiple of the cache line. Each doubling of the
+/// size has sixteen classes.
 constexpr std::uint32_t size_class(std::uint64_t size) noexcept {
   const std::uint64_t lines = size / cache_line;
   const auto shift = static_cast<std::uint32_t>(std::bit_width(lines >> 5));
@@ -30,14 +32,15 @@ static_assert(size_class(max_capacity) < size_classes);
 inline constexpr std::uint32_t main_pool = 0;
 inline constexpr std::uint64_t smallest_large_size = std::uint64_t{1} << 20;
 
-/// The sizes of a small pool span a factor of four. `size` is a multiple of the cache line.
+/// Returns the pool for a size, which must be a multiple of the cache line. The sizes of a small
+/// pool span a factor of four.
 constexpr std::uint32_t pool_for(std::uint64_t size) noexcept {
   if (size >= smallest_large_size) return main_pool;
   return (static_cast<std::uint32_t>(std::bit_width(size / cache_line)) + 1) / 2;
 }
 static_assert(pool_for(cache_line) == 1 && pool_for(smallest_large_size - 1) == pool_count - 1);
 
-/// What a storage of `size` bytes takes, and the alignment that it gets.
+/// The bytes of heap that a storage of `size` bytes takes, and the alignment that it gets.
 struct Footprint {
   explicit Footprint(std::uint64_t size) noexcept
       : alignment(size > 4096 - cache_line ? page_size() : cache_line),
@@ -54,20 +57,21 @@ struct Fit {
 };
 
 enum class Search : std::uint8_t {
-  quick,    ///< a few extents of each class, in the pool for that size
-  anywhere  ///< every free extent of every pool
+  quick,    ///< Try a few extents of each class, in the pool for the size.
+  anywhere  ///< Try every free extent of every pool.
 };
 
 /// Makes the whole heap one free extent.
 void format_heap(Transaction& transaction);
 
-/// A quick search may give a small pool a new arena. Commit that only together with `take_extent`.
+/// Finds a place for a storage, or returns nothing. A quick search may give a small pool a new
+/// arena; commit that change only together with `take_extent`.
 std::optional<Fit> find_fit(Transaction& transaction, Footprint need, Search search);
 std::uint32_t take_extent(Transaction& transaction, Fit fit, std::uint64_t bytes);
 void free_extent(Transaction& transaction, std::uint32_t index) noexcept;
 
 /// Gives the main pool the free ends of arenas, so that no two free extents are neighbours. It
-/// commits as it goes.
+/// commits after each move.
 void merge_across_pools(Transaction& transaction) noexcept;
 
 /// Calls `visit(extent)` for every pool's free extents in the class of `size` and above.

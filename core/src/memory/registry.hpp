@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-#include "tensorlease/core/heap.hpp"
+#include "memory/heap.hpp"
 #include "tensorlease/core/holds.hpp"
 
 namespace tensorlease::detail {
@@ -12,15 +12,15 @@ namespace tensorlease::detail {
 /// Prepares a new file: the heap, and the domain's own scope.
 void format_registry(const Context& context);
 
-/// Commits the registry pages that the next storage may need, so that this rarely has to happen
-/// under the lock. Throws `NoPages`.
+/// Commits the registry pages that the next storage may need, so that they rarely have to be
+/// committed under the cold lock. Throws `OutOfPages`.
 void reserve_records(const Region& region);
 
-/// Makes a storage at `fit`, held by the caller, and commits the transaction. The result is empty
-/// if no slot is left. Its pages may not be committed yet.
+/// Makes a storage at `fit`, held by the caller, and commits the transaction. Returns an empty hold
+/// if no slot is left. The storage's pages may not be committed yet.
 Hold create_storage(Transaction& transaction, Fit fit, std::uint64_t size);
 
-/// Frees a storage if nothing holds it, and commits that.
+/// If nothing holds the storage, frees it, commits the transaction and returns true.
 bool collect_slot(Transaction& transaction, std::uint32_t slot) noexcept;
 
 /// Frees the unheld storages among the next `budget` slots. Returns whether another live member
@@ -28,13 +28,10 @@ bool collect_slot(Transaction& transaction, std::uint32_t slot) noexcept;
 bool collect_some(const Context& context, std::uint64_t budget);
 /// Ends the named objects that nobody has open.
 void collect_objects(const Context& context);
-/// Frees all that nobody holds, and merges all free extents that are neighbours.
+/// Frees every storage that nobody holds, and merges all free extents that are neighbours.
 void collect_all(const Context& context);
-/// Frees storages that have been unheld, and not recycled, for `min_age` ticks.
+/// Among the next `budget` slots, frees the storages that have been unheld, and not recycled, for
+/// `min_age` ticks.
 void collect_idle(const Context& context, std::uint64_t budget, std::uint32_t min_age);
-
-/// Keeps a chunk's pages from being punched until the hold is released or the caller dies, as a
-/// device that has pinned them requires. The caller must hold a storage in the chunk.
-Hold pin_chunk(const Context& context, std::uint32_t chunk);
 
 }  // namespace tensorlease::detail

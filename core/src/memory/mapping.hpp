@@ -1,0 +1,14 @@
+// SPDX-License-Identifier: Apache-2.0
+// The mapping of a large file that is mostly holes.
+#pragma once
+
+#include <cstdint>
+
+namespace tensorlease::detail {
+
+/// Maps a whole file, shared and writable, or throws `DomainError`. The caller unmaps it. Reading a
+/// hole commits a page, so the mapping is hidden from the tools that would read all of it: core
+/// dumps, `mlockall(MCL_FUTURE)` and valgrind's leak check.
+void* map_sparse_file(int fd, std::uint64_t size);
+
+}  // namespace tensorlease::detail
