@@ -1,5 +1,9 @@
 # SPDX-License-Identifier: Apache-2.0
-"""What `Domain.stats` returns. The native module fills the fields in this order."""
+"""The classes that `Domain.stats` returns.
+
+Each has the name and the fields of a struct in the C++ header `tensorlease/stats.hpp`. The native
+module passes the fields by name.
+"""
 
 from dataclasses import dataclass
 from typing import Literal

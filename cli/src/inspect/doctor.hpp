@@ -11,6 +11,7 @@
 
 namespace tensorlease::cli {
 
+/// The outcome of one check, which is a line of `doctor`'s output.
 struct CheckResult {
   enum class Level : std::uint8_t { ok, warning, failure };
 

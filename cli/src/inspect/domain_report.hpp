@@ -28,6 +28,7 @@ struct Throughput {
   Bottleneck bottleneck;
 };
 
+/// What `ls` and `top` show of one domain.
 struct DomainReport {
   std::string name;
   std::string_view state;  ///< "live", "absent", "not answering" or "refused"

@@ -37,9 +37,9 @@ std::optional<Catalog::Entry> read_latest(Member& member, const Context& context
 }
 
 // A log without a message is only a name that someone waits for, so it is not listed.
-bool read_stats(const Region& region, std::uint32_t object_id, EntryStats& stats) {
-  stats.version = Log(region, object_id).version();
-  return stats.version != 0;
+std::optional<EntryStats> read_stats(const Region& region, std::uint32_t object_id) {
+  const std::uint64_t version = Log(region, object_id).version();
+  return version == 0 ? std::nullopt : std::optional(EntryStats{{}, version});
 }
 
 }  // namespace
@@ -71,7 +71,7 @@ std::unique_ptr<TopicState> CatalogState::open(const Context& context, std::stri
 std::optional<Catalog::Entry> CatalogState::read(const Context& context, std::string_view name,
                                                  std::uint64_t newer_than) {
   if (const std::optional<LogLocation> location = find_recent(name)) {
-    const std::optional<std::uint64_t> number = latest_in(*location);
+    const std::optional<std::uint64_t> number = latest_number_at(*location);
     if (number && location->first_version + *number <= newer_than) return std::nullopt;
     if (const ScopedHold scoped(context, hold_control_storage(context, *location));
         scoped.hold.word != nullptr) {
@@ -84,7 +84,7 @@ std::optional<Catalog::Entry> CatalogState::read(const Context& context, std::st
 
 std::uint64_t CatalogState::version(const Context& context, std::string_view name) {
   if (const std::optional<LogLocation> location = find_recent(name)) {
-    if (const auto number = latest_in(*location)) return location->first_version + *number;
+    if (const auto number = latest_number_at(*location)) return location->first_version + *number;
   }
   const std::unique_ptr<TopicState> entry = find(context, name);
   return entry ? entry->log().version() : 0;
@@ -92,7 +92,8 @@ std::uint64_t CatalogState::version(const Context& context, std::string_view nam
 
 // The named object may be another's by now. The generation is read last, and vouches for what came
 // before.
-std::optional<std::uint64_t> CatalogState::latest_in(const LogLocation& location) const noexcept {
+std::optional<std::uint64_t> CatalogState::latest_number_at(
+    const LogLocation& location) const noexcept {
   const Region& region = member_.region();
   const std::uint64_t head =
       region.objects[location.object_id].floor.load() - location.first_serial;
@@ -106,7 +107,7 @@ std::optional<std::uint64_t> CatalogState::latest_in(const LogLocation& location
 
 Hold CatalogState::hold_control_storage(const Context& context, const LogLocation& location) const {
   for (RetryDeadline retries(context);; retries.check()) {
-    const std::optional<std::uint64_t> number = latest_in(location);
+    const std::optional<std::uint64_t> number = latest_number_at(location);
     if (!number) return {};
     const HoldWord message(HoldWord::Kind::message, location.object_id,
                            location.first_serial + *number);

@@ -55,7 +55,8 @@ class CatalogState {
   std::optional<LogLocation> find_recent(std::string_view name);
   std::unique_ptr<TopicState> add_recent(std::string_view name, OpenObject object);
   /// The number of the latest message, unless the log is empty or has ended.
-  [[nodiscard]] std::optional<std::uint64_t> latest_in(const LogLocation& location) const noexcept;
+  [[nodiscard]] std::optional<std::uint64_t> latest_number_at(
+      const LogLocation& location) const noexcept;
   /// A hold on the log's control storage, unless the log is empty or has ended.
   [[nodiscard]] Hold hold_control_storage(const Context& context,
                                           const LogLocation& location) const;

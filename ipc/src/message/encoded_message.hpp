@@ -65,6 +65,7 @@ class OutgoingMessage {
   std::size_t size_ = 0;
 };
 
+/// A message that a receiver takes out of a queue's cell. It is decoded after the cell is free.
 class IncomingMessage {
  public:
   explicit IncomingMessage(Member& member);

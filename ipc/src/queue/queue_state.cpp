@@ -29,8 +29,7 @@ void check_range(const QueueOptions& options) {
 }
 
 void check_same_options(const QueueOptions& options, const Ring& ring) {
-  QueueStats stats;
-  ring.read_stats(stats);
+  const QueueStats stats = ring.stats();
   if (options.capacity && *options.capacity != stats.capacity) {
     throw InvalidArgument(cat("it exists with capacity ", describe_capacity(stats.capacity),
                               ", not ", describe_capacity(*options.capacity)));
@@ -43,9 +42,8 @@ void repair(const Context& context, std::uint32_t object_id) {
   Ring(context.region, object_id).repair_all(context.self);
 }
 
-bool read_stats(const Region& region, std::uint32_t object_id, QueueStats& stats) {
-  Ring(region, object_id).read_stats(stats);
-  return true;
+std::optional<QueueStats> read_stats(const Region& region, std::uint32_t object_id) {
+  return Ring(region, object_id).stats();
 }
 
 }  // namespace
@@ -193,12 +191,6 @@ std::span<SharedWord> QueueState::senders() const noexcept {
   std::byte* after_cells =
       StorageAccess::local(control_storage_)->data + ring_.body().cells * sizeof(Cell);
   return {reinterpret_cast<SharedWord*>(after_cells), ring_.body().senders.get()};
-}
-
-QueueStats QueueState::stats() const noexcept {
-  QueueStats stats;
-  ring_.read_stats(stats);
-  return stats;
 }
 
 }  // namespace tensorlease::detail

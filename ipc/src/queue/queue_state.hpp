@@ -34,7 +34,7 @@ class QueueState {
 
   [[nodiscard]] StreamEnd& end() noexcept { return end_; }
   [[nodiscard]] const std::string& name() const noexcept { return name_; }
-  [[nodiscard]] QueueStats stats() const noexcept;
+  [[nodiscard]] QueueStats stats() const noexcept { return ring_.stats(); }
   [[nodiscard]] std::size_t size() const noexcept { return stats().depth + returned_.size(); }
 
  private:

@@ -259,16 +259,18 @@ void Ring::add_level(Member& member, const Context& context, std::uint64_t posit
   transaction.commit_and_publish(level.offset, region_.offset_of(storage.data()));
 }
 
-void Ring::read_stats(QueueStats& stats) const noexcept {
+QueueStats Ring::stats() const noexcept {
   const auto messages_before = [this](std::uint64_t position) {
     return body_.levels[level_of(position)].messages_before + index_of(position);
   };
+  QueueStats stats;
   stats.capacity = body_.unbounded != 0 ? Queue::unbounded : body_.cells.get();
   stats.closed = body_.closed.load() != 0;
   // The tail moves just after a message is visible, so the head can be ahead of it.
   stats.received = messages_before(body_.head.load());
   stats.sent = std::max(messages_before(body_.tail.load()), stats.received);
   stats.depth = std::min(stats.sent - stats.received, stats.capacity);
+  return stats;
 }
 
 }  // namespace tensorlease::detail

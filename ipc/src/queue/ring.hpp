@@ -127,7 +127,7 @@ class Ring {
   /// searches the cells or the domain's holds, whichever are fewer. A dead member's cell that has
   /// no holds and that others have passed may thus be left to whoever reaches it next.
   void repair_all(HoldWord self) const noexcept;
-  void read_stats(QueueStats& stats) const noexcept;
+  [[nodiscard]] QueueStats stats() const noexcept;
 
  private:
   [[nodiscard]] std::uint64_t cells_in(std::uint32_t level) const noexcept {

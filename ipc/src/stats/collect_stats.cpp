@@ -19,14 +19,10 @@ void add(Usage& usage, std::uint64_t bytes) noexcept {
   usage.bytes += bytes;
 }
 
-struct Counters {
-  Usage held;
-  Usage limbo;
-  Usage device_held;
-  Usage device_limbo;
-  Usage device_mapped;
+// What a member or a named object holds. A named object uses only `held` and `device_held`.
+struct Counters : MemberStats {
   std::uint64_t holds = 0;
-  std::uint32_t last_slot = 0;
+  std::uint32_t last_slot = 0;  // This keeps two holds on a storage from counting twice.
 };
 
 template <typename Counts>
@@ -81,27 +77,25 @@ Stats collect_stats(const Region& region) {
 
   for (std::uint32_t id = 0; id < members.size(); ++id) {
     if (!member_with_id(region, id)) continue;
-    const MemberRecord& record = region.members[id];
-    const Counters& counters = members[id];
-    stats.members.push_back({id, record.pid, read_text(record.command), counters.held,
-                             counters.limbo, counters.device_held, counters.device_limbo,
-                             counters.device_mapped});
+    MemberStats& member = stats.members.emplace_back(members[id]);
+    member.id = id;
+    member.pid = region.members[id].pid;
+    member.command = read_text(region.members[id].command);
   }
   for (std::uint32_t id = 0; id < objects.size(); ++id) {
     const ObjectRecord& object = region.objects[id];
     const Counters& counters = objects[id];
     const ObjectKind object_kind = object.kind;
-    const auto add_to = [&](auto& list) -> auto& {
-      auto& item = list.emplace_back();
+    const auto add_to = [&](auto& list, auto item) {
       item.name = read_text(object.name);
       item.held = counters.held;
       item.device_held = counters.device_held;
-      return item;
+      list.push_back(std::move(item));
     };
-    if (object_kind == ObjectKind::scope) add_to(stats.scopes).tickets = counters.holds;
+    if (object_kind == ObjectKind::scope) add_to(stats.scopes, ScopeStats{{}, counters.holds, {}});
     for_each_channel_kind([&](const auto& kind) {
-      auto& list = stats.*kind.list;
-      if (object_kind == kind.id && !kind.read_stats(region, id, add_to(list))) list.pop_back();
+      if (object_kind != kind.id) return;
+      if (auto item = kind.read_stats(region, id)) add_to(stats.*kind.list, *std::move(item));
     });
   }
   return stats;

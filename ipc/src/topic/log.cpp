@@ -249,7 +249,8 @@ std::uint64_t Log::version() const noexcept {
 
 // The named object may end meanwhile, and its control storage be punched out or reused. So the
 // seats are read from the file, where a hole is harmless, and nothing in them is trusted.
-void Log::read_stats(TopicStats& stats) const {
+TopicStats Log::stats() const {
+  TopicStats stats;
   stats.policy = keeps_latest() ? TopicPolicy::latest : TopicPolicy::wait;
   stats.capacity = capacity();
   stats.closed = body_.closed.load() != 0;
@@ -260,7 +261,7 @@ void Log::read_stats(TopicStats& stats) const {
   const auto offset =
       static_cast<off_t>(body_.control_offset + subscriber_slots_offset(body_.cells));
   if (pread(region_.fd(), copies.data(), copies.size() * sizeof(SubscriberSlot), offset) < 0)
-    return;
+    return stats;
   for (const SubscriberSlot& subscriber : copies) {
     const HoldWord owner = subscriber.owner.load();
     if (owner.kind() == Kind::member && owner.id() < max_members && is_present(owner)) {
@@ -268,6 +269,7 @@ void Log::read_stats(TopicStats& stats) const {
           {region_.members[owner.id()].pid, unread(subscriber.cursor.load())});
     }
   }
+  return stats;
 }
 
 }  // namespace tensorlease::detail

@@ -113,7 +113,7 @@ class Log {
   }
   /// That of the latest message, or 0.
   [[nodiscard]] std::uint64_t version() const noexcept;
-  void read_stats(TopicStats& stats) const;
+  [[nodiscard]] TopicStats stats() const;
 
  private:
   [[nodiscard]] std::uint64_t head() const noexcept {

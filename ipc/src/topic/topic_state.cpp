@@ -44,9 +44,8 @@ void check_same_options(const TopicOptions& options, const Log& log) {
   check_same_stream_options(options.senders, body.senders, options.temporary, body.temporary);
 }
 
-bool read_stats(const Region& region, std::uint32_t object_id, TopicStats& stats) {
-  Log(region, object_id).read_stats(stats);
-  return true;
+std::optional<TopicStats> read_stats(const Region& region, std::uint32_t object_id) {
+  return Log(region, object_id).stats();
 }
 
 }  // namespace

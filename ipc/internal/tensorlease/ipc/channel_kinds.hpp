@@ -7,6 +7,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "tensorlease/core/region.hpp"
@@ -27,9 +28,9 @@ struct ChannelKind {
   /// Finishes or undoes what dead members left half done in a channel. The caller holds the cold
   /// lock, so the channel cannot end meanwhile.
   void (*repair)(const Context& context, std::uint32_t object_id);
-  /// Fills in the fields other than those three, and returns whether to list the channel. The
-  /// caller holds no lock, so the channel may end meanwhile and its memory may be reused.
-  bool (*read_stats)(const Region& region, std::uint32_t object_id, ChannelStats& stats);
+  /// Returns a channel's statistics without those three fields, or nothing to leave the channel
+  /// out. The caller holds no lock, so the channel may end meanwhile and its memory may be reused.
+  std::optional<ChannelStats> (*read_stats)(const Region& region, std::uint32_t object_id);
 };
 
 extern const ChannelKind<QueueStats> queue_kind;

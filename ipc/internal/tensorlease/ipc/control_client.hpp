@@ -10,6 +10,7 @@
 
 namespace tensorlease::detail {
 
+/// A member's reply, with the descriptors that came with it.
 struct Response {
   proto::Reply reply;
   std::vector<Fd> fds;

@@ -85,7 +85,8 @@ class DomainState {
                               SocketPair socket_pair, bool is_new, Timeout lock_timeout);
   /// False if the program has closed one that newcomers need.
   [[nodiscard]] bool has_descriptors() const noexcept;
-  /// A server that this replaces goes to `replaced`, to be joined once the gate is open.
+  /// Starts a server unless one is running. A stopped server moves to `replaced`, so that the
+  /// caller can join its thread once the fork gate is open.
   void serve(Fd listener, std::unique_ptr<ControlServer>& replaced);
   void handle_request(const proto::Request& request, int listener, proto::Reply& reply,
                       std::vector<int>& fds) const;
