@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// The subcommands. Each prints its result and returns the exit status.
+// The subcommands and their options. Each subcommand prints its result and returns the exit status.
 #pragma once
 
 #include <cstdint>
@@ -13,7 +13,7 @@ inline constexpr int exit_failed = 1;
 inline constexpr int exit_usage = 2;
 
 struct InspectOptions {
-  std::vector<std::string> domains;  ///< all of the user's if empty
+  std::vector<std::string> domains;  ///< An empty list means all of the user's domains.
   double timeout = 0.5;
   double interval = 1;
   bool once = false;

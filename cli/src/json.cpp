@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// Builds the JSON documents that the subcommands print.
 #include "json.hpp"
 
 #include <nlohmann/json.hpp>
@@ -58,7 +59,7 @@ Json encode(const DomainReport& report) {
     return json;
   }
   json.update(encode(*report.stats));
-  json["name"] = report.name;  // as the user gave it; the statistics have an absolute path
+  json["name"] = report.name;  // The statistics have an absolute path; show the name as given.
   for (std::size_t i = 0; i < report.queue_throughputs.size(); ++i) {
     const Throughput& throughput = report.queue_throughputs[i];
     json["queues"][i].update({{"sent_per_second", throughput.sent},

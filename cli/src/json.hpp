@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0
-// Each result as an ASCII JSON document. Bytes that are not UTF-8 become U+FFFD.
+// Writes each subcommand's result as an ASCII JSON document. Bytes that are not UTF-8 become
+// U+FFFD.
 #pragma once
 
 #include <string>

@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// Parses the command line of `tensorlease`, and runs the chosen subcommand.
 #include <CLI/App.hpp>
 #include <CLI/Config.hpp>
 #include <CLI/Formatter.hpp>
@@ -17,7 +18,8 @@ namespace {
 using detail::cat;
 using detail::quote;
 
-// CLI11's own conversions take "-1" for a huge count and "nan" for a time.
+// Adds a flag that takes a number within a range. CLI11's own conversions would take "-1" for a
+// huge count and "nan" for a time.
 template <typename Number, typename Target>
 void add_number(CLI::App& app, const std::string& flag, Target& target, Number least, Number most,
                 const std::string& help) {

@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// Lays out tables and colours text.
 #include "output.hpp"
 
 #include <unistd.h>

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// Text for terminals and pipes.
+// Formats text for terminals and pipes.
 #pragma once
 
 #include <chrono>
@@ -13,10 +13,11 @@ namespace tensorlease::cli {
 
 using Row = std::vector<std::string>;
 
-/// Indented, escaped and aligned lines. `alignment` has an 'l' or an 'r' for each column.
+/// Returns the rows as indented, escaped and aligned lines. `alignment` has an 'l' or an 'r' for
+/// each column.
 std::string format_table(const std::vector<Row>& rows, std::string_view alignment);
 
-/// Whether `fd` is a terminal that understands escape sequences.
+/// Returns whether `fd` is a terminal that understands escape sequences.
 bool is_terminal(int fd);
 
 enum class Colour : char { red = '1', green = '2', yellow = '3' };

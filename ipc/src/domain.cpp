@@ -1,4 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0
+// The calls of `Domain` that open it, allocate in it and inspect it. The calls that open a channel
+// or a scope are in the folder of that kind.
 #include "tensorlease/domain.hpp"
 
 #include <algorithm>
@@ -20,7 +22,8 @@ using detail::with_context;
 
 namespace {
 
-// What `open_default` has opened. The fork gate guards it, and it is never destroyed.
+// The domains that `open_default` has opened. The fork gate guards this state, which is never
+// destroyed.
 struct Defaults {
   std::string random_name = "default-" + detail::hex(detail::random_bytes(8));
   std::vector<Domain> domains;
@@ -115,7 +118,7 @@ std::size_t Domain::trim() const {
 }
 
 Stats Domain::stats() const {
-  // So that the dead are not reported as holders, even before the next sweep.
+  // Reaping first keeps dead members from being reported as holders before the next sweep.
   detail::reap_dead_members(state_->member().region());
   Stats stats = detail::collect_stats(state_->member().region());
   stats.name = name();

@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// Joins or creates a domain, lists this process's domains, and answers control requests.
 #include "tensorlease/ipc/domain_state.hpp"
 
 #include "stats/encoded_stats.hpp"
@@ -12,12 +13,12 @@ namespace tensorlease::detail {
 namespace {
 
 struct ListedDomain {
-  const DomainState* state;  // valid while it is listed
+  const DomainState* state;  // The pointer is valid while the domain is listed.
   std::weak_ptr<DomainState> handle;
 };
 
-// Newest first, guarded by the fork gate. Never destroyed, since static destructors may drop
-// handles.
+// Returns this process's domains, the newest first. The fork gate guards the list. The list is
+// never destroyed, since static destructors may drop handles.
 std::vector<ListedDomain>& open_domains() {
   static constinit std::vector<ListedDomain>* domains = nullptr;
   if (domains == nullptr) domains = new std::vector<ListedDomain>;
@@ -30,8 +31,8 @@ constexpr ObjectHooks object_hooks{
 
 }  // namespace
 
-// Dropping the last handle joins the loop's thread, which needs the gate. So in this file a handle
-// is always declared before the gate under which it is filled.
+// Dropping the last handle joins the server's thread, which needs the fork gate. So in this file a
+// handle is always declared before the gate under which the handle is filled.
 
 template <typename Matches>
 std::shared_ptr<DomainState> DomainState::find_if(Matches matches) {
@@ -59,7 +60,7 @@ std::shared_ptr<DomainState> DomainState::open(const Address& address, const Dom
   proto::Request join;
   join.mutable_join();
   for (PeerDeadline deadline(options.timeout);; pause_before_retry(deadline)) {
-    // One that is not serving was inherited through a fork, or has had descriptors closed.
+    // A domain that is not serving was inherited through a fork, or has had descriptors closed.
     std::shared_ptr<DomainState> known = find_if(has_name);
     if (known && known->is_serving()) return known;
 
@@ -82,7 +83,7 @@ std::shared_ptr<DomainState> DomainState::open(const Address& address, const Dom
       return state;
     }
 
-    // Nobody is left to give descriptors back, so the name is free.
+    // No member is left to give the closed descriptors back, so the name is free.
     if (known && !known->has_descriptors()) known.reset();
     if (!known && if_absent == IfAbsent::return_null) return nullptr;
     const DomainPlan plan = known ? DomainPlan{} : plan_domain(options, read_machine_limits());
@@ -180,7 +181,7 @@ void DomainState::sweep() noexcept {
     if (sweep_hook != nullptr)
       sweep_hook(socket_pair_, {member_.region(), member_.self(), Timeout{0}});
   } catch (const std::exception&) {
-    return;  // the next sweep tries again
+    return;  // The next sweep tries again.
   }
 }
 

@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// The `doctor` subcommand, and its checks of the machine's limits.
 #include "inspect/doctor.hpp"
 
 #include <fcntl.h>
@@ -26,7 +27,8 @@ using detail::MachineLimits;
 using detail::min_free_shm;
 using Level = CheckResult::Level;
 
-// gVisor's /dev/shm is a roomy tmpfs, in which no nameless file can be made.
+// Reads the machine's limits, and counts /dev/shm as missing if no nameless file can be made there.
+// gVisor's /dev/shm is a large tmpfs with that defect.
 MachineLimits read_usable_limits() {
   MachineLimits limits = detail::read_machine_limits();
   if (!detail::Fd::from([] { return open(detail::shm_folder, O_TMPFILE | O_RDWR, 0600); })) {
@@ -81,7 +83,7 @@ CheckResult check_plan(const MachineLimits& limits, const DomainOptions& options
 }
 
 CheckResult check_descriptors() {
-  // A domain takes about a dozen, and up to sixteen more while it admits newcomers.
+  // A domain takes about a dozen descriptors, and up to sixteen more while it admits newcomers.
   constexpr rlim_t enough = 64;
   rlimit limit{};
   getrlimit(RLIMIT_NOFILE, &limit);

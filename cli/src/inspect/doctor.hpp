@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// The results of `doctor`, and its checks of the machine's limits.
 #pragma once
 
 #include <cstdint>
@@ -18,14 +19,14 @@ struct CheckResult {
   std::string_view check;
   Level level = Level::ok;
   std::string found;
-  std::string remedy;  ///< empty if all is well
+  std::string remedy;  ///< The remedy is empty if the level is `ok`.
 
   [[nodiscard]] std::string_view status() const {
     return level == Level::ok ? "ok" : level == Level::warning ? "warning" : "failure";
   }
 };
 
-/// Judges /dev/shm and the limits on memory, for a domain with these options.
+/// Checks /dev/shm and the limits on memory, for a domain with these options.
 std::vector<CheckResult> check_limits(const detail::MachineLimits& limits,
                                       const DomainOptions& options);
 

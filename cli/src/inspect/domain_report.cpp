@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// Queries domains, and works out rates and bottlenecks from a series of their statistics.
 #include "inspect/domain_report.hpp"
 
 #include <algorithm>
@@ -18,7 +19,7 @@ namespace {
 
 using detail::Clock;
 
-// A depth changes quickly, so one look at it says little about who waits for whom.
+// A queue's depth changes quickly, so a single sample says little about who waits for whom.
 constexpr int samples_per_interval = 8;
 
 constexpr Bottleneck ended{"ended", "none: the stream has ended"};
@@ -66,7 +67,8 @@ bool may_precede(const TopicStats& earlier, const TopicStats& later) {
   return earlier.name == later.name && earlier.sent <= later.sent;
 }
 
-// Measures each queue or topic of the last snapshot, from as far back as it has been the same one.
+// Measures each queue or topic of the last snapshot. A name may have been removed and created
+// again, so the samples go back only as far as the counts could be those of the same stream.
 template <typename Stream>
 std::vector<Throughput> measure_throughputs(std::vector<Stream> Stats::*streams,
                                             const std::vector<Stats>& snapshots,
@@ -123,7 +125,7 @@ std::vector<std::string> find_domains(std::istream& sockets, std::string_view pr
     in_name = flags == listening && line.compare(path, start.size(), start) == 0;
     if (in_name) names.push_back(line.substr(path + start.size()));
   }
-  // Anyone can bind any abstract name, and one with a slash would be taken for a path.
+  // Anyone can bind any abstract name, and a name with a slash would be taken for a path.
   std::erase_if(names, [](const std::string& name) {
     return name.empty() || name.find('/') != std::string::npos;
   });
@@ -141,11 +143,11 @@ Throughput measure_throughput(std::span<const QueueStats> samples, double second
 }
 
 Throughput measure_throughput(std::span<const TopicStats> samples, double seconds) {
-  // A topic is a queue to its slowest subscriber.
+  // To its slowest subscriber, a topic behaves like a queue.
   std::vector<QueueStats> as_queue;
   std::uint64_t received = 0;
   for (const TopicStats& topic : samples) {
-    // The two counts are not read at one moment.
+    // `sent` and `depth` are not read at the same moment, so their difference may go back.
     received = std::max(received, topic.sent - std::min(topic.depth, topic.sent));
     as_queue.push_back({{}, topic.capacity, topic.depth, topic.sent, received, topic.closed, {}});
   }
@@ -180,7 +182,7 @@ std::vector<DomainReport> query_domains(const InspectOptions& options, bool with
   std::vector<DomainReport> reports;
   for (std::future<DomainReport>& future : futures) {
     DomainReport report = future.get();
-    // One that was found, and has ended since, is no news.
+    // A domain that was found, and has ended since, is left out unless the user named it.
     if (report.state != "absent" || !options.domains.empty()) {
       reports.push_back(std::move(report));
     }

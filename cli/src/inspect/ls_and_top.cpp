@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// `ls` and `top`.
+// The `ls` and `top` subcommands, and the tables that they print.
 #include <sys/ioctl.h>
 #include <unistd.h>
 
@@ -61,7 +61,7 @@ std::string describe_channels(const char* /*noun*/, const std::vector<QueueStats
   return '\n' + format_table(rows, "lrrrrl");
 }
 
-// Each topic's slowest comes first.
+// Lists the subscribers of each topic, the slowest first.
 std::string describe_subscribers(std::vector<TopicStats> topics) {
   std::vector<Row> rows{{"SUBSCRIBER OF", "PID", "UNREAD"}};
   for (TopicStats& topic : topics) {
@@ -123,7 +123,7 @@ std::string describe_tickets(const std::vector<ScopeStats>& scopes) {
   return rows.size() == 1 ? "" : '\n' + format_table(rows, "lrr");
 }
 
-// Only for a domain that has device memory, and only those who have some.
+// Lists the holders of GPU memory. Returns no text for a domain that has none.
 std::string describe_gpus(const Stats& stats) {
   if (stats.device_held.storages + stats.device_mapped.storages == 0) return {};
   std::vector<Row> rows{{"ON GPUS", "HELD", "STORAGES", "LIMBO", "MAPPED"}};
@@ -177,7 +177,7 @@ int print(const std::vector<DomainReport>& reports, bool json) {
              : exit_failed;
 }
 
-// Draws over the last frame, as much as fits. Long lines are cut by turning wrapping off.
+// Draws as much of `text` as fits over the last frame. Long lines are cut by turning wrapping off.
 void redraw(const std::string& text) {
   winsize size{};
   const int height = ioctl(STDOUT_FILENO, TIOCGWINSZ, &size) == 0 ? size.ws_row : 0;

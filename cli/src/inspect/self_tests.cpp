@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// Exercises locks, hole punching, a queue, a fork and each GPU for `doctor`.
 #include "inspect/self_tests.hpp"
 
 #include <sys/prctl.h>
@@ -28,7 +29,7 @@ using Level = CheckResult::Level;
 
 constexpr std::chrono::seconds test_timeout{10};
 
-// `test` returns what it found, or throws what went wrong.
+// Runs `test`, which returns what it found or throws what went wrong.
 template <typename Test>
 CheckResult run_test(std::string_view check, const char* remedy, Test test) {
   try {
@@ -40,7 +41,7 @@ CheckResult run_test(std::string_view check, const char* remedy, Test test) {
 
 Domain open_test_domain() { return Domain::open("doctor-" + detail::hex(detail::random_bytes(8))); }
 
-// A small file on the backing that a domain would get.
+// Creates a small file on the backing that a domain would get.
 detail::Fd create_test_file(const DomainOptions& options) {
   detail::DomainPlan plan = detail::plan_domain(options, detail::read_machine_limits());
   plan.capacity = chunk_size;
@@ -88,7 +89,7 @@ std::string test_queue(const Domain& domain) {
   return "made a domain and passed a tensor through a queue";
 }
 
-// A forked process that sends on a queue and then waits, until its handle kills it.
+// A forked process that sends on a queue and then waits. The destructor kills the process.
 class TestChild {
  public:
   TestChild(const Queue& queue, const Tensor& inherited) : pid_(fork()) {

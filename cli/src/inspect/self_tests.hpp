@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0
-// What `doctor` really does, to show what reading limits cannot: a sandbox may refuse a system
-// call, or accept it and do something else.
+// The checks of `doctor` that really use a feature. Reading limits is not enough, because a sandbox
+// may refuse a system call, or accept it and do something else.
 #pragma once
 
 #include <vector>
@@ -9,10 +9,10 @@
 
 namespace tensorlease::cli {
 
-/// Tries locks, giving memory back, a domain and a fork. Call it before the GPU is used.
+/// Tests locks, giving memory back, a domain and a fork. Call this function before the GPU is used.
 std::vector<CheckResult> test_host(const DomainOptions& options);
 
-/// Having no GPU is no problem.
+/// Tests each GPU. A machine without a GPU passes.
 std::vector<CheckResult> test_gpus();
 
 }  // namespace tensorlease::cli

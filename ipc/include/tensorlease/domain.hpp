@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// `Domain`, through which a process allocates shared tensors and opens channels.
 #pragma once
 
 #include <cstddef>
@@ -27,23 +28,23 @@ class DomainState;
 
 /// The processes of one user that share one registry and one heap.
 ///
-/// A process is a member for as long as it has a handle to the domain or to anything in it, and the
-/// domain lasts as long as it has a member. Every call is thread-safe. A forked child is a member
-/// from birth and may use what it inherits; it admits newcomers only once it has opened the domain
-/// itself.
+/// A process is a member for as long as it has a handle to the domain or to anything in the domain.
+/// The domain lasts as long as it has a member. Every call is thread-safe. A forked child is a
+/// member from the start and may use what it inherits, but it admits newcomers only once it has
+/// opened the domain itself.
 class TENSORLEASE_API Domain {
  public:
-  /// Joins the domain of that name, or creates it. A name is 1 to 80 bytes. One with a '/' is the
-  /// path of a socket file, up to 107 bytes, for containers that share a volume. Throws
-  /// `InvalidArgument`, `DomainError`, `LimitError`, `OutOfMemory`, or `TimeoutError` if its
-  /// members do not answer.
+  /// Joins the domain of that name, or creates the domain. A name has 1 to 80 bytes. A name with a
+  /// '/' is the path of a socket file, of up to 107 bytes, for containers that share a volume.
+  /// Throws `InvalidArgument`, `DomainError`, `LimitError`, `OutOfMemory`, or `TimeoutError` if the
+  /// domain's members do not answer.
   [[nodiscard]] static Domain open(std::string_view name, const DomainOptions& options = {});
-  /// Opens the domain named in `TENSORLEASE_DOMAIN`, else one with a random name. This process then
-  /// stays in it until it ends.
+  /// Opens the domain named in `TENSORLEASE_DOMAIN`, or else a domain with a random name. This
+  /// process then stays a member until it exits.
   [[nodiscard]] static Domain open_default();
-  /// Like `open`, but throws `DomainError` instead of creating.
+  /// Joins a domain as `open` does, but throws `DomainError` if the domain does not exist.
   [[nodiscard]] static Domain join(std::string_view name, Timeout timeout = default_timeout);
-  /// The domain that `storage` is in. Throws `InvalidArgument` for a null handle.
+  /// Returns the domain that `storage` is in. Throws `InvalidArgument` for a null handle.
   [[nodiscard]] static Domain of(const Storage& storage);
 
   // A move copies, so that no handle is ever null.
@@ -51,48 +52,51 @@ class TENSORLEASE_API Domain {
   Domain& operator=(const Domain&) = default;
   ~Domain() = default;
 
-  /// What another process passes to `open` or `join`. A path is made absolute.
+  /// Returns the name that another process passes to `open` or `join`. A path is made absolute.
   [[nodiscard]] const std::string& name() const noexcept;
 
-  /// Uninitialised bytes, backed by memory already. This and the four calls below throw
-  /// `OutOfMemory` or `LimitError` instead of waiting for others to release.
+  /// Allocates uninitialised bytes, which are already backed by memory. This call, `empty`, `zeros`
+  /// and `copy` throw `OutOfMemory` or `LimitError` instead of waiting for others to release
+  /// memory.
   [[nodiscard]] Storage allocate(std::size_t size) const;
   [[nodiscard]] Tensor empty(Dims shape, DType dtype) const;
   [[nodiscard]] Tensor zeros(Dims shape, DType dtype) const;
-  /// A contiguous copy of the elements at `data`, whose strides default to row-major.
+  /// Returns a contiguous copy of the elements at `data`, whose strides default to row-major.
   [[nodiscard]] Tensor copy(const void* data, Dims shape, DType dtype, Dims strides = {}) const;
-  /// A contiguous copy of a host tensor of this or another domain.
+  /// Returns a contiguous copy of a host tensor of this or another domain.
   [[nodiscard]] Tensor copy(const Tensor& tensor) const;
 
-  /// Opens or creates a queue. The name of a queue, a topic or a scope is 1 to 200 bytes.
+  /// Opens or creates a queue. The name of a queue, a topic or a scope has 1 to 200 bytes.
   [[nodiscard]] Queue queue(std::string_view name, const QueueOptions& options = {}) const;
-  /// Opens a queue only if it exists.
+  /// Opens a queue, or returns nothing if the queue does not exist.
   [[nodiscard]] std::optional<Queue> find_queue(std::string_view name) const;
-  /// Frees a queue's name now, and the queue and its messages with the last handle to it. False if
-  /// there is no such queue.
+  /// Frees a queue's name at once. The queue and its messages end with the last handle to the
+  /// queue. Returns false if there is no such queue.
   bool remove_queue(std::string_view name) const;  // NOLINT(modernize-use-nodiscard)
 
-  /// The same three for topics, whose names are apart from those of queues.
+  /// These three calls do the same for topics. A topic and a queue may have the same name.
   [[nodiscard]] Topic topic(std::string_view name, const TopicOptions& options = {}) const;
   [[nodiscard]] std::optional<Topic> find_topic(std::string_view name) const;
   bool remove_topic(std::string_view name) const;  // NOLINT(modernize-use-nodiscard)
 
-  /// A handle to the domain's one catalog.
+  /// Returns a handle to the domain's catalog.
   [[nodiscard]] Catalog catalog() const;
 
   /// Opens or creates a scope.
   [[nodiscard]] Scope scope(std::string_view name) const;
-  /// A few bytes that hold `tensor` until some process passes them to `redeem`, or the domain ends.
+  /// Returns a ticket: a few bytes that hold `tensor` until some process passes them to `redeem`,
+  /// or the domain ends.
   [[nodiscard]] std::string ticket(const Tensor& tensor) const;
-  /// The same, but revoked when `scope` ends.
+  /// Returns a ticket that is revoked when `scope` ends.
   [[nodiscard]] std::string ticket(const Tensor& tensor, const Scope& scope) const;
 
-  /// Gives the memory that nobody holds back to the machine now, and returns how many bytes that
-  /// was. Otherwise it goes back after a few idle seconds.
+  /// Gives the memory that nobody holds back to the machine at once, and returns the number of
+  /// bytes. Without this call, such memory goes back after a few idle seconds.
   std::size_t trim() const;  // NOLINT(modernize-use-nodiscard)
   [[nodiscard]] Stats stats() const;
-  /// For tests: waits until no member, message, catalog entry or ticket holds a storage, and throws
-  /// `LeakError` if one still does after `timeout`. Open queues, topics and scopes are no leak.
+  /// Waits until no member, message, catalog entry or ticket holds a storage, and throws
+  /// `LeakError` if a storage is still held after `timeout`. This call is meant for tests. Open
+  /// queues, topics and scopes do not count as leaks.
   void check_no_leaks(Timeout timeout = std::chrono::seconds(1)) const;
 
   friend bool operator==(const Domain&, const Domain&) noexcept = default;

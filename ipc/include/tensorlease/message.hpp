@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// `Message`, the unit that every channel carries.
 #pragma once
 
 #include <cstddef>
@@ -17,8 +18,8 @@ namespace detail {
 struct MessageAccess;
 }
 
-/// Named tensors, in the order they were added, and a payload of bytes. A value type: threads may
-/// share one only to read it.
+/// Named tensors, in the order in which they were added, and a payload of bytes. This is a value
+/// type: threads may share a message only to read it.
 class TENSORLEASE_API Message {
  public:
   struct Entry {
@@ -30,16 +31,17 @@ class TENSORLEASE_API Message {
   /// Throws as `add` does.
   Message(std::initializer_list<Entry> entries, std::string payload = {});
 
-  /// Throws `InvalidArgument` for a null tensor. Names are any bytes; a send refuses a message in
-  /// which two are the same.
+  /// Adds a tensor, or throws `InvalidArgument` for a null tensor. A name may be any bytes, but a
+  /// send refuses a message in which two names are the same.
   void add(std::string name, Tensor tensor);
   void set_payload(std::string payload);
 
-  /// Throws `InvalidArgument`, listing the names, if there is no such tensor.
+  /// Returns the tensor of that name, or throws an `InvalidArgument` that lists the message's
+  /// names.
   [[nodiscard]] const Tensor& at(std::string_view name) const;
-  /// Null if there is no such tensor.
+  /// Returns the tensor of that name, or null if there is none.
   [[nodiscard]] const Tensor* find(std::string_view name) const noexcept;
-  /// Valid until the message is changed, moved or destroyed.
+  /// Returns the payload, which is valid until the message is changed, moved or destroyed.
   [[nodiscard]] std::string_view payload() const;
 
   [[nodiscard]] std::size_t size() const noexcept { return entries_.size(); }
@@ -51,7 +53,8 @@ class TENSORLEASE_API Message {
 
   std::vector<Entry> entries_;
   std::string payload_;
-  // A large payload is read where it arrived: the end of this storage, from `payload_offset_`.
+  // A large payload is not copied on arrival. It is the end of this storage, from
+  // `payload_offset_`.
   Storage payload_storage_;
   std::size_t payload_offset_ = 0;
 };

@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// `Queue`, which carries each message to one receiver.
 #pragma once
 
 #include <cstddef>
@@ -19,23 +20,23 @@ class QueueState;
 struct Redelivery;
 }  // namespace detail
 
-/// The first process to name a queue fixes its options. Later ones may leave them out; a value that
-/// differs throws `InvalidArgument`.
+/// The first process to name a queue fixes its options. Later processes may leave an option out,
+/// and get `InvalidArgument` for a value that differs.
 struct QueueOptions {
-  /// How many messages may wait, from 1 to `Queue::max_capacity`, or `Queue::unbounded`. By default
-  /// 64.
+  /// How many messages may wait: from 1 to `Queue::max_capacity`, or `Queue::unbounded`. The
+  /// default is 64.
   std::optional<std::size_t> capacity = std::nullopt;
   /// The stream ends once this many processes have begun sending and all have finished or died. By
-  /// default, or if 0, only `close()` ends it.
+  /// default, or with 0, only `close()` ends the stream.
   std::optional<std::size_t> senders = std::nullopt;
-  /// A temporary queue ends, with its messages, when no process has a handle to it. By default a
-  /// queue lasts until `Domain::remove_queue` or the end of the domain.
+  /// A temporary queue ends, with its messages, when no process has a handle to the queue. By
+  /// default a queue lasts until `Domain::remove_queue` or the end of the domain.
   std::optional<bool> temporary = std::nullopt;
 };
 
 /// Carries each message to one receiver, in the order sent, between any number of processes and
-/// threads. Every call is thread-safe. Copies of the handle, and those that a forked child
-/// inherits, mean the same queue.
+/// threads. Every call is thread-safe. Copies of the handle, and the handles that a forked child
+/// inherits, refer to the same queue.
 class TENSORLEASE_API Queue {
  public:
   static constexpr std::size_t max_capacity = std::size_t{1} << 24;
@@ -46,35 +47,37 @@ class TENSORLEASE_API Queue {
   Queue& operator=(const Queue&) = default;
   ~Queue() = default;
 
-  /// Sends, waiting for room. The tensors are shared, not copied, and stay usable. Once this
-  /// returns, the message no longer depends on this process. Throws `ClosedError` after the end of
-  /// the stream, `InvalidArgument` for a tensor of another domain or a repeated name, and
+  /// Sends a message, waiting for room. The tensors are shared, not copied, and stay usable. Once
+  /// this call returns, the message does not depend on this process. Throws `ClosedError` after the
+  /// end of the stream, `InvalidArgument` for a tensor of another domain or a repeated name, and
   /// `OutOfMemory` if a large payload does not fit.
   void send(const Message& message) const;
-  /// The same, but false if there was no room in time.
+  /// Sends a message as above, but returns false if there was no room in time.
   [[nodiscard]] bool send(const Message& message, Timeout timeout) const;
   [[nodiscard]] bool try_send(const Message& message) const { return send(message, Timeout{0}); }
 
-  /// The next message, or nothing at the end of the stream or after `timeout`; `ended()` tells
-  /// which.
+  /// Returns the next message, or nothing at the end of the stream or after `timeout`. `ended()`
+  /// tells those two cases apart.
   [[nodiscard]] std::optional<Message> receive(Timeout timeout = Timeout::max()) const;
   [[nodiscard]] std::optional<Message> try_receive() const { return receive(Timeout{0}); }
 
   /// Ends the stream for every process. Messages already sent can still be received.
   void close() const;
-  /// True once the stream is closed, or its declared senders are gone, and no message is left.
+  /// Returns true once no message is left, and the stream is closed or its declared senders are
+  /// gone.
   [[nodiscard]] bool ended() const;
 
-  /// Counts this process as one of the declared senders. Its first send does that too; call this
-  /// earlier so that receivers also notice a death before it. Throws `LimitError` if they have all
-  /// begun already. A forked child is no sender until it sends or calls this.
+  /// Counts this process as one of the declared senders. The first send does so too; call this
+  /// earlier so that receivers also notice a death before the first send. Throws `LimitError` if
+  /// all the declared senders have begun already. A forked child is not a sender until it sends or
+  /// calls this.
   void begin_sending() const;
   /// Counts this process as a sender that has finished, as dropping its last handle does.
   void finish_sending() const;
 
   [[nodiscard]] const std::string& name() const noexcept;
   [[nodiscard]] std::size_t capacity() const noexcept;
-  /// How many messages wait. Others may change it at once.
+  /// Returns how many messages wait. Another process may change the number at any moment.
   [[nodiscard]] std::size_t size() const;
 
  private:

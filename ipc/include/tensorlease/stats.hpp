@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// The statistics that `Domain::stats` returns.
 #pragma once
 
 #include <cstdint>
@@ -17,13 +18,14 @@ struct Usage {
 
 struct MemberStats {
   std::uint32_t id = 0;
-  std::int32_t pid = 0;  ///< in the member's own pid namespace
+  std::int32_t pid = 0;  ///< The pid is in the member's own pid namespace.
   std::string command;
   Usage held;
-  Usage limbo;  ///< what it produced and dropped, and others still hold
+  Usage limbo;  ///< The storages that the member produced and dropped, and that others still hold.
   Usage device_held = {};
   Usage device_limbo = {};
-  Usage device_mapped = {};  ///< the blocks of device memory that it exports or has imported
+  /// The blocks of device memory that the member exports or has imported.
+  Usage device_mapped = {};
 };
 
 struct QueueStats {
@@ -33,7 +35,7 @@ struct QueueStats {
   std::uint64_t sent = 0;
   std::uint64_t received = 0;
   bool closed = false;
-  Usage held;  ///< by the messages that wait in it
+  Usage held;  ///< The storages that the waiting messages hold.
   Usage device_held = {};
 };
 
@@ -46,10 +48,10 @@ struct TopicStats {
   std::string name;
   TopicPolicy policy = TopicPolicy::wait;
   std::uint64_t capacity = 0;
-  std::uint64_t depth = 0;  ///< how many messages it keeps
+  std::uint64_t depth = 0;  ///< The number of messages that the topic keeps.
   std::uint64_t sent = 0;
   bool closed = false;
-  Usage held = {};  ///< by the messages that it keeps
+  Usage held = {};  ///< The storages that the kept messages hold.
   Usage device_held = {};
   std::vector<SubscriberStats> subscribers = {};
 };
@@ -63,26 +65,26 @@ struct EntryStats {
 };
 
 struct ScopeStats {
-  std::string name;  ///< empty for the domain's own scope
+  std::string name;  ///< The name is empty for the domain's own scope.
   std::uint64_t tickets = 0;
-  Usage held;  ///< by its unredeemed tickets
+  Usage held;  ///< The storages that the scope's unredeemed tickets hold.
   Usage device_held = {};
 };
 
-/// A snapshot of a domain. It is exact while nothing moves. A storage counts once in `held`, and
-/// once for each member, queue, topic, entry and scope that holds it. Storages on GPUs count only
-/// in the fields whose names start with `device`.
+/// A snapshot of a domain, which is exact while nothing in the domain changes. A storage counts
+/// once in `held`, and once for each member, channel and scope that holds it. Storages on GPUs
+/// count only in the fields whose names start with `device`.
 struct Stats {
   std::string name;
   Backing backing = Backing::shm;
   std::uint64_t capacity = 0;
-  std::uint64_t committed_bytes = 0;  ///< all the memory that the domain takes from the machine
-  std::uint64_t registry_bytes = 0;   ///< the part of it that is not heap
+  std::uint64_t committed_bytes = 0;  ///< All the memory that the domain takes from the machine.
+  std::uint64_t registry_bytes = 0;   ///< The part of `committed_bytes` that is not heap.
   Usage held;
   Usage limbo;
   Usage device_held;
   Usage device_limbo;
-  Usage device_mapped;  ///< the blocks that members export or have imported, each counted once
+  Usage device_mapped;  ///< The blocks that members export or have imported, each counted once.
   std::vector<MemberStats> members;
   std::vector<QueueStats> queues;
   std::vector<ScopeStats> scopes;

@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// Includes the whole interface for host tensors.
 #pragma once
 
 #include <chrono>
@@ -16,6 +17,6 @@
 #include "tensorlease/ticket.hpp"
 #include "tensorlease/topic.hpp"
 
-// So that `queue.receive(5s)` compiles after this one include. The suffixes are reserved to the
+// This lets `queue.receive(5s)` compile after this one include. The suffixes are reserved to the
 // standard library, so they collide with nothing. The narrower headers leave them out.
 using namespace std::chrono_literals;  // NOLINT(google-global-names-in-headers)

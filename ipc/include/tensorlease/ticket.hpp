@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// Scopes and the redeeming of tickets, which carry a tensor through any transport.
 #pragma once
 
 #include <string>
@@ -12,8 +13,9 @@
 
 namespace tensorlease {
 
-/// Bounds the life of tickets: when no process has a handle to a scope any more, by dropping it or
-/// by dying, its unredeemed tickets are revoked. Thread-safe; a forked child inherits it.
+/// Bounds the life of tickets. When every process has dropped its handles to a scope or has died,
+/// the scope's unredeemed tickets are revoked. This class is thread-safe, and a forked child
+/// inherits the handle.
 class TENSORLEASE_API Scope {
  public:
   [[nodiscard]] const std::string& name() const noexcept { return name_; }
@@ -27,9 +29,10 @@ class TENSORLEASE_API Scope {
   Storage control_storage_;
 };
 
-/// Turns a ticket from `Domain::ticket` back into its tensor, once. It joins the ticket's domain if
-/// this process is not a member, and never creates one. Throws `TicketError` if the ticket is
-/// damaged, redeemed or revoked, or its domain has ended; otherwise as `Domain::join` does.
+/// Turns a ticket from `Domain::ticket` back into its tensor, once. The call joins the ticket's
+/// domain if this process is not a member, and never creates a domain. Throws `TicketError` if the
+/// ticket is damaged, redeemed or revoked, or its domain has ended. It also throws as
+/// `Domain::join` does.
 [[nodiscard]] TENSORLEASE_API Tensor redeem(std::string_view ticket,
                                             Timeout timeout = default_timeout);
 

@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// The public calls of the catalog.
 #include "tensorlease/catalog.hpp"
 
 #include <algorithm>

@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// Finds and reads the logs of catalog entries, and defines their `ChannelKind`.
 #include "catalog/catalog_state.hpp"
 
 #include <algorithm>
@@ -11,7 +12,8 @@ namespace {
 
 constexpr std::size_t max_recent_names = 16;
 
-// Unlike a `Storage` of a control storage, this takes no lock when it ends.
+// A hold that lasts for a scope. Unlike a `Storage` of a control storage, it takes no lock when it
+// ends.
 struct ScopedHold {
   ScopedHold(const Context& holder, Hold taken) noexcept : context(holder), hold(taken) {}
   ~ScopedHold() {
@@ -26,7 +28,7 @@ struct ScopedHold {
 
 std::optional<Catalog::Entry> read_latest(Member& member, const Context& context, const Log& log,
                                           std::uint64_t newer_than) {
-  // A read fails only if that version has just been replaced or removed.
+  // A read fails only if the version that it wanted has just been replaced or removed.
   for (RetryDeadline retries(context);; retries.check()) {
     const std::optional<std::uint64_t> number = log.next(0);
     if (!number || log.version_of(*number) <= newer_than) return std::nullopt;
@@ -90,8 +92,8 @@ std::uint64_t CatalogState::version(const Context& context, std::string_view nam
   return entry ? entry->log().version() : 0;
 }
 
-// The named object may be another's by now. The generation is read last, and vouches for what came
-// before.
+// The named object's record may have been reused by now. The control storage's generation is read
+// last, so if the generation is unchanged, the values read before it were this log's.
 std::optional<std::uint64_t> CatalogState::latest_number_at(
     const LogLocation& location) const noexcept {
   const Region& region = member_.region();

@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// Counts the declared senders of a stream, and closes the stream when they are gone.
 #include "channel/stream_end.hpp"
 
 #include <algorithm>
@@ -10,12 +11,13 @@ namespace tensorlease::detail {
 
 namespace {
 
-// A declared sender's word is zero until it begins, then its member's word, then this.
+// Returns the word of a declared sender that has finished. The word is zero until the sender
+// begins, and is the member's own word while it sends.
 HoldWord finished(HoldWord member) noexcept { return member.as(HoldWord::Kind::none); }
 
-// Those that have begun sending. One thread can open a stream again while another is still
-// destroying its last handle, and then it has two. The fork gate guards this, and it is never
-// destroyed.
+// Returns the objects through which this process has begun sending. A stream can have two, because
+// one thread can open the stream again while another thread is still destroying its last handle.
+// The fork gate guards the list, which is never destroyed.
 std::vector<const StreamEnd*>& sending_ends() {
   static constinit std::vector<const StreamEnd*>* ends = nullptr;
   if (ends == nullptr) ends = new std::vector<const StreamEnd*>;
@@ -85,7 +87,8 @@ void StreamEnd::begin_sending() {
   const ForkGate gate;
   std::vector<const StreamEnd*>& ends = sending_ends();
   ends.reserve(ends.size() + 1);
-  // Words are taken in order and never given up, so this process's own comes before any free one.
+  // Words are taken in order and never given up, so this process's own word comes before any free
+  // word.
   for (SharedWord& shared : shared_.senders) {
     HoldWord seen = shared.load();
     if (!seen || seen == finished(self)) shared.compare_exchange_strong(seen, self);

@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// How the stream of a queue or a topic ends.
 #pragma once
 
 #include <atomic>
@@ -12,18 +13,18 @@ namespace tensorlease::detail {
 
 /// Throws `InvalidArgument` if too many senders are declared.
 void check_sender_count(std::optional<std::size_t> senders);
-/// Throws `InvalidArgument` if what is asked of a queue or a topic differs from what it has.
+/// Throws `InvalidArgument` if the requested options differ from those that a queue or a topic has.
 void check_same_stream_options(std::optional<std::size_t> senders, std::size_t has_senders,
                                std::optional<bool> temporary, bool is_temporary);
 
-/// This process's part in ending the stream of a queue or a topic: by `close`, or once its declared
-/// senders are all gone. Thread-safe.
+/// This process's part in ending the stream of a queue or a topic. A stream ends by `close`, or
+/// once its declared senders are all gone. This class is thread-safe.
 class StreamEnd {
  public:
-  /// All in shared memory that outlasts this object.
+  /// The stream's fields in shared memory, which must outlive this object.
   struct Shared {
     std::atomic<std::uint32_t>& closed;
-    std::span<SharedWord> senders;  ///< all zero at first
+    std::span<SharedWord> senders;  ///< Each declared sender has a word, which is zero at first.
     EventCount& readable;
     EventCount& writable;
   };
@@ -37,7 +38,8 @@ class StreamEnd {
   void close();
   void begin_sending();
   void finish_sending();
-  /// For each send: begins sending, unless this process has or no senders are declared.
+  /// Begins sending, unless this process has begun or no senders are declared. Every send calls
+  /// this.
   void count_as_sender(HoldWord self) {
     // Relaxed: a stale value only leads to the slower check.
     if (!shared_.senders.empty() && sending_as_.load(std::memory_order_relaxed) != self) {
@@ -45,14 +47,14 @@ class StreamEnd {
     }
   }
 
-  /// Throws `ClosedError` after the end.
+  /// Throws `ClosedError` if the stream has ended.
   void check_open() const {
     member_.check_joined();
     if (is_marked_closed()) throw ClosedError("it is closed");
   }
   [[nodiscard]] bool is_marked_closed() const noexcept { return shared_.closed.load() != 0; }
-  /// Closes the stream if its declared senders are all gone. Unless told to, it asks the system
-  /// about them only now and then.
+  /// Returns whether the stream has ended, and closes it first if its declared senders are all
+  /// gone. Unless `probe_senders` is set, the senders' liveness locks are probed only now and then.
   bool is_closed(bool probe_senders) noexcept {
     return is_marked_closed() || (!shared_.senders.empty() && close_if_senders_gone(probe_senders));
   }
@@ -64,7 +66,7 @@ class StreamEnd {
 
   const Member& member_;
   Shared shared_;
-  std::atomic<HoldWord> sending_as_{};  // in a forked child, this is not its own word
+  std::atomic<HoldWord> sending_as_{};  // In a forked child, this is still the parent's word.
   RateLimiter probes_{std::chrono::milliseconds(20)};
 };
 

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// How the calls on queues, topics and the catalog wait.
+// How the calls on channels wait, and how they keep their timeouts.
 #pragma once
 
 #include <sched.h>
@@ -15,8 +15,9 @@
 
 namespace tensorlease::detail {
 
-/// Runs `operation(context)` so that it keeps `timeout` even if it needs the heap and a member is
-/// stopped there. The result is then false or empty. Within it, `CallDeadline` has the time left.
+/// Runs `operation(context)` so that it keeps `timeout` even if it needs the cold lock and a
+/// stopped member has that lock. The result is then false or empty. During the operation,
+/// `CallDeadline` has the time left.
 template <typename Operation>
 auto run_with_timeout(const Member& member, Timeout timeout, Operation operation) {
   const Context context = member.context();
@@ -30,13 +31,13 @@ auto run_with_timeout(const Member& member, Timeout timeout, Operation operation
 }
 
 /// Bounds the reads of a log that start again because a newer message, or another thread, came
-/// first. Nothing else does, since senders never wait for a read.
+/// first. Nothing else bounds those reads, since senders never wait for a read.
 class RetryDeadline {
  public:
   explicit RetryDeadline(const Context& context) noexcept
       : deadline_(std::max(context.lock_timeout, shortest_lock_wait)) {}
 
-  /// Throws `TimeoutError` once they have gone on for the context's lock_timeout.
+  /// Throws `TimeoutError` once the retries have gone on for the context's `lock_timeout`.
   void check() {
     if (!deadline_.passed()) return;
     throw TimeoutError(cat("for ", format_duration(deadline_.waited().count()),
@@ -47,10 +48,12 @@ class RetryDeadline {
   PeerDeadline deadline_;
 };
 
-/// Spins or sleeps, by how long its last waits took. Thread-safe.
+/// Waits for a condition. It spins first if its last waits were short, and otherwise sleeps at
+/// once. This class is thread-safe.
 class Waiter {
  public:
-  /// Calls `attempt` until it is true or `timeout` has passed. Sets `slept` if it sleeps.
+  /// Calls `attempt` until it returns true or `timeout` has passed. Sets `slept` if the thread
+  /// sleeps.
   template <typename Attempt>
   bool wait(EventCount& event, Timeout timeout, bool& slept, Attempt attempt) {
     if (attempt()) return true;
@@ -84,7 +87,7 @@ class Waiter {
     return done;
   }
 
-  /// For a signal that always wakes all of its sleepers.
+  /// This overload is for an event that always wakes all of its sleepers.
   template <typename Attempt>
   bool wait(EventCount& event, Timeout timeout, Attempt attempt) {
     bool slept = false;
@@ -95,7 +98,7 @@ class Waiter {
   // Spinning pays when the wait is shorter than a sleep and a wake.
   static constexpr Timeout longest_spin = std::chrono::microseconds(50);
   static constexpr Timeout spin_before_yielding = std::chrono::microseconds(2);
-  // A sleeper looks up this often, in case whoever should have woken it died.
+  // A sleeper checks again this often, in case the member that should have woken it died.
   static constexpr Timeout longest_sleep = std::chrono::milliseconds(100);
 
   std::atomic<Timeout> spin_time_{};

@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// Connects to and listens on a domain's socket, and removes a stale socket file.
 #include "tensorlease/ipc/address.hpp"
 
 #include <fcntl.h>
@@ -64,7 +65,8 @@ void Address::assign(std::string_view bytes) noexcept {
 std::string Address::abstract_prefix() { return cat("tensorlease/", geteuid(), "/"); }
 
 Address::Connection Address::connect() const {
-  // A path may lead into a user namespace, whose members need a proof that this process does not.
+  // A path may lead into a user namespace, whose members need a proof even if this process needs
+  // none.
   const bool sends_proof = user_ids_can_mislead() || is_path();
   Fd socket = new_socket();
   if (sends_proof) name_for_proof(socket);
@@ -99,13 +101,13 @@ void Address::remove_if_stale() const noexcept {
   try {
     if (is_path()) static_cast<void>(prepare_path());
   } catch (const std::exception&) {
-    return;  // the next creator replaces it
+    return;  // The next process to create the domain replaces the file.
   }
 }
 
-// Locks the folder and removes a dead domain's socket file. Returns the lock, or nothing if the
-// path is in use. Binding happens under the same lock, so a socket that refuses connections here is
-// not one that is about to listen.
+// Locks the folder and removes a dead domain's socket file. Returns the lock, or an empty `Fd` if
+// the path is in use. Binding happens under the same lock, so a socket that refuses connections
+// here cannot be a socket that is about to listen.
 Fd Address::prepare_path() const {
   const std::string folder = std::filesystem::path(name_).parent_path();
   Fd lock = Fd::from([&] { return open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC); });

@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// Sends a control request and receives its reply, with retries.
 #include "tensorlease/ipc/control_client.hpp"
 
 #include <poll.h>
@@ -12,7 +13,7 @@ namespace tensorlease::detail {
 
 namespace {
 
-// A member may be stopped after accepting. Another will take the next connection.
+// A member may be stopped after it has accepted. Another member will take the next connection.
 constexpr Timeout longest_attempt = std::chrono::seconds(1);
 
 std::optional<Response> exchange(const Address::Connection& connection, std::string_view frame,
@@ -24,7 +25,8 @@ std::optional<Response> exchange(const Address::Connection& connection, std::str
     sleep_on_descriptor(socket.get(), event, std::min(left, WaitObserver::longest_sleep));
     return true;
   };
-  // A member that refuses may hang up before it has read the request, so go on to its reply.
+  // A member that refuses may hang up before it has read the request, so a hang-up here still leads
+  // on to reading the reply.
   for (std::vector<int> proof(connection.sends_proof ? 1 : 0, socket.get()); !frame.empty();) {
     const Transfer result = send_some(socket, frame, proof);
     if (result == Transfer::moved) proof.clear();

@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// The loop that accepts control connections and serves their requests.
 #include "tensorlease/ipc/control_server.hpp"
 
 #include <poll.h>
@@ -19,7 +20,8 @@ namespace tensorlease::detail {
 
 namespace {
 
-// Silent clients must not use up the program's descriptors. A real one that is cut off asks again.
+// Silent clients must not use up the program's descriptors. A real client that is cut off sends its
+// request again.
 constexpr std::size_t max_connections = 16;
 constexpr int connection_lifetime_ticks = 20;
 
@@ -36,7 +38,8 @@ int start_thread_without_signals(pthread_t& thread, void* (*run)(void*), void* a
 }
 
 // The loop calls `poll` itself. An event library keeps descriptors that it uses unchecked, and
-// closes some in every forked child, whatever the program has since opened under their numbers.
+// closes some of them in every forked child, whatever the program has since opened under their
+// numbers.
 class ControlServer::Loop final : private ForkObserver {
  public:
   Loop(Fd listener, Service service);
@@ -74,7 +77,7 @@ class ControlServer::Loop final : private ForkObserver {
   std::array<Fd, 2> wake_ = make_socket_pair();
   std::atomic<bool> stopping_{false};
   bool accepting_ = true;
-  // Newest first. Changed with the gate closed.
+  // The newest connection comes first. The list changes only with the fork gate closed.
   std::list<Connection> connections_;
   pthread_t thread_{};
   bool forked_ = false;
@@ -105,7 +108,7 @@ ControlServer::Loop::~Loop() {
 }
 
 void ControlServer::Loop::after_fork_in_child() noexcept {
-  // The loop's thread may have been changing these, so they are forgotten rather than destroyed.
+  // The loop's thread may have been changing the connections, so they are leaked, not destroyed.
   if (!std::exchange(forked_, true)) std::construct_at(&connections_);
 }
 
@@ -131,7 +134,7 @@ void ControlServer::Loop::poll_from_loop(Timeout timeout) noexcept {
   }
   const auto milliseconds = std::chrono::ceil<std::chrono::milliseconds>(timeout);
   if (poll(watched.data(), count, static_cast<int>(milliseconds.count())) < 0) {
-    // There are more entries than RLIMIT_NOFILE allows, or no memory.
+    // `poll` fails if it has more entries than RLIMIT_NOFILE allows, or if memory is short.
     poll(nullptr, 0, static_cast<int>(milliseconds.count()));
     return;
   }
@@ -145,7 +148,7 @@ void ControlServer::Loop::poll_from_loop(Timeout timeout) noexcept {
     try {
       if (watched.at(count++).revents == 0 || serve_from_loop(connection)) continue;
     } catch (const std::exception&) {
-      // Not even a refusal could be made.
+      // Not even a refusal could be made, so the connection is closed.
     }
     connection.socket = Fd();
   }
@@ -157,7 +160,7 @@ void ControlServer::Loop::accept_from_loop() noexcept {
   Fd socket = Fd::from(
       [this] { return accept4(listener_.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC); });
   if (!socket) {
-    // Out of descriptors or memory: leave the client to other members until the next tick.
+    // If descriptors or memory ran out, other members get the clients until the next tick.
     accepting_ = errno == EAGAIN || errno == EINTR || errno == ECONNABORTED;
     return;
   }
@@ -167,11 +170,11 @@ void ControlServer::Loop::accept_from_loop() noexcept {
   try {
     connections_.emplace_front().socket = std::move(socket);
   } catch (const std::bad_alloc&) {
-    return;  // the client asks again
+    return;  // The client sends its request again.
   }
 }
 
-// False if the loop cannot go on.
+// Closes old connections and runs the sweep. Returns false if the loop cannot go on.
 bool ControlServer::Loop::tick_from_loop() noexcept {
   accepting_ = true;
   for (Connection& connection : connections_) {
@@ -186,7 +189,8 @@ void ControlServer::Loop::remove_closed_from_loop() noexcept {
   connections_.remove_if([](const Connection& connection) { return !connection.socket; });
 }
 
-// Goes as far as it can without waiting. False when the connection is finished.
+// Serves a connection as far as possible without waiting. Returns false when the connection is
+// finished.
 bool ControlServer::Loop::serve_from_loop(Connection& connection) {
   if (connection.reply.empty()) {
     const bool is_first = connection.request.empty();

@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// Encodes control frames, and sends and receives them with their descriptors.
 #include "tensorlease/ipc/frame.hpp"
 
 #include <boost/endian/conversion.hpp>
@@ -17,7 +18,7 @@ namespace {
 
 constexpr std::size_t length_size = 4;
 
-// One more may follow, to prove the sender's user.
+// One more descriptor may follow a frame's own, to prove the sender's user.
 constexpr std::size_t max_sent_fds = max_frame_fds + 1;
 
 struct alignas(cmsghdr) ControlBuffer {

@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// Checks the user at the other end of a socket, by its id and by its proof.
 #include "control/peer_user.hpp"
 
 #include <fcntl.h>
@@ -28,7 +29,7 @@ std::optional<ucred> peer_credentials(const Fd& socket) noexcept {
   return peer;
 }
 
-// The id that a user namespace shows for every user that it does not map.
+// Returns the id that a user namespace shows for every user that it does not map.
 uid_t read_overflow_uid() {
   const Fd file =
       Fd::from([] { return open("/proc/sys/kernel/overflowuid", O_RDONLY | O_CLOEXEC); });
@@ -41,7 +42,8 @@ uid_t read_overflow_uid() {
   return uid;
 }
 
-// A socket that is not connected has no peer, so an answer about one is about the caller.
+// Returns whether `SO_PEERCRED` gives the caller's own credentials. An unconnected socket has no
+// peer, so credentials for such a socket can only be the caller's.
 bool are_credentials_echoed() {
   const Fd unconnected = Fd::from([] { return socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0); });
   if (!unconnected) throw_system_error("cannot create a socket", errno);
@@ -49,7 +51,7 @@ bool are_credentials_echoed() {
   return peer && peer->pid == getpid();
 }
 
-// Empty if the socket has no such name.
+// Returns the socket's own name or its peer's name, or an empty string if there is none.
 std::string socket_name(const Fd& socket, int (*get_name)(int, sockaddr*, socklen_t*)) {
   sockaddr_un address{};
   socklen_t size = sizeof address;
@@ -69,7 +71,7 @@ bool are_two_ends(const Fd& mine, const Fd& theirs) {
          socket_name(theirs, getpeername) == my_name;
 }
 
-// Only a file's owner may change its mode, or a privileged user to whom its id tells the truth.
+// Only a file's owner may change the file's mode, apart from a privileged user, who sees true ids.
 bool is_own_socket(const Fd& socket) {
   struct stat file {};
   return fstat(socket.get(), &file) == 0 && file.st_uid == geteuid() &&
@@ -79,7 +81,7 @@ bool is_own_socket(const Fd& socket) {
 }  // namespace
 
 bool user_ids_can_mislead() {
-  // A process may change its user, but these two facts stay.
+  // A process may change its user, but the overflow id and the echoing of credentials never change.
   constexpr std::int64_t unknown = -1;
   static constinit std::atomic<std::int64_t> overflow_uid{unknown};
   static constinit std::atomic<bool> echoed{false};
@@ -119,7 +121,8 @@ void check_peer_proof(const Fd& socket, std::span<const Fd> received) {
 
 bool is_own_file(const std::string& path, const struct stat& file) {
   if (file.st_uid != geteuid()) return false;
-  // Setting a file's times takes the same right as changing its mode, and can leave links alone.
+  // Setting a file's times needs the same right as changing its mode, and need not follow a
+  // symbolic link.
   const std::array times{file.st_atim, file.st_mtim};
   return !user_ids_can_mislead() ||
          utimensat(AT_FDCWD, path.c_str(), times.data(), AT_SYMLINK_NOFOLLOW) == 0 ||

@@ -1,10 +1,10 @@
 // SPDX-License-Identifier: Apache-2.0
-// Whether the other end of a connection is this process's user.
+// Checks that the other end of a connection belongs to this process's user.
 //
-// `SO_PEERCRED` usually says. But every user that a user namespace does not map has the same id in
-// it, and gVisor answers with the caller's own credentials. There each end sends its own socket as
-// proof, and the kernel says whether the other end owns that. A proof serves for one connection
-// only, so whoever is sent one cannot pass it on.
+// `SO_PEERCRED` is usually enough. But all the users that a user namespace does not map have the
+// same id in that namespace, and gVisor answers with the caller's own credentials. In those cases
+// each end sends its own socket as proof, and the receiver asks the kernel whether it owns that
+// socket too. A proof is valid for one connection only, so its receiver cannot pass it on.
 #pragma once
 
 #include <sys/stat.h>
@@ -16,19 +16,19 @@
 
 namespace tensorlease::detail {
 
-/// Whether equal user ids leave open, for this process, that the users differ.
+/// Returns whether this process can see two different users with the same id.
 bool user_ids_can_mislead();
 
-/// Gives a socket that is about to connect the unique name that makes it a proof.
+/// Gives a socket that is about to connect a unique name, which lets the socket serve as a proof.
 void name_for_proof(const Fd& socket);
 
 /// Throws `DomainError` if the other end has another user id.
 void check_peer_id(const Fd& socket);
-/// Where ids can mislead, throws `DomainError` unless the last descriptor that the other end sent
-/// is its own socket, and belongs to this user.
+/// If user ids can mislead, throws `DomainError` unless the last descriptor that the other end sent
+/// is that end's own socket, and belongs to this user.
 void check_peer_proof(const Fd& socket, std::span<const Fd> received);
 
-/// Whether this user owns the file at `path`, of which `file` is the `lstat`.
+/// Returns whether this user owns the file at `path`. `file` is the result of `lstat` on that path.
 bool is_own_file(const std::string& path, const struct stat& file);
 
 }  // namespace tensorlease::detail

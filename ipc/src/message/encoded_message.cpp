@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// Writes messages into cells, and reads them back with their holds.
 #include "message/encoded_message.hpp"
 
 #include <algorithm>
@@ -12,7 +13,7 @@
 
 namespace tensorlease::detail {
 
-/// What a thread reuses from one message to the next.
+/// The buffers that a thread reuses from one message to the next.
 struct MessageScratch {
   alignas(std::uint64_t) MessageBytes bytes{};
   MetadataEncoder encoder;
@@ -24,20 +25,20 @@ struct MessageScratch {
 
 namespace {
 
-// Up to this many tensors, comparing each with each beats hashing.
+// Up to this many tensors, comparing every pair is faster than hashing.
 constexpr std::size_t few_tensors = 16;
 
 struct MessageHeader {
   static constexpr std::uint32_t spilled = std::numeric_limits<std::uint32_t>::max();
 
   std::uint32_t hold_count;
-  std::uint32_t meta_size;  // or `spilled`
+  std::uint32_t meta_size;  // This is `spilled` if the message is in a storage of its own.
   std::uint64_t payload_size;
 };
 
 struct HoldRef {
   std::uint32_t slot;
-  std::uint32_t word;  // its offset in the file, in words
+  std::uint32_t word;  // The hold word's offset in the file, counted in words.
 };
 
 template <typename T>
@@ -84,8 +85,8 @@ struct MessageView {
   MessageHeader header;
 };
 
-// A plain pointer, so that a destructor which sends after the thread's own have run gets a new one
-// instead of a dead one.
+// This is a plain pointer, so that a destructor which sends after the thread's own destructors have
+// run gets a new scratch space instead of a destroyed one.
 constinit thread_local MessageScratch* idle_scratch = nullptr;
 
 MessageScratch& take_scratch() {
@@ -109,7 +110,7 @@ void check_names_differ(const Message& message) {
   }
 }
 
-// Makes a handle of each hold. If that fails, the rest are released.
+// Makes a handle of each of the message's holds. If that fails, the remaining holds are released.
 void adopt_all(Member& member, const MessageView& view, std::vector<Storage>& storages) {
   std::uint32_t next = 0;
   try {
@@ -128,8 +129,8 @@ struct ClearOnExit {
   ~ClearOnExit() { storages.clear(); }
 };
 
-// `scratch` has a handle for each of the encoded message's holds. The encoded message lies in
-// `spill`, if there is one.
+// Builds the message. `scratch` must have a handle for each of the message's holds. If `spill` is
+// not null, the encoded message lies in that storage.
 Message decode_message(MessageScratch& scratch, const MessageView& view, Storage spill) {
   Message message;
   scratch.decoder.decode(view.text(view.meta_offset(), view.header.meta_size), scratch.storages,
@@ -168,7 +169,7 @@ void OutgoingMessage::release() noexcept {
 void OutgoingMessage::encode(Member& member, const Context& context, const Message& message) {
   if (message.size() > 1) check_names_differ(message);
   std::vector<Hold>& holds = scratch_.holds;
-  holds.reserve(message.size() + 2);  // with a spill, and for `hold_also`
+  holds.reserve(message.size() + 2);  // Two more are for a spill and for `hold_also`.
   scratch_.hold_of_tensor.clear();
   std::optional<std::unordered_map<std::uint32_t, std::size_t>> index_of_slot;
   if (message.size() > few_tensors) index_of_slot.emplace(message.size());
@@ -228,8 +229,8 @@ void OutgoingMessage::place(MessageBytes& cell, HoldWord holder) noexcept {
 void OutgoingMessage::place(SharedMessage& cell, HoldWord holder) noexcept {
   hand_over(holder);
   for (std::size_t at = 0; at < size_; at += sizeof(std::uint64_t)) {
-    // Release: pairs with `copy_message`, so that whoever sees a new word sees the old holder
-    // stale.
+    // Release: pairs with `copy_message`, so that a reader who sees a new word also sees that the
+    // old holder is stale.
     cell.words[at / sizeof(std::uint64_t)].store(load<std::uint64_t>(&scratch_.bytes[at]),
                                                  std::memory_order_release);
   }

@@ -1,10 +1,10 @@
 // SPDX-License-Identifier: Apache-2.0
-// A message as it lies in shared memory:
+// An encoded message, which is a message as it lies in shared memory:
 //
-//   | Label | a HoldRef per distinct storage | protobuf metadata | payload |
+//   | MessageHeader | a HoldRef per distinct storage | protobuf metadata | payload |
 //
-// If that does not fit in a cell, it goes into a storage of its own, and the cell has a
-// label marked `spilled` and one HoldRef, to that storage.
+// A message that does not fit in a cell goes into a storage of its own, the spill. The cell then
+// has a header marked `spilled`, and one HoldRef to the spill.
 #pragma once
 
 #include <array>
@@ -27,8 +27,8 @@ struct alignas(cache_line) SharedMessage {
 
 struct MessageScratch;
 
-/// Has the thread's scratch space, or a new one if that is in use: a signal handler may send or
-/// receive while a call waits.
+/// Borrows the thread's scratch space, or makes a new one if that space is in use. It can be in use
+/// because a signal handler may send or receive while a call waits.
 class ScratchLease {
  public:
   ScratchLease();
@@ -39,16 +39,18 @@ class ScratchLease {
   MessageScratch& scratch;
 };
 
-/// A message that is ready to be placed: encoded, with a hold of this member's on each storage.
+/// A message that is ready to be placed in a cell. It is encoded, and this member has an extra hold
+/// on each of its storages.
 class OutgoingMessage {
  public:
   OutgoingMessage(Member& member, const Context& context, const Message& message);
-  /// Releases the holds, unless the encoded message was placed.
+  /// Releases the holds, unless the message was placed.
   ~OutgoingMessage();
   OutgoingMessage(const OutgoingMessage&) = delete;
   OutgoingMessage& operator=(const OutgoingMessage&) = delete;
 
-  /// Adds a hold on a storage that is no part of the message. Only a floor can release it.
+  /// Adds a hold on a storage that is no part of the message. No receiver takes that hold over, so
+  /// only a rise of the named object's floor releases it.
   void hold_also(const Context& context, const Storage& storage);
   /// Copies the encoded message to `cell`, and hands its holds over to `holder`.
   void place(MessageBytes& cell, HoldWord holder) noexcept;
@@ -72,7 +74,7 @@ class IncomingMessage {
 
   /// Copies an encoded message from `cell`, and takes its holds over for this member.
   void take(const MessageBytes& cell) noexcept;
-  /// Must follow `take`. If it throws, the holds have been released.
+  /// Builds the message after a call of `take`. If this throws, the holds have been released.
   Message decode();
 
  private:
@@ -81,9 +83,9 @@ class IncomingMessage {
   MessageScratch& scratch_ = lease_.scratch;
 };
 
-/// The message in an encoded message that stays where it is, with new holds for this member.
-/// Nothing if the encoded message's `holder` goes stale meanwhile, which it must before `cell` is
-/// overwritten.
+/// Reads an encoded message that stays in its cell, and gives this member new holds on its
+/// storages. Returns nothing if `holder` goes stale meanwhile. A writer must make `holder` stale
+/// before it overwrites `cell`.
 std::optional<Message> copy_message(Member& member, const Context& context,
                                     const SharedMessage& cell, HoldWord holder);
 

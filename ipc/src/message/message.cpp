@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// The calls of the public `Message`.
 #include "tensorlease/message.hpp"
 
 #include <algorithm>

@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// Encodes and decodes the names, dtypes, shapes and strides of a message's tensors.
 #include "message/metadata.hpp"
 
 #include <limits>
@@ -20,7 +21,8 @@ Dims as_dims(const google::protobuf::RepeatedField<std::int64_t>& field) noexcep
   return field.empty() ? Dims() : Dims(field.data(), static_cast<std::size_t>(field.size()));
 }
 
-// Stricter than is_contiguous(), so that even strides that nothing depends on arrive unchanged.
+// Returns no strides if they are exactly row-major. This test is stricter than `is_contiguous`, so
+// that even the strides that no element depends on arrive unchanged.
 Dims strides_to_send(const Tensor& tensor) noexcept {
   const Dims shape = tensor.shape();
   std::int64_t stride = 1;
@@ -105,7 +107,8 @@ void MetadataDecoder::decode(std::string_view bytes, std::span<Storage> storages
       throw InvalidArgument(cat("tensor ", quote(tensor.name()), " views storage ",
                                 tensor.storage(), " of a message that has ", storages.size()));
     }
-    // With as many tensors as storages, each has its own.
+    // If there are as many tensors as storages, each tensor has its own, and the handle can be
+    // moved.
     Storage& storage = storages[tensor.storage()];
     entries.push_back(
         {tensor.name(),

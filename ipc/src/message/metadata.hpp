@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// Between tensors and their protobuf descriptions.
+// Converts between tensors and their protobuf descriptions.
 #pragma once
 
 #include <span>
@@ -22,23 +22,23 @@ struct MessageAccess {
 
 /// Fills in all but the name and the storage of a cleared `meta`.
 void encode_view(const Tensor& tensor, proto::TensorMeta& meta);
-/// These throw `InvalidArgument` unless `meta` describes a view within the storage.
+/// These two functions throw `InvalidArgument` unless `meta` describes a view within the storage.
 void check_view(const proto::TensorMeta& meta, std::size_t size);
 Tensor decode_view(const proto::TensorMeta& meta, Storage storage);
 
-// The messages of a stream mostly have the same names and shapes. So each of these keeps its
-// protobuf object, and works on it only when a message differs from the last. Neither is
-// thread-safe.
+// The messages of a stream mostly have the same names and shapes. So the encoder and the decoder
+// each keep their protobuf object, and change it only when a message differs from the last message.
+// Neither class is thread-safe.
 
 class MetadataEncoder {
  public:
-  /// Describes a message's tensors, of which number `i` views storage number `storages[i]`. The
-  /// result is valid until the next call. Throws `LimitError` if it is too large.
+  /// Describes a message's tensors, of which tensor `i` views storage number `storages[i]`. The
+  /// result is valid until the next call. Throws `LimitError` if the description is too large.
   std::string_view encode(const Message& message, std::span<const std::uint32_t> storages);
 
  private:
   proto::MessageMeta meta_;
-  std::string bytes_;  // `meta_` encoded, or empty
+  std::string bytes_;  // These bytes are the encoding of `meta_`, or are empty.
 };
 
 class MetadataDecoder {
@@ -49,7 +49,7 @@ class MetadataDecoder {
 
  private:
   proto::MessageMeta meta_;
-  std::string bytes_;  // what `meta_` was parsed from, or empty
+  std::string bytes_;  // `meta_` was parsed from these bytes, unless they are empty.
 };
 
 }  // namespace tensorlease::detail

@@ -1,10 +1,11 @@
 // SPDX-License-Identifier: Apache-2.0
+// Keeps the messages that were given back, and drops those inherited through a fork.
 #include "message/returned_messages.hpp"
 
 namespace tensorlease::detail {
 
 void ReturnedMessages::push(Message message) {
-  std::vector<Message> inherited;  // dropped after the gate
+  std::vector<Message> inherited;  // These messages must be dropped with the gate open.
   const ForkGate gate;
   if (owner_.exchange(member_.self()) != member_.self()) inherited.swap(messages_);
   messages_.push_back(std::move(message));
@@ -13,7 +14,7 @@ void ReturnedMessages::push(Message message) {
 
 std::optional<Message> ReturnedMessages::pop() noexcept {
   if (!is_pending()) return std::nullopt;
-  std::vector<Message> inherited;  // dropped after the gate
+  std::vector<Message> inherited;  // These messages must be dropped with the gate open.
   std::optional<Message> message;
   const ForkGate gate;
   if (owner_ != member_.self()) inherited.swap(messages_);

@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// The messages that an interrupted receive gave back; see `Redelivery`.
 #pragma once
 
 #include <atomic>
@@ -11,16 +12,16 @@
 
 namespace tensorlease::detail {
 
-/// Messages that this process took from one queue or subscription and gave back. They stay the
-/// parent's after a fork. Thread-safe.
+/// The messages that this process took from one queue or subscription and gave back. After a fork
+/// they belong to the parent only. This class is thread-safe.
 class ReturnedMessages {
  public:
   explicit ReturnedMessages(const Member& member) noexcept : member_(member) {}
 
   void push(Message message);
-  /// Whether `pop` has anything to return, or to discard.
+  /// Returns whether `pop` has anything to return or to discard.
   [[nodiscard]] bool is_pending() const noexcept { return count_ != 0; }
-  /// The one that was given back last. It discards those that were inherited.
+  /// Returns the message that was given back last. Discards the messages that a fork inherited.
   std::optional<Message> pop() noexcept;
   [[nodiscard]] std::size_t size() const noexcept {
     return count_ != 0 && owner_ == member_.self() ? count_.load() : 0;
@@ -28,7 +29,7 @@ class ReturnedMessages {
 
  private:
   const Member& member_;
-  // All three change with the fork gate closed.
+  // These three fields change only with the fork gate closed.
   std::vector<Message> messages_;
   std::atomic<std::size_t> count_{0};
   std::atomic<HoldWord> owner_{};

@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// The public calls that open and use a queue.
 #include "tensorlease/queue.hpp"
 
 #include "queue/queue_state.hpp"

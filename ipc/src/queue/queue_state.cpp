@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// Opens a queue, sends and receives with waiting, and defines the queues' `ChannelKind`.
 #include "queue/queue_state.hpp"
 
 #include <cstring>
@@ -118,8 +119,8 @@ bool QueueState::place(const Context& context, OutgoingMessage& outgoing) {
     return false;
   }
 
-  // A receiver reads the flag and then the stamp, and this is the other order. So either it waits
-  // for this cell, or the send fails.
+  // A receiver reads the closed flag and then the stamp, while a sender writes the stamp and then
+  // reads the flag. So either the receiver waits for this cell, or the send fails.
   critical_window();
   if (end_.is_marked_closed()) {
     ring_.free_cell(claim);
@@ -151,7 +152,8 @@ std::optional<Message> QueueState::receive(Timeout timeout) {
   });
   if (returned) return returned;
   if (outcome != Ring::Outcome::claimed) {
-    // Others that slept behind the last busy cell of a closed queue have nothing left to wake them.
+    // Other receivers may sleep behind the last busy cell of a closed queue, and nothing else would
+    // wake them.
     if (slept && end_.is_marked_closed()) ring_.body().readable.notify_all();
     return std::nullopt;
   }
@@ -182,7 +184,7 @@ void QueueState::send_again() noexcept {
         return place(context, outgoing);
       });
     } catch (const std::exception&) {
-      continue;  // the message ends with its receiver
+      continue;  // The message is lost, as if its receiver had died.
     }
   }
 }

@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// The state behind a `Queue` handle.
 #pragma once
 
 #include <optional>
@@ -13,11 +14,11 @@
 
 namespace tensorlease::detail {
 
-/// Opens a queue's named object, making it if need be, and checks `options` against it.
+/// Opens or creates a queue's named object, and checks `options` against the queue.
 OpenObject open_queue(Member& member, std::string_view name, const QueueOptions& options);
 
-/// What this process's handles to one queue share: the waiting, and its part in ending the stream.
-/// Thread-safe.
+/// The state that this process's handles to one queue share. It adds waiting and the end of the
+/// stream to the steps of `Ring`. This class is thread-safe.
 class QueueState {
  public:
   QueueState(Member& member, OpenObject object);
@@ -28,7 +29,7 @@ class QueueState {
   bool send(const Message& message, Timeout timeout);
   std::optional<Message> receive(Timeout timeout);
   bool ended();
-  /// See `Redelivery`.
+  /// These two calls do the work of `Redelivery`.
   void give_back(Message message);
   void send_again() noexcept;
 
@@ -38,12 +39,12 @@ class QueueState {
   [[nodiscard]] std::size_t size() const noexcept { return stats().depth + returned_.size(); }
 
  private:
-  /// Waits for room until the `CallDeadline`.
+  /// Puts a message in a cell. Returns false if there is no room before the `CallDeadline`.
   bool place(const Context& context, OutgoingMessage& outgoing);
   [[nodiscard]] std::span<SharedWord> senders() const noexcept;
 
   Member& member_;
-  Storage control_storage_;  // also keeps the member alive
+  Storage control_storage_;  // This handle also keeps the member alive.
   Ring ring_;
   StreamEnd end_;
   std::string name_;

@@ -1,12 +1,13 @@
 // SPDX-License-Identifier: Apache-2.0
+// The steps of a queue's protocol, which ring.hpp describes.
 #include "queue/ring.hpp"
 
 #include "tensorlease/core/named_object.hpp"
 #include "tensorlease/core/text.hpp"
 #include "tensorlease/queue.hpp"
 
-// Stamps are sequentially consistent. Storing one publishes the cell's encoded message, or its
-// having been read, to whoever loads it; and both `EventCount` and the race between a send and a
+// Stamps are sequentially consistent. Storing a stamp tells whoever loads it that the cell's
+// message is written, or has been read. Also, both `EventCount` and the race between a send and a
 // close need a store to be seen before a later load.
 
 namespace tensorlease::detail {
@@ -16,7 +17,7 @@ namespace {
 using State = Stamp::State;
 
 constexpr int level_shift = 59;
-// A repair looks at every cell of a queue that has no more than this.
+// A repair looks at every cell of a queue that has no more than this many cells.
 constexpr std::uint64_t always_scanned = 128;
 
 template <typename Visit>
@@ -38,7 +39,7 @@ constexpr std::uint64_t start_of(std::uint32_t level) noexcept {
   return std::uint64_t{level} << level_shift;
 }
 
-// How many laps the stamp is ahead of `lap`.
+// Returns how many laps the stamp is ahead of `lap`.
 constexpr std::int32_t laps_ahead(Stamp stamp, std::uint32_t lap) noexcept {
   return static_cast<std::int32_t>(stamp.lap() - lap);
 }
@@ -77,7 +78,7 @@ Ring::Claim Ring::locate(std::uint64_t position) const noexcept {
           HoldWord(HoldWord::Kind::message, object_id_, level.first_serial + cell)};
 }
 
-// Moves head or tail past a cell that is taken, unless someone else has.
+// Moves the head or the tail past a cell that is taken, unless another member has moved it.
 void Ring::advance_past(std::atomic<std::uint64_t>& end, std::uint64_t position,
                         Stamp stamp) const noexcept {
   std::uint64_t next = position + 1;
@@ -106,7 +107,7 @@ Ring::Outcome Ring::claim_to_write(HoldWord self, Claim& claim) const noexcept {
     if (body_.unbounded != 0) {
       const Claim following = locate(claim.position + 1);
       if (const Stamp ahead = following.cell->stamp.load(); laps_ahead(ahead, following.lap) < 0) {
-        // A cell that a dead member was in is no reason to double the queue.
+        // A cell that a dead member left busy is repaired, rather than doubling the queue.
         if (ahead.is_busy() && spin_or_repair(self, following, ahead)) continue;
         const std::uint32_t next = level_of(claim.position) + 1;
         if (next == QueueBody::max_levels || body_.levels[next].offset.load() == 0) {
@@ -175,7 +176,8 @@ bool Ring::is_drained(HoldWord self) const noexcept {
   return find_message(self, next) == Outcome::none;
 }
 
-// Whether a busy cell has moved on, by its member's work or by repair.
+// Spins briefly on a busy cell, and then repairs the cell if its member is dead. Returns whether
+// the stamp has changed.
 bool Ring::spin_or_repair(HoldWord self, const Claim& at, Stamp stamp) const noexcept {
   for (int spin = 0; spin < busy_spins; ++spin) {
     spin_pause();
@@ -184,8 +186,9 @@ bool Ring::spin_or_repair(HoldWord self, const Claim& at, Stamp stamp) const noe
   return repair(self, at, stamp);
 }
 
-// The stamp was read before the probe, and the CAS fails if it has changed since. So it cannot be
-// that of a live member that came later.
+// Empties a busy cell, or returns false if the cell's member is alive. The stamp was read before
+// the probe, and the CAS fails if the stamp has changed since. So the cell cannot be taken from a
+// live member that came later.
 bool Ring::repair(HoldWord self, Claim at, Stamp stamp) const noexcept {
   const HoldWord member = member_with_id(region_, stamp.member_id());
   if (stamp == Stamp(stamp.lap(), stamp.state(), member) && member &&
@@ -215,7 +218,8 @@ std::uint32_t Ring::count_levels() const noexcept {
   return count;
 }
 
-// A dead member's holds do not move, so one pass over the slots finds all its cells that have any.
+// A dead member's holds do not move, so one pass over the slots finds all of that member's cells
+// that have holds.
 void Ring::repair_cells_with_holds(HoldWord self, std::uint32_t levels) const noexcept {
   for_each_hold_word(region_, [&](const SharedWord& shared) {
     const HoldWord word = shared.load();
@@ -266,7 +270,7 @@ QueueStats Ring::stats() const noexcept {
   QueueStats stats;
   stats.capacity = body_.unbounded != 0 ? Queue::unbounded : body_.cells.get();
   stats.closed = body_.closed.load() != 0;
-  // The tail moves just after a message is visible, so the head can be ahead of it.
+  // The tail moves just after a message is visible, so the head can be ahead of the tail.
   stats.received = messages_before(body_.head.load());
   stats.sent = std::max(messages_before(body_.tail.load()), stats.received);
   stats.depth = std::min(stats.sent - stats.received, stats.capacity);

@@ -1,17 +1,18 @@
 // SPDX-License-Identifier: Apache-2.0
-// A queue's shared state, and the steps on it that never wait.
+// A queue's shared state, and the steps on that state, none of which waits.
 //
-// Each cell is stamped with a lap, a state and a member. On lap n it goes
+// Each cell is stamped with a lap, a state and a member. On lap n the stamp goes through
 //
 //   empty(n) -CAS-> writing(n, sender) -> full(n) -CAS-> reading(n, receiver) -> empty(n + 1)
 //
-// Head and tail are only hints: whoever finds one pointing at a taken cell advances it. If a cell's
-// member dies, anyone CASes the stamp to reading(n, self), releases the cell's holds, and empties
-// it.
+// Head and tail are only hints: whoever finds either pointing at a taken cell advances it. If a
+// cell's member dies, any other member changes the stamp to reading(n, self) with a CAS, releases
+// the cell's holds, and empties the cell.
 //
-// An unbounded queue is a series of rings, or levels, each twice the last. A sender that would take
-// a level's last empty cell stamps it `moved` instead, and everyone who reaches it goes on to the
-// next level. Levels stay until the queue ends, so a slow member never looks at freed memory.
+// An unbounded queue is a series of rings, or levels, each twice the size of the last. A sender
+// that would take a level's last empty cell stamps the cell `moved` instead, and everyone who
+// reaches that cell goes on to the next level. Levels stay until the queue ends, so a slow member
+// never looks at freed memory.
 #pragma once
 
 #include <array>
@@ -24,7 +25,8 @@
 
 namespace tensorlease::detail {
 
-/// | lap: 32 bits | the low bits of the member's epoch: 17 | its id: 12 | state: 3 |
+/// The word that says what is happening in a cell:
+///   | lap: 32 bits | the low bits of the member's epoch: 17 | its id: 12 | state: 3 |
 class Stamp {
  public:
   enum class State : std::uint8_t { empty, writing, full, reading, moved };
@@ -62,24 +64,26 @@ struct alignas(cache_line) Cell {
 static_assert(sizeof(Cell) == 256);
 
 struct Level {
-  std::atomic<std::uint64_t> offset;  ///< of its cells in the file; 0 until it exists
+  /// The offset of the level's cells in the file, or 0 until the level exists.
+  std::atomic<std::uint64_t> offset;
   Guarded<std::uint64_t> first_serial;
   Guarded<std::uint64_t> messages_before;
 };
 
-/// The body of a queue's named object. Its control storage holds level 0, then a word per declared
-/// sender.
+/// The body of a queue's named object. The queue's control storage has the cells of level 0, and
+/// then a word for each declared sender.
 struct QueueBody {
   static constexpr std::uint32_t max_levels = 20;
 
-  Guarded<std::uint32_t> cells;  ///< in level 0
+  Guarded<std::uint32_t> cells;  ///< The number of cells in level 0.
   Guarded<std::uint32_t> unbounded;
   Guarded<std::uint32_t> senders;
   Guarded<std::uint32_t> temporary;
   std::atomic<std::uint32_t> closed;
   std::array<Level, max_levels> levels;
-  // | level: 5 bits | messages before this one in that level: 59 bits |
-  // Two lines apart, because processors fetch lines in pairs.
+  // The tail and the head are positions: | level: 5 bits | earlier messages in that level: 59 bits
+  // |
+  // They are two cache lines apart, because processors fetch lines in pairs.
   alignas(cache_line) std::atomic<std::uint64_t> tail;
   alignas(cache_line) EventCount readable;
   alignas(cache_line) std::atomic<std::uint64_t> head;
@@ -87,8 +91,8 @@ struct QueueBody {
 };
 static_assert(sizeof(QueueBody) <= sizeof(ObjectRecord::body));
 
-/// A view of one queue. The caller must have its named object open or hold the cold lock, except
-/// for `count`.
+/// A view of one queue. The caller must have the queue's named object open or hold the cold lock,
+/// except to call `stats`.
 class Ring {
  public:
   /// A cell that the caller has stamped.
@@ -96,36 +100,37 @@ class Ring {
     Cell* cell = nullptr;
     std::uint64_t position = 0;
     std::uint32_t lap = 0;
-    HoldWord holder;  ///< who holds the storages of a message in it
+    HoldWord holder;  ///< This word holds the storages of a message in the cell.
   };
   enum class Outcome : std::uint8_t {
     claimed,
-    none,        ///< no room, or no message
-    busy,        ///< a live member is in the middle of the cell that is needed
-    needs_level  ///< call `add_level`
+    none,        ///< There is no room, or no message.
+    busy,        ///< A live member is in the middle of the cell that is needed.
+    needs_level  ///< The caller must call `add_level`.
   };
 
   Ring(const Region& region, std::uint32_t object_id) noexcept;
 
   [[nodiscard]] QueueBody& body() const noexcept { return body_; }
   static void format_cells(std::byte* cells, std::uint64_t count) noexcept;
-  /// Fills in all of a body but its options, of which `cells` must be set.
+  /// Fills in all of the body but the options. The option `cells` must be set already.
   void format_body(std::uint64_t cells_offset) const noexcept;
 
   Outcome claim_to_write(HoldWord self, Claim& claim) const noexcept;
   void publish(const Claim& claim) const noexcept;
   Outcome claim_to_read(HoldWord self, Claim& claim) const noexcept;
-  /// Empties a cell that was read, or one that will not be written after all.
+  /// Empties a cell that was read, or a claimed cell that will not be written after all.
   void free_cell(const Claim& claim) const noexcept;
   void advance_head(const Claim& claim) const noexcept;
-  /// Whether no message waits or is being written.
+  /// Returns whether no message waits or is being written.
   [[nodiscard]] bool is_drained(HoldWord self) const noexcept;
 
-  /// Makes the level after the one at `position`, unless someone else has.
+  /// Makes the level that follows the level of `position`, unless another member has made it.
   void add_level(Member& member, const Context& context, std::uint64_t position) const;
-  /// Releases the holds of every cell that a dead member was in the middle of, and empties it. It
-  /// searches the cells or the domain's holds, whichever are fewer. A dead member's cell that has
-  /// no holds and that others have passed may thus be left to whoever reaches it next.
+  /// Releases the holds of every cell that a dead member left busy, and empties those cells. The
+  /// search covers the queue's cells or the domain's holds, whichever are fewer. So a dead member's
+  /// cell that has no holds, and that others have passed, may be left to whoever reaches the cell
+  /// next.
   void repair_all(HoldWord self) const noexcept;
   [[nodiscard]] QueueStats stats() const noexcept;
 

@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// Counts the storages that each member and named object holds, and names the largest holders.
 #include "tensorlease/ipc/collect_stats.hpp"
 
 #include <algorithm>
@@ -45,7 +46,7 @@ Stats collect_stats(const Region& region) {
   stats.committed_bytes = region.committed_bytes();
   stats.registry_bytes = region.registry_bytes();
 
-  // Members and named objects that appear during the count are left out of it.
+  // Members and named objects that appear during the count are left out.
   std::vector<Counters> members(region.header->members_used.load());
   std::vector<Counters> objects(region.objects.used());
   for (std::uint32_t slot = 1; slot < region.slots.used(); ++slot) {

@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// Opens scopes, and issues, encodes and redeems tickets.
 #include "tensorlease/ticket.hpp"
 
 #include <boost/crc.hpp>
@@ -97,8 +98,8 @@ std::string issue_ticket(DomainState& domain, const Tensor& tensor, const Storag
     encode_view(tensor, *ticket.mutable_tensor());
     std::string bytes = encode_ticket(ticket);
 
-    // The hold is this member's until the version has risen, so that a death in between leaves
-    // none that a scan could miss.
+    // The hold is this member's until the slot's version has risen. So a death in between leaves no
+    // live hold that a scan could miss.
     const Hold hold = add_hold(context, ticket.slot(), context.self);
     critical_window();
     hold.hand_over(word);
@@ -115,7 +116,8 @@ Tensor redeem_in(DomainState& domain, const proto::Ticket& ticket) {
     throw TicketError("it names no storage of that domain");
   }
 
-  // No two tickets ever have the same word, so finding it proves that it has held all along.
+  // No two tickets ever have the same hold word, so finding the word proves that this ticket has
+  // held the storage all along.
   SharedWord* taken = nullptr;
   if (generation_of(region, slot) == ticket.generation() && !is_stale(region, word)) {
     const std::uint64_t size = region.storages[slot].size;

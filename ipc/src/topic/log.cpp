@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// The steps of a log's protocol, which log.hpp describes.
 #include "topic/log.hpp"
 
 #include <unistd.h>
@@ -8,9 +9,9 @@
 
 #include "tensorlease/core/text.hpp"
 
-// Everything here is sequentially consistent. Members that each store and then read the others'
-// words (two subscribers, a subscriber and a sender, a sender and a closer) rely on at least one of
-// them seeing both stores.
+// Every atomic access here is sequentially consistent. When two members each store a word and then
+// read the other's word (two subscribers, a subscriber and a sender, a sender and a closer), at
+// least one of them must see both stores.
 
 namespace tensorlease::detail {
 
@@ -18,7 +19,8 @@ namespace {
 
 using Kind = HoldWord::Kind;
 
-// What is left above this serves the queues and scopes that have the named object later.
+// The serials above this limit are left for the queues and scopes that reuse the named object's
+// record.
 constexpr std::uint64_t last_serial = (std::uint64_t{1} << HoldWord::serial_bits) / 8 * 7;
 
 std::uint64_t subscriber_slots_offset(std::uint32_t cells) noexcept {
@@ -124,7 +126,8 @@ bool Log::spin_or_repair(HoldWord self) const noexcept {
 }
 
 bool Log::has_room() const noexcept {
-  // The tail is read first, so that a head which has passed that value still means room.
+  // The tail is read first, so that a head which has passed that tail still means that there is
+  // room.
   const auto fits = [this] {
     const std::uint64_t tail = body_.tail.load();
     return tail < head() + body_.cells;
@@ -140,7 +143,7 @@ std::uint64_t Log::append(OutgoingMessage& outgoing) const {
   if (holder.serial() >= last_serial) {
     throw LimitError(cat("it has reached the limit of ", last_serial, " messages"));
   }
-  // Should the named object end, its floor rises to this.
+  // If the named object ends, its floor rises to this serial, which releases the message.
   record_.next_serial.store(holder.serial() + 1);
   outgoing.place(cell_of(number), holder);
   critical_window();
@@ -158,7 +161,8 @@ bool Log::clear() const noexcept {
 }
 
 std::optional<std::uint64_t> Log::next(std::uint64_t cursor) const noexcept {
-  // The head is read first. Read second, it could have passed the tail seen before a replacement.
+  // The head is read first. If it were read second, a replacement could move it past the tail that
+  // was read, and the log would seem empty.
   const std::uint64_t first = keeps_latest() ? std::max(cursor, head()) : cursor;
   const std::uint64_t tail = body_.tail.load();
   if (first >= tail) return std::nullopt;
@@ -175,8 +179,8 @@ std::uint64_t Log::unread(std::uint64_t cursor) const noexcept {
   return first ? std::min(body_.tail.load() - *first, capacity()) : 0;
 }
 
-// The tail is read before the seats. A subscriber that this scan misses reads it later, and so
-// starts no lower.
+// The tail is read before the subscriber slots. A subscriber that this scan misses reads the tail
+// later, and so starts no lower.
 void Log::release() const noexcept {
   std::uint64_t lowest = body_.tail.load();
   const std::uint64_t first = head();
@@ -206,7 +210,7 @@ SubscriberSlot* Log::claim_subscriber_slot(HoldWord self) const noexcept {
     if (is_present(owner)) continue;
     raise_to(body_.subscriber_slots_used, index + 1);
     if (!subscriber.owner.compare_exchange_strong(owner, self.as(Kind::none))) continue;
-    // Until it is set, the cursor is the last owner's, which is no higher.
+    // Until the store below, the cursor is the previous owner's, which is no higher.
     critical_window();
     subscriber.cursor.store(keeps_latest() ? 0 : body_.tail.load());
     critical_window();
@@ -227,7 +231,8 @@ void Log::free_subscriber_slot(SubscriberSlot& subscriber) const noexcept {
 void Log::evict_dead_subscribers() const noexcept {
   for (SubscriberSlot& subscriber : used_subscriber_slots()) {
     HoldWord owner = subscriber.owner.load();
-    // One in quarantine is not reaped yet, but has holds of its own on all that it was using.
+    // A dead subscriber in quarantine is not reaped yet. Its slot can still be freed, because it
+    // has holds of its own on all that it was using.
     if (owner && reap_if_dead(region_, owner)) {
       subscriber.owner.compare_exchange_strong(owner, HoldWord());
     }
@@ -247,8 +252,9 @@ std::uint64_t Log::version() const noexcept {
   return latest ? version_of(*latest) : 0;
 }
 
-// The named object may end meanwhile, and its control storage be punched out or reused. So the
-// seats are read from the file, where a hole is harmless, and nothing in them is trusted.
+// The named object may end meanwhile, and its control storage may be punched out or reused. So the
+// subscriber slots are read through the file, where a hole is harmless, and nothing in them is
+// trusted.
 TopicStats Log::stats() const {
   TopicStats stats;
   stats.policy = keeps_latest() ? TopicPolicy::latest : TopicPolicy::wait;

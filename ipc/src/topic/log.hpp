@@ -1,17 +1,17 @@
 // SPDX-License-Identifier: Apache-2.0
-// The shared state of a topic or a catalog entry, and the steps on it that never wait.
+// The shared state of a topic or a catalog entry, and the steps on that state, none of which waits.
 //
-// A log numbers its messages from 0. Message n lies in cell n % cells, and its holds have the
-// named object's serial `first_serial + n`. So raising the named object's floor releases every
-// message below it in one step, and the log has exactly those from its head, which is the floor, up
-// to its tail.
+// A log numbers its messages from 0. Message n lies in cell n % cells, and its holds have the named
+// object's serial `first_serial + n`. So raising the named object's floor releases every message
+// below the floor in one step. The log has exactly the messages from its head, which is the floor,
+// up to its tail.
 //
-//   append   take the writer word; hand the holds over; fill the cell; raise the tail; let go
+//   append   take the writer word; hand the holds over; fill the cell; raise the tail; unlock
 //   read     copy the cell; add a hold on each storage; check that the head has not passed it
 //   release  raise the head to the slowest subscriber's cursor, or to the latest message
 //
 // A reader changes nothing that others wait for, and anyone may release. Whoever finds the writer
-// dead takes its word, and drops the holds of the message that it did not append.
+// dead takes the writer word, and drops the holds of the message that the writer did not append.
 #pragma once
 
 #include <atomic>
@@ -24,13 +24,13 @@
 
 namespace tensorlease::detail {
 
-/// A subscriber's place. It is free if its owner is zero or reaped.
+/// One subscriber's record in a topic. The slot is free if its owner is zero or has been reaped.
 struct SubscriberSlot {
-  SharedWord owner;                   ///< of no kind until the cursor is set, then the member
-  std::atomic<std::uint64_t> cursor;  ///< the first message that it has not read
+  SharedWord owner;  ///< The member's word, which has the kind `none` until the cursor is set.
+  std::atomic<std::uint64_t> cursor;  ///< The first message that the subscriber has not read.
 };
 
-/// What is fixed when a log is made.
+/// The settings that are fixed when a log is made.
 struct LogConfig {
   TopicPolicy policy = TopicPolicy::wait;
   std::uint32_t cells = 0;
@@ -39,38 +39,39 @@ struct LogConfig {
   bool temporary = false;
 };
 
-/// The body of a log's named object. Its control storage has the cells, the seats, and a word per
-/// declared sender.
+/// The body of a log's named object. The log's control storage has the cells, the subscriber slots,
+/// and a word for each declared sender.
 struct LogBody {
   Guarded<TopicPolicy> policy;
   Guarded<bool> temporary;
   Guarded<std::uint32_t> cells;
   Guarded<std::uint32_t> max_subscribers;
   Guarded<std::uint32_t> senders;
-  Guarded<std::uint64_t> control_offset;  ///< its offset in the file
+  Guarded<std::uint64_t> control_offset;  ///< The offset of the control storage in the file.
   Guarded<std::uint64_t> first_serial;
   Guarded<std::uint64_t> first_version;
   std::atomic<std::uint32_t> closed;
-  std::atomic<std::uint32_t> subscriber_slots_used;  ///< the high-water mark
+  std::atomic<std::uint32_t> subscriber_slots_used;  ///< No slot from this index on was ever used.
   alignas(cache_line) SharedWord writer;
   EventCount unlocked;
   alignas(cache_line) std::atomic<std::uint64_t> tail;
   alignas(cache_line) EventCount readable;
-  alignas(cache_line) EventCount writable;  ///< there is room, or a new subscriber
+  alignas(cache_line) EventCount writable;  ///< Signals room, or a new subscriber.
 };
 static_assert(sizeof(LogBody) <= sizeof(ObjectRecord::body));
 
-/// A view of one log. The caller must have its named object open or hold the cold lock, except for
-/// `version` and `count`.
+/// A view of one log. The caller must have the log's named object open or hold the cold lock,
+/// except to call `version` and `stats`.
 class Log {
  public:
-  /// One for the message that is kept, and one for its replacement.
+  /// One cell is for the message that is kept, and the other is for its replacement.
   static constexpr std::uint32_t cells_for_latest = 2;
 
   Log(const Region& region, std::uint32_t object_id) noexcept;
-  /// How to make a log. It is not permanent unless the caller says so.
+  /// Returns how to make a log's named object. The caller may set `permanent` in the result.
   static ObjectSpec spec(const Region& region, const LogConfig& config);
-  /// The `ChannelKind::repair` of topics and catalog entries.
+  /// Repairs after a dead writer, and releases what only dead subscribers had yet to read. This is
+  /// the `ChannelKind::repair` of topics and catalog entries.
   static void repair(const Context& context, std::uint32_t object_id);
 
   [[nodiscard]] LogBody& body() const noexcept { return body_; }
@@ -80,38 +81,42 @@ class Log {
     return keeps_latest() ? 1 : body_.cells.get();
   }
 
-  /// False if a live member has the writer word.
+  /// Takes the writer word, or returns false if a live member has it.
   [[nodiscard]] bool try_lock(HoldWord self) const noexcept;
   void unlock() const noexcept;
-  /// Whether no live member is appending. It takes the word only to finish what a dead one left.
+  /// Spins briefly while a member is appending, and then repairs the log if that member is dead.
+  /// Returns whether no live member is appending. The call takes the writer word only from a dead
+  /// member.
   [[nodiscard]] bool spin_or_repair(HoldWord self) const noexcept;
   [[nodiscard]] bool has_room() const noexcept;
-  /// Needs the writer word, and room. Returns the message's number.
+  /// Appends a message and returns its number. The caller must have the writer word, and the log
+  /// must have room.
   std::uint64_t append(OutgoingMessage& outgoing) const;  // NOLINT(modernize-use-nodiscard)
-  /// Needs the writer word. Releases every message, and says whether there was one.
+  /// Releases every message, and returns whether there was any. The caller must have the writer
+  /// word.
   [[nodiscard]] bool clear() const noexcept;
 
-  /// The number of the message that follows `cursor`, if there is one.
+  /// Returns the number of the next message for a reader at `cursor`, or nothing if there is none.
   [[nodiscard]] std::optional<std::uint64_t> next(std::uint64_t cursor) const noexcept;
-  /// Nothing if that message has been released.
+  /// Returns message `number` with new holds, or nothing if that message has been released.
   [[nodiscard]] std::optional<Message> read(Member& member, const Context& context,
                                             std::uint64_t number) const;
   [[nodiscard]] std::uint64_t unread(std::uint64_t cursor) const noexcept;
   /// Releases the messages that no subscriber can still read.
   void release() const noexcept;
 
-  /// Null if every seat is taken.
+  /// Returns null if every subscriber slot is taken.
   [[nodiscard]] SubscriberSlot* claim_subscriber_slot(HoldWord self) const noexcept;
   void free_subscriber_slot(SubscriberSlot& subscriber) const noexcept;
-  /// Frees the seats of the dead. Makes a system call for each subscriber.
+  /// Frees the slots of dead subscribers. This makes a system call for each subscriber.
   void evict_dead_subscribers() const noexcept;
   [[nodiscard]] std::size_t count_subscribers() const noexcept;
 
-  /// A catalog entry's version of a message.
+  /// Returns the version that a catalog entry has with message `number`.
   [[nodiscard]] std::uint64_t version_of(std::uint64_t number) const noexcept {
     return body_.first_version + number;
   }
-  /// That of the latest message, or 0.
+  /// Returns the version of the latest message, or 0 if the log is empty.
   [[nodiscard]] std::uint64_t version() const noexcept;
   [[nodiscard]] TopicStats stats() const;
 

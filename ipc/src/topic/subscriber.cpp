@@ -1,11 +1,13 @@
 // SPDX-License-Identifier: Apache-2.0
+// Receives from a topic, and ends a subscription.
 #include "topic/subscriber.hpp"
 
 #include "tensorlease/core/text.hpp"
 
 namespace tensorlease::detail {
 
-// Keeps the seat for one call, unless the subscription was closed before it.
+// Keeps the subscriber slot for the length of one call, unless the subscription was closed before
+// the call.
 class Subscriber::ActiveCall {
  public:
   explicit ActiveCall(Subscriber& subscriber) noexcept
@@ -50,7 +52,7 @@ std::optional<Message> Subscriber::take(const Context& context) {
     std::uint64_t cursor = slot_->cursor.load();
     const std::optional<std::uint64_t> number = log_.next(cursor);
     if (!number) return std::nullopt;
-    // Either step fails only if a newer message, or another thread, came first.
+    // The read and the CAS fail only if a newer message, or another thread, came first.
     std::optional<Message> message = log_.read(topic_->member(), context, *number);
     critical_window();
     if (!message || !slot_->cursor.compare_exchange_strong(cursor, *number + 1)) continue;
@@ -95,7 +97,7 @@ void Subscriber::close() noexcept {
   }
   if (topic_->member().self() != owner_) return;
   const ActiveCall call(*this);
-  // Wakes this subscription's other threads, if any are in a call.
+  // If other threads are in a call on this subscription, they must wake and see that it is closed.
   if (calls_.fetch_or(closed) > one_call + closed) log_.body().readable.notify_all();
 }
 

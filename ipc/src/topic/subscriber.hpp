@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// The state behind a `Subscription` handle.
 #pragma once
 
 #include <atomic>
@@ -10,7 +11,8 @@
 
 namespace tensorlease::detail {
 
-/// A seat in a topic, and the waiting to read from it. Thread-safe.
+/// Owns a subscriber slot in a topic, and waits for the topic's messages. This class is
+/// thread-safe.
 class Subscriber {
  public:
   explicit Subscriber(std::shared_ptr<TopicState> topic);
@@ -19,7 +21,7 @@ class Subscriber {
   Subscriber& operator=(const Subscriber&) = delete;
 
   std::optional<Message> receive(Timeout timeout);
-  /// See `Redelivery`.
+  /// Does the work of `Redelivery::give_back`.
   void give_back(Message message);
   void close() noexcept;
   bool ended();
@@ -40,9 +42,10 @@ class Subscriber {
 
   std::shared_ptr<TopicState> topic_;
   const Log& log_;
-  HoldWord owner_;  // in a forked child, this is not its own word
+  HoldWord owner_;  // In a forked child, this is still the parent's word.
   SubscriberSlot* slot_;
-  // The seat is given up only when no thread is using it, since its next owner may come at once.
+  // This counts the calls in progress, and has the `closed` bit. The slot is freed only when no
+  // thread is using it, since its next owner may come at once.
   std::atomic<std::uint32_t> calls_{0};
   std::atomic<bool> slot_freed_{false};
   Waiter waiter_;

@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// The public calls that open and use a topic or a subscription.
 #include "tensorlease/topic.hpp"
 
 #include "tensorlease/core/text.hpp"

@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// Opens a topic, writes to a log with waiting, and defines the topics' `ChannelKind`.
 #include "topic/topic_state.hpp"
 
 #include "tensorlease/core/text.hpp"
@@ -65,7 +66,7 @@ OpenObject open_topic(Member& member, std::string_view name, const TopicOptions&
   return object;
 }
 
-// Has the log's writer word, unless the time ran out.
+// Takes the log's writer word for a scope. The object converts to false if the time ran out.
 class TopicState::WriterLock {
  public:
   WriterLock(TopicState& topic, const Context& context, Timeout timeout)
@@ -118,8 +119,8 @@ bool TopicState::send(const Context& context, const Message& message) {
   while (wait_for_room(CallDeadline::left())) {
     const WriterLock lock(*this, context, CallDeadline::left());
     if (!lock) return false;
-    // A subscriber reads the flag and then the writer word, and this is the other order. So either
-    // it waits for this message, or the send fails.
+    // A subscriber reads the closed flag and then the writer word, while a sender takes the word
+    // and then reads the flag. So either the subscriber waits for this message, or the send fails.
     critical_window();
     end_.check_open();
     if (log_.has_room()) {
@@ -134,7 +135,8 @@ bool TopicState::send(const Context& context, const Message& message) {
 bool TopicState::wait_for_room(Timeout timeout) {
   return room_waiter_.wait(log_.body().writable, timeout, [this] {
     end_.check_open();
-    // The latest can always be replaced, though only the writer can be sure to see that.
+    // The latest message can always be replaced, but only the member that has the writer word is
+    // sure to see room for that.
     if (log_.keeps_latest() || log_.has_room()) return true;
     if (!subscriber_probes_.due()) return false;
     log_.evict_dead_subscribers();
@@ -148,7 +150,7 @@ std::uint64_t TopicState::replace(const Message& message) {
   outgoing.hold_also(context, control_storage_);
   const WriterLock lock(*this, context, context.lock_timeout);
   lock.check();
-  log_.release();  // makes room, if the last writer has yet to
+  log_.release();  // This makes room, if the last writer has not done so yet.
   return log_.version_of(log_.append(outgoing));
 }
 

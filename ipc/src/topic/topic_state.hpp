@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// The state behind a `Topic` handle, which the catalog also uses to write an entry.
 #pragma once
 
 #include <cstdint>
@@ -12,21 +13,21 @@
 
 namespace tensorlease::detail {
 
-/// Opens a topic's named object, making it if need be, and checks `options` against it.
+/// Opens or creates a topic's named object, and checks `options` against the topic.
 OpenObject open_topic(Member& member, std::string_view name, const TopicOptions& options);
 
-/// What this process's handles to one log share: the waiting to write, and its part in ending the
-/// stream. Thread-safe.
+/// The state that this process's handles to one log share. It adds waiting and the end of the
+/// stream to the writing steps of `Log`. This class is thread-safe.
 class TopicState {
  public:
   TopicState(Member& member, OpenObject object);
 
-  /// False if there was no room in time, or another sender stayed in the way.
+  /// Returns false if there was no room in time, or another sender kept the writer word too long.
   bool send(const Message& message, Timeout timeout);
-  /// For a catalog entry: makes `message` the latest, and returns its version. The message also
-  /// holds the control storage, so the entry lasts exactly as long as it has one.
+  /// Makes `message` the latest message of a catalog entry, and returns its version. The message
+  /// also holds the control storage, so the entry lasts exactly as long as it has a message.
   std::uint64_t replace(const Message& message);
-  /// For a catalog entry. False if it has no message.
+  /// Empties a catalog entry. Returns false if the entry has no message.
   bool clear();
 
   std::size_t count_subscribers();
@@ -44,7 +45,7 @@ class TopicState {
   bool wait_for_room(Timeout timeout);
 
   Member& member_;
-  Storage control_storage_;  // also keeps the member alive
+  Storage control_storage_;  // This handle also keeps the member alive.
   Log log_;
   StreamEnd end_;
   std::string name_;

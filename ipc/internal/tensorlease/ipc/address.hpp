@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// The socket addresses of domains and of their members.
 #pragma once
 
 #include <sys/socket.h>
@@ -17,29 +18,30 @@ class Address {
  public:
   static constexpr std::size_t max_name = 80;
 
-  /// Throws `InvalidArgument` for a name that cannot be one.
+  /// Throws `InvalidArgument` unless `name` is a valid name for a domain.
   explicit Address(std::string_view name);
 
-  /// What the abstract names of this user's domains start with, after their zero byte.
+  /// Returns what the abstract names of this user's domains start with, after their zero byte.
   static std::string abstract_prefix();
 
-  /// Where the member with that id answers for itself alone. Throws `InvalidArgument` if a path
-  /// leaves no room for the id.
+  /// Returns the address at which only the member with that id listens. Throws `InvalidArgument` if
+  /// a path leaves no room for the id.
   [[nodiscard]] Address of_member(std::string_view domain_id, std::uint32_t id) const;
 
   [[nodiscard]] const std::string& name() const noexcept { return name_; }
 
   struct Connection {
-    Fd socket;                 ///< non-blocking; empty if it failed
-    bool no_listener = false;  ///< it failed because nobody listens
-    bool sends_proof = false;  ///< each end sends its own socket, as peer_user.hpp describes
+    Fd socket;                 ///< The socket is non-blocking, or empty if connecting failed.
+    bool no_listener = false;  ///< Connecting failed because nobody listens.
+    bool sends_proof = false;  ///< Each end sends its own socket; see peer_user.hpp.
   };
-  /// Throws `DomainError` if the listener has another user id.
+  /// Connects without waiting. Throws `DomainError` if the listener has another user id.
   [[nodiscard]] Connection connect() const;
 
-  /// A non-blocking listening socket, or none if someone else has the address or is taking it.
+  /// Returns a non-blocking listening socket, or an empty `Fd` if another process has the address
+  /// or is taking it.
   [[nodiscard]] Fd listen() const;
-  /// Removes the socket file, if there is one and nobody listens on it.
+  /// Removes the socket file, if the address is a path on which nobody listens.
   void remove_if_stale() const noexcept;
 
  private:

@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// The client's side of the control channel.
 #pragma once
 
 #include <optional>
@@ -16,13 +17,13 @@ struct Response {
   std::vector<Fd> fds;
 };
 
-/// Asks whichever member answers at `address`, and asks again if that one dies or stalls. Nothing
-/// if nobody listens there. Throws `TimeoutError`, or `DomainError` for a refusal, another user or
-/// another layout version.
+/// Sends a request to whichever member accepts at `address`, and sends it again if that member dies
+/// or stalls. Returns nothing if nobody listens there. Throws `TimeoutError`, or `DomainError` for
+/// a refusal, another user or another layout version.
 std::optional<Response> send_request(const Address& address, proto::Request request,
                                      PeerDeadline& deadline);
 
-/// The pause between two attempts at an address. Throws `TimeoutError` once `deadline` has passed.
+/// Sleeps between two attempts at an address. Throws `TimeoutError` once `deadline` has passed.
 void pause_before_retry(PeerDeadline& deadline);
 
 }  // namespace tensorlease::detail

@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// The server's side of the control channel.
 #pragma once
 
 #include <pthread.h>
@@ -14,20 +15,21 @@ namespace tensorlease::detail {
 /// Starts a thread with all signals blocked, and returns 0 or an errno value.
 int start_thread_without_signals(pthread_t& thread, void* (*run)(void*), void* argument) noexcept;
 
-/// A thread, with all signals blocked, that answers on a domain's listening socket and keeps time
-/// for its sweep. No client can make it wait. In a forked child it is inert, and its descriptors
-/// are closed. It stops if the program closes one of them.
+/// A thread, with all signals blocked, that serves requests on a listening socket and calls a
+/// periodic sweep. No client can make the thread wait. In a forked child the server does nothing,
+/// and its descriptors are closed. The server stops if the program closes one of its descriptors.
 class ControlServer {
  public:
-  /// All are called on the loop's thread.
+  /// The server calls these functions on its own thread.
   struct Service {
-    /// Fills in the reply and the descriptors to send with it, which must stay open. The request
-    /// has this layout version. What it throws becomes a refusal.
+    /// Fills in the reply and the descriptors to send with the reply, which must stay open. The
+    /// request has this process's layout version. An exception becomes a refusal.
     std::function<void(const proto::Request&, int listener, proto::Reply&, std::vector<int>& fds)>
         handle_request;
-    /// Returns false to stop the loop, which then closes its listener.
+    /// Runs every `sweep_period`. Returning false stops the server, which then closes its listener.
     std::function<bool()> sweep;
-    /// If set, it answers instead, with descriptors that are closed once they have been sent.
+    /// If this function is set, it replaces `handle_request`. The server closes the descriptors
+    /// that it returns once they have been sent.
     std::function<std::vector<Fd>(const proto::Request&, proto::Reply&)> handle_with_owned_fds =
         nullptr;
   };
@@ -37,7 +39,7 @@ class ControlServer {
   ControlServer(const ControlServer&) = delete;
   ControlServer& operator=(const ControlServer&) = delete;
 
-  /// False in a forked child, and once the loop has stopped or lost a descriptor.
+  /// Returns false in a forked child, and once the server has stopped or lost a descriptor.
   [[nodiscard]] bool is_running() const noexcept;
 
  private:

@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// The state behind a `Domain` handle.
 #pragma once
 
 #include <cstdint>
@@ -15,16 +16,17 @@
 
 namespace tensorlease::detail {
 
-/// All that this process has of one domain. There is at most one per domain, shared by every handle
-/// into it.
+/// Everything that this process has of one domain. A process has at most one such object for each
+/// domain, and every handle into the domain shares it. This class is thread-safe.
 class DomainState {
  public:
   enum class IfAbsent : std::uint8_t { create, return_null };
 
-  /// Joins the domain at `address`, and sees to it that this process admits newcomers.
+  /// Joins the domain at `address`, and makes sure that this process admits newcomers.
   static std::shared_ptr<DomainState> open(const Address& address, const DomainOptions& options,
                                            IfAbsent if_absent);
-  /// The domain with this id, if this process is a member.
+  /// These return the domain that has this id or this storage, or null if this process is not a
+  /// member.
   static std::shared_ptr<DomainState> find(std::string_view id);
   static std::shared_ptr<DomainState> find(const Storage& storage);
 
@@ -32,7 +34,8 @@ class DomainState {
   static Domain handle_to(std::shared_ptr<DomainState> state) noexcept {
     return Domain(std::move(state));
   }
-  /// If `state` is the last handle, sees to it that there will never be another.
+  /// If `state` is the last handle, takes the domain off this process's list so that no new handle
+  /// can be made, and returns true.
   static bool unlist_if_last(const std::shared_ptr<DomainState>& state);
 
   DomainState(Address address, Fd file, SocketPair socket_pair, bool is_new, Timeout lock_timeout);
@@ -49,8 +52,8 @@ class DomainState {
   [[nodiscard]] Address address_of(HoldWord member) const {
     return address_.of_member(id(), member.id());
   }
-  /// False in a forked child that has not opened the domain itself, and in a process that has
-  /// closed its descriptors. Nothing calls `sweep` there.
+  /// Returns false in a forked child that has not opened the domain itself, and in a process that
+  /// has closed the domain's descriptors. Nothing calls `sweep` in such a process.
   [[nodiscard]] bool is_serving() const;
   void sweep() noexcept;
   /// Every sweep calls this function, if it is set, with a context that waits for no lock. The
@@ -62,7 +65,7 @@ class DomainState {
   /// state if there is none. `State` must be the same type for all channels of one kind.
   template <typename State>
   std::shared_ptr<State> share_channel(OpenObject object) {
-    std::shared_ptr<State> state;  // destroyed after the gate, if at all
+    std::shared_ptr<State> state;  // It must be destroyed with the gate open.
     const ForkGate gate;
     std::weak_ptr<void>& shared = channels_[{member_.region().objects[object.id].kind, object.id}];
     state = std::static_pointer_cast<State>(shared.lock());
@@ -83,7 +86,7 @@ class DomainState {
   static std::shared_ptr<DomainState> find_if(Matches matches);
   static void create_and_list(std::shared_ptr<DomainState>& state, const Address& address, Fd file,
                               SocketPair socket_pair, bool is_new, Timeout lock_timeout);
-  /// False if the program has closed one that newcomers need.
+  /// Returns false if the program has closed a descriptor that newcomers need.
   [[nodiscard]] bool has_descriptors() const noexcept;
   /// Starts a server unless one is running. A stopped server moves to `replaced`, so that the
   /// caller can join its thread once the fork gate is open.
@@ -94,7 +97,7 @@ class DomainState {
   Address address_;
   SocketPair socket_pair_;
   Member member_;
-  // The fork gate guards these.
+  // The fork gate guards the server and the map.
   std::unique_ptr<ControlServer> server_;
   std::map<std::pair<ObjectKind, std::uint32_t>, std::weak_ptr<void>> channels_;
 };

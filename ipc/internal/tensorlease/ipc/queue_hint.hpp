@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// For language bindings, whose finalizers must not wait. No part of the stable API.
+// A check for language bindings, whose finalizers must not wait. It is no part of the stable API.
 #pragma once
 
 #include <string_view>
@@ -8,8 +8,8 @@
 
 namespace tensorlease::detail {
 
-/// Whether `Domain::find_queue` is worth calling. It takes no lock, and is never false of a queue
-/// that exists throughout.
+/// Returns whether `Domain::find_queue` is worth calling. This check takes no lock, and never
+/// returns false for a queue that exists throughout the call.
 TENSORLEASE_API bool may_have_queue(const Domain& domain, std::string_view name) noexcept;
 
 }  // namespace tensorlease::detail

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0
-// For language bindings, whose receive can be interrupted after it has its message. No part of the
-// stable API.
+// Lets a language binding give a message back when its receive is interrupted after the message was
+// taken. This is no part of the stable API.
 #pragma once
 
 #include "tensorlease/queue.hpp"
@@ -9,11 +9,13 @@
 namespace tensorlease::detail {
 
 struct TENSORLEASE_API Redelivery {
-  /// Makes a message that was just received the next that this process receives from there.
+  /// Makes a message that was just received the next message that this process receives from the
+  /// same queue or subscription.
   static void give_back(const Queue& queue, Message message);
   static void give_back(const Subscription& subscription, Message message);
-  /// For a process that is about to end: sends what was given back to queues on them again, where
-  /// there is room. Dropping the last handle of a queue does the same.
+  /// Sends the messages that were given back to queues on those queues again, where there is room.
+  /// Call this when the process is about to end. Dropping the last handle to a queue does the same
+  /// for that queue.
   static void send_again();
 };
 
