@@ -156,7 +156,7 @@ TEST(Ls, SaysWhichDomainsAreStoppedAbsentOrMisnamed) {
   EXPECT_THAT(Command({"ls", "--timeout", "20", name}).text(), HasSubstr("batches"));
 }
 
-// With a network namespace of its own, it sees no domain but those that it makes.
+// In a network namespace of its own, the test sees only the domains that it makes.
 TEST(Ls, FindsEveryDomainAndKeepsOddNamesHarmless) {
   Child child = Child::fork([](Parent& parent) {
     const std::string user = std::to_string(geteuid());
@@ -237,28 +237,28 @@ TEST(Doctor, FailsWithTheCauseAndItsRemedy) {
   }).join();
 }
 
-// Each check's status and what it found, with its remedy.
-std::map<std::string, std::string> doctor_findings(int status) {
-  std::map<std::string, std::string> findings;
+// Returns each check's status, what the check found, and its remedy.
+std::map<std::string, std::string> doctor_results(int status) {
+  std::map<std::string, std::string> results;
   const Json report = Command({"doctor", "--json"}).json(status);
-  for (const Json& check : report.at("checks")) findings[check.at("check")] = check.dump();
-  return findings;
+  for (const Json& check : report.at("checks")) results[check.at("check")] = check.dump();
+  return results;
 }
 
 TEST(Doctor, TriesWhatTheRuntimeReliesOn) {
-  const auto findings = doctor_findings(0);
+  const auto results = doctor_results(0);
   for (const char* check : {"locks", "hole punching", "trial", "fork"}) {
-    EXPECT_THAT(findings.at(check), HasSubstr("\"ok\""));
+    EXPECT_THAT(results.at(check), HasSubstr("\"ok\""));
   }
 }
 
 TEST(Doctor, FindsThatHolesCannotBePunchedOrOnlySeemToBe) {
   Child::fork([](Parent&) {
     refuse_hole_punching();
-    EXPECT_TRUE(mentions(doctor_findings(0).at("hole punching"),
+    EXPECT_TRUE(mentions(doctor_results(0).at("hole punching"),
                          {"warning", "stays committed", "TENSORLEASE_CAPACITY"}));
     intercept({SYS_fallocate, 1, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE}, 0);
-    EXPECT_TRUE(mentions(doctor_findings(1).at("hole punching"), {"failure", "outlasted"}));
+    EXPECT_TRUE(mentions(doctor_results(1).at("hole punching"), {"failure", "outlasted"}));
   }).join();
 }
 
@@ -266,7 +266,7 @@ TEST(Doctor, FindsLocksThatAreMissingInvisibleOrEverlasting) {
   const auto expect_failure = [](int command, int error, const std::string& cause) {
     Child::fork([&](Parent&) {
       intercept({SYS_fcntl, 1, static_cast<std::uint32_t>(command)}, error);
-      EXPECT_TRUE(mentions(doctor_findings(1).at("locks"), {"failure", cause}));
+      EXPECT_TRUE(mentions(doctor_results(1).at("locks"), {"failure", cause}));
     }).join();
   };
   expect_failure(F_OFD_SETLK, EINVAL, "gVisor");
@@ -281,7 +281,7 @@ TEST(Doctor, FindsThatAForkedChildIsNoMember) {
     set_environment("ASAN_OPTIONS", "handle_segv=0");
     set_environment("TSAN_OPTIONS", "handle_segv=0");
     set_limit(RLIMIT_CORE, 0);
-    EXPECT_TRUE(mentions(doctor_findings(1).at("fork"), {"failure", "not a member", "spawn"}));
+    EXPECT_TRUE(mentions(doctor_results(1).at("fork"), {"failure", "not a member", "spawn"}));
   }).join();
 }
 
@@ -289,13 +289,13 @@ TEST(Doctor, SaysThatAnUnfitDevShmIsNotUsed) {
   const Isolation roomy{.dev_shm = 1024 * gib};
   SKIP_IF_REFUSED(roomy);
   const auto body = [](Parent&) {
-    EXPECT_THAT(doctor_findings(0).at("backing"), HasSubstr("shm, "));
+    EXPECT_THAT(doctor_results(0).at("backing"), HasSubstr("shm, "));
     checked(mount("ramfs", "/dev/shm", "ramfs", 0, nullptr), "mount");
-    const auto findings = doctor_findings(0);
-    EXPECT_THAT(findings.at("/dev/shm"), HasSubstr("tmpfs"));
-    EXPECT_THAT(findings.at("backing"), HasSubstr("memfd, "));
+    const auto results = doctor_results(0);
+    EXPECT_THAT(results.at("/dev/shm"), HasSubstr("tmpfs"));
+    EXPECT_THAT(results.at("backing"), HasSubstr("memfd, "));
     set_environment("TENSORLEASE_BACKING", "shm");
-    EXPECT_THAT(doctor_findings(1).at("/dev/shm"), HasSubstr("failure"));
+    EXPECT_THAT(doctor_results(1).at("/dev/shm"), HasSubstr("failure"));
   };
   Child::exec(body, {}, roomy).join();
 }

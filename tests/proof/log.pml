@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// A topic or a catalog entry, after ipc/src/log.cpp, topic_state.cpp and subscriber.cpp. Each
+// A topic or a catalog entry, after ipc/src/topic/log.cpp, topic_state.cpp and subscriber.cpp. Each
 // access to shared memory is one step. A member may stop for good after any write, and die later.
 // Inlines have the names of the functions that they model. Calls do not wait: one that waits only
 // repeats them.
@@ -12,12 +12,12 @@
 #define MEMBERS 3
 #define SURVIVOR MEMBERS
 #define MESSAGES (2 * MEMBERS + 2)  // two for each member and one for the survivor; 0 is none
-#define SEATS 2
+#define CURSORS 2
 
 // A member's script is a number, whose digits from the lowest up are its calls.
 #define SEND 1
 #define CLEAR 2
-#define SETTLE 3
+#define REPAIR 3
 #define CLOSE 4
 #define REAP 5
 #define EVICT 6
@@ -27,7 +27,7 @@
 #define call (script % 10)
 #define calls(a, b, c) ((a) + 10 * (b) + 100 * (c))
 
-// The writer's word and a seat's are 0, or name a member.
+// The writer's word and a subscriber slot's are 0, or name a member.
 #define word_of(member) ((member) + 1)
 #define is_dead(word) ((word) != 0 && dead[(word) - 1])
 #define is_present(word) ((word) != 0 && !reaped[(word) - 1])
@@ -37,7 +37,7 @@ bool latest, closed;
 byte cells, head, tail, writer;
 byte encoded_messages[2];
 byte holds[MESSAGES];  // on each message's storage: 0, or one more than a number in the log
-byte owners[SEATS], cursors[SEATS];
+byte owners[CURSORS], cursors[CURSORS];
 bool reaped[MEMBERS + 1];
 // The kernel.
 bool dead[MEMBERS + 1];
@@ -59,7 +59,7 @@ inline forget() {
 // Ends a step that writes. A death anywhere else leaves the same state as one after such a step.
 inline may_die() {
   if
-  :: me != SURVIVOR -> forget(); script = 0; message = 0; seat = 0; goto stop
+  :: me != SURVIVOR -> forget(); script = 0; message = 0; subscriber = 0; goto stop
   :: true
   fi
 }
@@ -73,9 +73,9 @@ inline release() {
   do
   :: atomic { lowest == 0 -> first = 0; index = 0; break }
   :: atomic { lowest != 0 && latest -> raise_head(lowest - 1); lowest = 0 }
-  :: atomic { lowest != 0 && !latest && index == SEATS -> raise_head(lowest); lowest = 0 }
-  :: atomic { lowest != 0 && !latest && index < SEATS && !is_present(owners[index]) -> index++ }
-  :: lowest != 0 && !latest && index < SEATS && is_present(owners[index]) ->
+  :: atomic { lowest != 0 && !latest && index == CURSORS -> raise_head(lowest); lowest = 0 }
+  :: atomic { lowest != 0 && !latest && index < CURSORS && !is_present(owners[index]) -> index++ }
+  :: lowest != 0 && !latest && index < CURSORS && is_present(owners[index]) ->
      atomic {
        lowest = (cursors[index] < lowest -> cursors[index] : lowest);
        lowest = (lowest > first -> lowest : 0);
@@ -126,25 +126,26 @@ inline send() {
 }
 
 // It reaps nobody, as if all were in quarantine.
-inline evict_the_dead() {
+inline evict_dead_subscribers() {
   atomic { call == EVICT -> owners[0] = (is_dead(owners[0]) -> 0 : owners[0]); may_die() };
   atomic { owners[1] = (is_dead(owners[1]) -> 0 : owners[1]); may_die() }
 }
 
-inline take_seat() {
+inline claim_subscriber_slot() {
   atomic {
-    call == SUBSCRIBE -> seat = is_present(owners[0]); owners[seat] = word_of(me); may_die()
+    call == SUBSCRIBE ->
+    subscriber = is_present(owners[0]); owners[subscriber] = word_of(me); may_die()
   };
   seen = (latest -> 0 : tail);
-  atomic { cursors[seat] = seen; seen = 0; may_die() }
+  atomic { cursors[subscriber] = seen; seen = 0; may_die() }
 }
 
 // `is_due` is the ledger's: there was a message to read when the call began.
 inline next() {
   atomic {
     call == TAKE ->
-    number = (latest && cursors[seat] < head -> head : cursors[seat]);
-    is_due = cursors[seat] < tail
+    number = (latest && cursors[subscriber] < head -> head : cursors[subscriber]);
+    is_due = cursors[subscriber] < tail
   };
   if
   :: atomic { number >= tail -> assert((!is_due || cleared) && me != SURVIVOR); goto next_call }
@@ -170,7 +171,7 @@ inline copy_message() {
 // Every call that changes the log ends by releasing. Sharing that code keeps the verifier small.
 proctype Member(byte me; int script) {
   byte message = 2 * me + 1;
-  byte seen, lowest, first, index, seat, number, encoded;
+  byte seen, lowest, first, index, subscriber, number, encoded;
   bool is_due, in_time;
 again:
   if
@@ -179,33 +180,33 @@ again:
        running--;
        assert(running != 0 || keeps_only_what_can_be_read);
        message = 0;
-       seat = 0;
+       subscriber = 0;
        goto stop
      }
   :: atomic { call == CLOSE -> closed = true; goto next_call }
-  :: atomic { call == SETTLE && writer == 0 -> ended = closed; goto next_call }
+  :: atomic { call == REPAIR && writer == 0 -> ended = closed; goto next_call }
   :: if
      :: atomic { (call == SEND || call == CLEAR) && writer == 0 -> writer = word_of(me); may_die() }
-     :: atomic { call != 0 && call <= SETTLE && writer != 0 -> seen = writer }; take_over()
+     :: atomic { call != 0 && call <= REPAIR && writer != 0 -> seen = writer }; take_over()
      fi;
      if
      :: send()
      :: atomic { call == CLEAR -> cleared = true; raise_head(tail) }
-     :: call == SETTLE
+     :: call == REPAIR
      fi;
      atomic {
        assert(writer == word_of(me));
        writer = 0;
-       ended = ended || (call == SETTLE && closed);
+       ended = ended || (call == REPAIR && closed);
        may_die()
      }
   :: atomic { call == REAP -> reaped[0] = dead[0]; reaped[1] = dead[1]; reaped[2] = dead[2] }
-  :: evict_the_dead()
-  :: take_seat()
+  :: evict_dead_subscribers()
+  :: claim_subscriber_slot()
   :: next();
      copy_message();
-     atomic { cursors[seat] = number + 1; forget(); may_die() }
-  :: atomic { call == LEAVE -> owners[seat] = 0; seat = 0; may_die() }
+     atomic { cursors[subscriber] = number + 1; forget(); may_die() }
+  :: atomic { call == LEAVE -> owners[subscriber] = 0; subscriber = 0; may_die() }
   fi;
   release();
 next_call:
@@ -224,10 +225,10 @@ init {
   atomic {
     if
     :: cast(1, calls(SEND, SEND, 0), calls(SUBSCRIBE, TAKE, TAKE), 0)
-    :: cast(1, SEND, calls(SUBSCRIBE, TAKE, 0), calls(REAP, SETTLE, 0))
+    :: cast(1, SEND, calls(SUBSCRIBE, TAKE, 0), calls(REAP, REPAIR, 0))
     :: cast(1, SEND, calls(SUBSCRIBE, TAKE, 0), calls(SUBSCRIBE, LEAVE, 0))
     :: cast(2, SEND, SEND, calls(SUBSCRIBE, TAKE, 0))
-    :: cast(2, SEND, SEND, calls(CLOSE, SETTLE, 0))
+    :: cast(2, SEND, SEND, calls(CLOSE, REPAIR, 0))
     :: cast(1, SEND, SUBSCRIBE, calls(EVICT, SEND, 0))
     :: cast(0, calls(SEND, SEND, 0), SEND, calls(SUBSCRIBE, TAKE, 0))
     :: cast(0, calls(SEND, SEND, 0), CLEAR, calls(SUBSCRIBE, TAKE, 0))
@@ -237,7 +238,7 @@ init {
   // All have died by now, some only after they were done. The survivor may sweep first.
   timeout;
   if
-  :: atomic { running = 1; run Member(SURVIVOR, calls(REAP, SETTLE, 0)) };
+  :: atomic { running = 1; run Member(SURVIVOR, calls(REAP, REPAIR, 0)) };
      timeout;
      atomic {
        assert(writer == 0);

@@ -170,7 +170,7 @@ TEST(SlowLogSteps, SubscribeAgainstAnother) {
   explore({.topic = waiting,
            .arrange =
                [](Actor& survivor) {
-                 // The seat keeps this cursor, which the head then passes.
+                 // The subscriber slot keeps this cursor, which the head then passes.
                  survivor.subscribe();
                  survivor.leave();
                  post_new(survivor);

@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// The catalog's calls, its versions, and the life of its entries.
 #include <future>
 
 #include "support/in_domain.hpp"
@@ -84,7 +85,7 @@ TEST_F(TheCatalog, WaitsForANewerVersionEvenAcrossARemoval) {
 }
 
 TEST_F(TheCatalog, NeverRepeatsAVersionNorRunsOutOfNames) {
-  // More than a small domain has room for at once.
+  // A small domain has no room for this many entries at once.
   for (std::uint64_t round = 1; round <= 3000; ++round) {
     ASSERT_EQ(domain.catalog().publish("w", {}), round);
     ASSERT_TRUE(domain.catalog().remove("w"));
@@ -116,7 +117,7 @@ TEST_F(TheCatalog, FreesARemovedNameWhoeverRemembersIt) {
   other.publish("entry", numbered(domain, 7));
   EXPECT_ERROR(domain.queue("one too many"), LimitError);
 
-  // Others now have the named objects and the slots that the handles remember.
+  // The records and the slots that the handles remember have been reused by other objects.
   put(queue, {});
   for (const char* name : {"0", "1", "2", "3"}) {
     EXPECT_FALSE(catalog.get(name)) << name;
@@ -143,7 +144,7 @@ TEST_F(TheCatalog, ReplacesWholeWhileOthersRead) {
     for (std::uint64_t round = 0; round < versions / 2; ++round) {
       const auto mark = static_cast<std::uint8_t>(round);
       Message message({}, std::string(1, static_cast<char>(mark)));
-      // Some fit in a cell, and some do not.
+      // Some of the messages fit in a cell, and some do not.
       while (message.size() <= round % 20) {
         message.add(std::to_string(message.size()), filled(domain, 100, mark));
       }

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// The control channel against clients and servers that do not keep to it.
+// The control channel against clients and servers that break its protocol.
 #include <fcntl.h>
 #include <poll.h>
 #include <sys/mman.h>
@@ -107,7 +107,7 @@ TEST_F(Server, SilentHalfSpokenAndVanishedClientsDelayNobodyAndTakeFewDescriptor
     clients.push_back(connect_and_say(domain.name(), join_frame().substr(0, 5)));
     connect_and_say(domain.name(), join_frame());
   }
-  // It would time out if it had to wait for any of them, since they get 5 s each.
+  // The newcomer would time out if it had to wait for any of these clients, which get 5 s each.
   expect_newcomer_to_join(domain.name());
   EXPECT_LE(descriptor_count(), before + clients.size() + 16);
 }
@@ -235,7 +235,7 @@ TEST(AnotherUser, IsRefusedByTheSocketsModeAndByBothEnds) {
         parent.ask();
         EXPECT_ERROR(Domain::open(name), DomainError, "another user", "65534");
 
-        // A client that does not check for itself.
+        // This client does not check the server's user, so the server must refuse it.
         const Fd raw = Fd::from([] { return socket(AF_UNIX, SOCK_STREAM, 0); });
         sockaddr_un address{AF_UNIX, {}};
         name.copy(address.sun_path, sizeof address.sun_path - 1);

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// Two users are told apart where their ids look alike, and one user's processes still meet.
+// Two users are told apart where their ids look alike, and one user's processes still connect.
 #include <grp.h>
 #include <poll.h>
 #include <sched.h>
@@ -25,7 +25,7 @@ void become(uid_t user) {
   checked(setgroups(0, nullptr), "setgroups");
   checked(setresgid(user, user, user), "setresgid");
   checked(setresuid(user, user, user), "setresuid");
-  // Changing the user has reset these two.
+  // Changing the user has reset these two settings.
   prctl(PR_SET_DUMPABLE, 1);
   prctl(PR_SET_PDEATHSIG, SIGKILL);
 }
@@ -72,7 +72,7 @@ void await_input(const Fd& socket) {
   ASSERT_EQ(poll(&watched, 1, static_cast<int>(std::chrono::milliseconds(patience).count())), 1);
 }
 
-// Asks to join with those descriptors as the proof, and expects a refusal with none.
+// Asks to join with those descriptors as the proof, and expects a refusal without descriptors.
 void expect_refusal(const Fd& socket, const std::vector<int>& proof, const std::string& words) {
   proto::Request request;
   request.set_layout_version(detail::layout_version);

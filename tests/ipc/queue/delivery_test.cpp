@@ -20,15 +20,15 @@ using NeverWedged = InSmallDomain;
 // The two kinds of ring: one that wraps round often, and one that grows.
 constexpr std::array<std::size_t, 2> capacities{3, Queue::unbounded};
 
-// Receives until the end of the stream, counting each message in `tally`. Numbers that differ by a
-// multiple of `senders` come from one sender, so they must arrive in order.
-void drain(const Queue& queue, const Tensor& tally, std::int64_t senders) {
+// Receives until the end of the stream, counting each message in `counters`. Numbers that differ by
+// a multiple of `senders` come from one sender, so they must arrive in order.
+void drain(const Queue& queue, const Tensor& counters, std::int64_t senders) {
   std::vector<std::int64_t> last(senders, -1);
   while (auto message = queue.receive(patience)) {
     const std::int64_t number = number_of(*message);
-    ASSERT_LT(number, tally.numel());
+    ASSERT_LT(number, counters.numel());
     ASSERT_GT(number, std::exchange(last[number % senders], number));
-    ++std::atomic_ref(tally.data<std::int32_t>()[number]);
+    ++std::atomic_ref(counters.data<std::int32_t>()[number]);
   }
   EXPECT_TRUE(queue.ended());
 }
@@ -122,20 +122,20 @@ TEST_F(SentIsSafe, EachMessageArrivesOnceAmongManyProcessesAndThreads) {
     });
   };
   const auto receive = [](Parent& parent) {
-    const Tensor tally = redeem(parent.arg(1));
-    in_two_threads([&] { drain(Domain::join(parent.arg(0)).queue("q"), tally, senders); });
+    const Tensor counters = redeem(parent.arg(1));
+    in_two_threads([&] { drain(Domain::join(parent.arg(0)).queue("q"), counters, senders); });
   };
   for (const std::size_t capacity : capacities) {
     domain.remove_queue("q");
     const Queue queue = domain.queue("q", {.capacity = capacity, .senders = processes});
-    const Tensor tally = domain.zeros({total}, int32);
+    const Tensor counters = domain.zeros({total}, int32);
     std::vector<Child> children;
     for (std::int64_t process = 0; process < processes; ++process) {
-      children.push_back(Child::exec(receive, {domain.name(), domain.ticket(tally)}));
+      children.push_back(Child::exec(receive, {domain.name(), domain.ticket(counters)}));
       children.push_back(Child::exec(send, {domain.name(), std::to_string(process)}));
     }
     for (Child& child : children) child.join();
-    const auto* counts = tally.data<std::int32_t>();
+    const auto* counts = counters.data<std::int32_t>();
     EXPECT_EQ(std::count(counts, counts + total, 1), total);
     EXPECT_EQ(domain.stats().held.storages, 1U);
   }

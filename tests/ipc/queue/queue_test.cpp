@@ -19,7 +19,8 @@ auto blocked(Call call) {
   return result;
 }
 
-// Whether a receiver that is already waiting sees the end of the stream once `event` happens.
+// Returns whether a receiver that is already waiting sees the end of the stream once `event`
+// happens.
 bool ends_after(const Queue& queue, const std::function<void()>& event) {
   EXPECT_FALSE(queue.ended());
   auto receiver = blocked([&] { return queue.receive(patience); });

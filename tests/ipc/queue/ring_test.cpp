@@ -13,7 +13,7 @@ namespace {
 
 using namespace detail;
 
-// It has no loop thread, so nothing is repaired but by the test.
+// The member has no server thread, so only the test repairs anything.
 struct LargeQueue : ::testing::Test {
   static constexpr std::size_t capacity = 8192;
 

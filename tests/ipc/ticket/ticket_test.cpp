@@ -40,7 +40,7 @@ TEST_F(Tickets, AreRedeemedOnce) {
   const std::string ticket = domain.ticket(tensor);
   EXPECT_EQ(redeem(ticket).storage(), tensor.storage());
   EXPECT_ERROR(redeem(ticket), TicketError, "redeemed");
-  // Nor does a used one take the hold of a newer one for the same storage.
+  // A redeemed ticket also cannot take the hold of a newer ticket for the same storage.
   const std::string newer = domain.ticket(tensor);
   EXPECT_ERROR(redeem(ticket), TicketError);
   EXPECT_EQ(redeem(newer).storage(), tensor.storage());

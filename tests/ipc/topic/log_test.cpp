@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// Topics and the catalog at moments that only their insides can arrange.
+// Topics and the catalog in interleavings that a test can arrange only through internal calls.
 #include "topic/log.hpp"
 
 #include <future>
@@ -23,7 +23,7 @@ detail::Log log_of(const Domain& domain, const Topic& topic) {
 
 thread_local std::function<void()> in_window;
 
-// Call before the process has a second thread.
+// Call this before the process has a second thread.
 void hook_windows() {
   detail::critical_window_hook = [] {
     if (in_window) in_window();
@@ -55,7 +55,7 @@ TEST(Log, AReaderThatIsAlwaysOutrunKeepsItsTimeout) {
   }).join();
 }
 
-// A member that was stopped with the word would delay every sender.
+// A member that was stopped while it had the writer word would delay every sender.
 TEST(Log, RepairTakesTheWriterWordOnlyFromADeadMember) {
   Child::exec([](Parent&) {
     hook_windows();
@@ -95,7 +95,7 @@ TEST_F(SlowLog, TheWaitForAMessageAndTheWaitForTheHeapShareOneTimeout) {
   const Subscription subscription = topic.subscribe();
   const Catalog catalog = domain.catalog();
   const std::uint64_t version = catalog.publish("weights", {});
-  // With this process and the message, these fill a slot. A reader then needs the cold lock.
+  // The tickets, this process and the message fill a slot. A reader then needs the cold lock.
   const auto crowded = [&] {
     const Tensor tensor = filled(domain, kib, 1);
     for (int ticket = 0; ticket < 4; ++ticket) static_cast<void>(domain.ticket(tensor));

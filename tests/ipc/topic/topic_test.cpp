@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// A topic's calls, its policies, its subscribers and the end of its stream.
 #include <atomic>
 #include <future>
 #include <thread>
@@ -12,7 +13,7 @@ using Topics = InSmallDomain;
 
 constexpr TopicOptions latest{.policy = TopicPolicy::latest};
 
-// A child that subscribes and never reads.
+// Starts a child that subscribes and never reads.
 Child start_idler(const Topic& topic) {
   auto child = Child::fork([&](Parent& parent) {
     const Subscription subscription = topic.subscribe();
@@ -32,7 +33,7 @@ TEST_F(Topics, GiveEverySubscriberTheSameMemory) {
     parent.ask();
     EXPECT_TRUE(is_filled(message.at("t"), 2));
   };
-  // More than a slot has words for.
+  // There are more subscribers than a slot has hold words.
   std::vector<Child> children;
   while (children.size() < 8) children.push_back(Child::exec(subscribe, {domain.name()}));
   ASSERT_TRUE(topic.wait_for_subscribers(8, patience));
@@ -237,7 +238,7 @@ TEST_F(Topics, LastUntilRemovedOrIfTemporaryUnused) {
   }
   domain.check_no_leaks(0s);
 
-  // A queue that takes over the topic's place holds its messages as any other does.
+  // A queue that reuses the topic's record holds its messages as any other queue does.
   const Queue queue = domain.queue("q");
   put(queue, numbered(domain, 2));
   scribble(domain);
