@@ -14,7 +14,7 @@ from tensorlease._serialization import handles, pickling
 
 
 def _load_numpy() -> dict[str, object]:
-    numpy = _threads.import_whole("numpy")
+    numpy = _threads.import_uninterrupted("numpy")
     core = "core" if numpy.__version__.startswith("1.") else "_core"
     api = importlib.import_module(f"numpy.{core}._multiarray_umath")._ARRAY_API
     return {"numpy_api": api, "numpy_asarray": numpy.asarray}
@@ -22,7 +22,7 @@ def _load_numpy() -> dict[str, object]:
 
 def _load_torch() -> dict[str, object]:
     """Loads the support for torch. Lower layers trigger this with `_native._load_torch`."""
-    _threads.import_whole("tensorlease._torch.tensors")
+    _threads.import_uninterrupted("tensorlease._torch.tensors")
     from tensorlease._torch import tensors
 
     return {

@@ -1,8 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Starting threads and waiting for them, where a signal handler may raise.
+"""Starting threads and waiting for them safely, when a signal handler may raise at any moment.
 
 A handler that raises inside the standard library's `Event.wait`, `Thread.start` or `Thread.join`
-can leave a lock held for ever, or have a running thread taken for one that has ended.
+can leave a lock held for ever, or can make a running thread look as if it had ended.
 """
 
 import _thread
@@ -49,47 +49,49 @@ class Latch:
         return self._is_set
 
 
-# The work that `finish` has started and has not seen end.
+# Each latch belongs to work that `run_uninterrupted` has started and has not seen end.
 _unfinished: list[Latch] = []
 os.register_at_fork(after_in_child=_unfinished.clear)
 
 
 @atexit.register
 def _finish_before_exit() -> None:
-    """A thread that ended in the middle of importing torch could crash the exit."""
+    """The process could crash at exit if a thread were ended in the middle of importing torch."""
     for work in _unfinished:
         work.wait(_SECONDS_TO_FINISH_AT_EXIT)
 
 
 def start(thread: threading.Thread) -> bool:
-    """Starts `thread` from another thread, as handlers run only on the main one.
+    """Starts `thread` from another thread, since signal handlers run only on the main thread.
 
-    Returns false if no thread is to be had, as at exit. The thread may start although this raises.
+    Returns False if no thread can be started, as at exit. If a handler interrupts this function,
+    the thread may start all the same.
     """
-    answers: SimpleQueue[bool] = SimpleQueue()
+    results: SimpleQueue[bool] = SimpleQueue()
 
-    def start_and_answer() -> None:
+    def start_and_report() -> None:
         try:
             thread.start()
         except RuntimeError:
-            answers.put(False)
+            results.put(False)
         else:
-            answers.put(True)
+            results.put(True)
 
     try:
-        _call[_thread.start_new_thread, start_and_answer, ()]
+        _call[_thread.start_new_thread, start_and_report, ()]
     except RuntimeError:
         return False
     try:
-        return answers.get(timeout=_SECONDS_TO_START)
+        return results.get(timeout=_SECONDS_TO_START)
     except Empty:  # The caller may be a finalizer that interrupted `threading`, with its lock held.
         return True
 
 
-def finish(work: Callable[[], object]) -> None:
-    """Does what cannot be done twice, or left half done, where no handler can interrupt it.
+def run_uninterrupted(work: Callable[[], object]) -> None:
+    """Runs work that must not be repeated or left half done, on a thread that runs no handlers.
 
-    A handler can end the wait for it. The work then goes on, and the next call waits for it first.
+    A signal handler can interrupt the wait for the work. The work then goes on, and the next call
+    of this function waits for it first.
     """
     if threading.get_ident() != threading.main_thread().ident or sys.is_finalizing():
         work()
@@ -109,7 +111,7 @@ def finish(work: Callable[[], object]) -> None:
 
     try:
         _call[_thread.start_new_thread, run, ()]
-    except RuntimeError:  # no thread is to be had, as at exit
+    except RuntimeError:  # No thread can be started, as at exit.
         run()
     _unfinished.append(done)
     done.wait()
@@ -118,8 +120,8 @@ def finish(work: Callable[[], object]) -> None:
         raise errors.pop()
 
 
-def import_whole(name: str) -> ModuleType:
+def import_uninterrupted(name: str) -> ModuleType:
     """Imports a module. Torch and numpy cannot be imported again after an interrupted attempt."""
     if name not in sys.modules:
-        finish(lambda: importlib.import_module(name))
+        run_uninterrupted(lambda: importlib.import_module(name))
     return importlib.import_module(name)

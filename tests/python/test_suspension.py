@@ -17,7 +17,7 @@ import tensorlease
 from tensorlease import ServedLoader, _timeouts, serve
 from tensorlease.distributed import relay
 from tensorlease.torch import DataLoader, set_max_idle_pools
-from tensorlease.torch._loader import pool as _pool
+from tensorlease.torch._loader import pool as loader_pool
 
 pytestmark = loading.more_workers_than_cores
 
@@ -72,7 +72,7 @@ def test_a_loaders_timeout(flags):
 
 
 def test_a_workers_time_to_leave(flags, monkeypatch):
-    monkeypatch.setattr(_pool, "_TIME_TO_LEAVE", TIMEOUT)
+    monkeypatch.setattr(loader_pool, "_SECONDS_TO_EXIT", TIMEOUT)
 
     def body():
         dataset = Mapped(sample, 2)
@@ -81,7 +81,7 @@ def test_a_workers_time_to_leave(flags, monkeypatch):
         (worker,) = [worker.process for worker in batches._pool.workers]
         wait_until(flags[0].item)
         del batches
-        _pool._reapers[-1].wait(PATIENCE)
+        loader_pool._exiting_pools[-1].wait(PATIENCE)
         assert worker.exitcode == 0
 
     def sample(index):
@@ -93,7 +93,7 @@ def test_a_workers_time_to_leave(flags, monkeypatch):
 
 
 def test_a_workers_time_to_save_its_random_state(flags, monkeypatch):
-    monkeypatch.setattr(_pool, "_TIME_TO_SAVE", TIMEOUT)
+    monkeypatch.setattr(loader_pool, "_SECONDS_TO_SAVE_RANDOM_STATE", TIMEOUT)
 
     def body():
         dataset = Mapped(lambda index: index and wait_until(flags[1].item), 2)

@@ -20,7 +20,7 @@ except OSError:
 torch = pytest.importorskip("torch")
 import tensorlease  # noqa: E402
 from tensorlease.torch import DataLoader  # noqa: E402
-from tensorlease.torch._loader import pinning as _pinning  # noqa: E402
+from tensorlease.torch._loader import pinning  # noqa: E402
 
 # With this setting, `torch.cuda.is_available()` leaves CUDA uninitialised.
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
@@ -48,7 +48,7 @@ class Custom:
 def pinning_loader(**options):
     """Returns an iterator that pins its batches, even on a driver that torch cannot run on."""
     loader = DataLoader(Blocks(), num_workers=1, pin_memory=True, **options)
-    mock.patch.object(_pinning, "_devices_in_use", return_value=[0]).start()
+    mock.patch.object(pinning, "_devices_in_use", return_value=[0]).start()
     with mock.patch.object(torch.accelerator, "is_available", return_value=True):
         return iter(loader)
 

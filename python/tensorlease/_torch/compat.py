@@ -41,6 +41,9 @@ ALIASES = {
     "pop_function_mode": "torch._C:_pop_torch_function_stack",
     "cuda_has_primary_context": "torch._C:_cuda_hasPrimaryContext",
     # The standard library.
+    "ApplyResult": "multiprocessing.pool:ApplyResult",
+    "IMapIterator": "multiprocessing.pool:IMapIterator",
+    "RLock": "_thread:RLock",
     "forking_reducers": "multiprocessing.reduction:ForkingPickler._extra_reducers",
 }
 
@@ -56,7 +59,7 @@ MEMBERS = {
         _load_from_state_dict _load_state_dict_post_hooks _load_state_dict_pre_hooks""",
     "torch._C._distributed_c10d:Backend.Options": "_timeout",
     "torch.utils.data:DataLoader": "_get_iterator",
-    "torch.utils.data:_utils": "python_exit_status",
+    "torch.utils.data:_utils": "MP_STATUS_CHECK_INTERVAL python_exit_status",
     "torch.utils.data.dataloader:_BaseDataLoaderIter": "_reset",
     "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter": """_next_data _reset
         _shutdown_workers _try_get_data _base_seed _index_sampler _num_yielded _pin_memory

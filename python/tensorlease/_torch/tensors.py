@@ -8,7 +8,6 @@ pickler of `multiprocessing` to recognise a domain's memory. `patches` says when
 
 import contextlib
 import os
-import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -43,8 +42,8 @@ _EXPORTED = "_tensorlease_exported"
 _storages: weakref.WeakValueDictionary[tuple[int, int], Storage] = weakref.WeakValueDictionary()
 
 # Two threads may send one tensor at once, and must not both move its storage.
-_move_lock = threading.RLock()
-os.register_at_fork(after_in_child=_move_lock._at_fork_reinit)  # type: ignore[attr-defined]
+_move_lock = compat.RLock()
+os.register_at_fork(after_in_child=_move_lock._at_fork_reinit)
 
 
 def exchange_api() -> object:

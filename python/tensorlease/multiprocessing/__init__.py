@@ -3,7 +3,13 @@
 
     import tensorlease.multiprocessing as mp
 
-As with torch's, the import changes how all of `multiprocessing` pickles tensors in this process.
+The module has every name that torch's module has, and works under fork, spawn and forkserver.
+Sending a tensor shares it: the sender's storage moves into the default domain in place, and its
+views follow. `Queue`, `SimpleQueue`, `JoinableQueue`, `Pipe`, `Pool` and `get_context` are defined
+here. All other names are torch's or the standard library's own.
+
+As with torch's module, importing this module changes how all of `multiprocessing` pickles tensors
+in this process. Every process that receives a tensor needs tensorlease installed.
 """
 
 import multiprocessing as _standard
@@ -24,7 +30,7 @@ from torch.multiprocessing.spawn import (
     start_processes,
 )
 
-from tensorlease._torch import reducers as _torch_reducers
+from tensorlease._torch import reducers as _reducers
 from tensorlease.multiprocessing._context import get_context
 from tensorlease.multiprocessing._joinable import JoinableQueue  # type: ignore[assignment]
 from tensorlease.multiprocessing._pipe import Pipe
@@ -51,11 +57,11 @@ __all__ = [
 ]
 __all__ += [name for name in _standard.__all__ if name not in __all__]
 
-_torch_reducers.share_in_place_everywhere()
+_reducers.share_in_place_everywhere()
 
 
 def __getattr__(name: str) -> object:
-    """The rest of what torch's module has, such as its submodules."""
+    """Returns the other attributes of torch's module, such as its submodules."""
     import torch.multiprocessing
 
     if name.startswith("__") or not hasattr(torch.multiprocessing, name):

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""The standard contexts, with our queues, pipes and pools."""
+"""The standard library's contexts, changed to make this package's queues, pipes and pools."""
 
 import multiprocessing
 from collections.abc import Callable, Iterable
@@ -10,16 +10,22 @@ from tensorlease.multiprocessing import _joinable, _pipe, _pool, _queues
 
 
 class Context(context.BaseContext):
+    """A context whose queues, pipes and pools are those of `tensorlease.multiprocessing`."""
+
     def Queue(self, maxsize: int = 0) -> Any:  # noqa: N802
+        """Returns a new `tensorlease.multiprocessing.Queue`."""
         return _queues.Queue(maxsize)
 
     def JoinableQueue(self, maxsize: int = 0) -> Any:  # noqa: N802
+        """Returns a new `tensorlease.multiprocessing.JoinableQueue`."""
         return _joinable.JoinableQueue(maxsize)
 
     def SimpleQueue(self) -> Any:  # noqa: N802
+        """Returns a new `tensorlease.multiprocessing.SimpleQueue`."""
         return _queues.SimpleQueue()
 
     def Pipe(self, duplex: bool = True) -> Any:  # noqa: N802
+        """Returns the two ends of a new `tensorlease.multiprocessing.Pipe`."""
         return _pipe.Pipe(duplex)
 
     def Pool(  # noqa: N802
@@ -29,27 +35,37 @@ class Context(context.BaseContext):
         initargs: Iterable[Any] = (),
         maxtasksperchild: int | None = None,
     ) -> _pool.Pool:
+        """Returns a new `tensorlease.multiprocessing.Pool` with this context's start method."""
         return _pool.Pool(processes, initializer, initargs, maxtasksperchild, self)
 
     def get_context(self, method: str | None = None) -> Any:
+        """Returns the context of the start method `method`, or this context for None."""
         return self if method is None else get_context(method)
 
 
 class _ForkContext(Context, context.ForkContext):
-    pass
+    """The context that starts processes by forking."""
 
 
 class _SpawnContext(Context, context.SpawnContext):
-    pass
+    """The context that starts each process as a new interpreter."""
 
 
 class _ForkServerContext(Context, context.ForkServerContext):
-    pass
+    """The context that starts processes through a fork server."""
 
 
 _contexts = {"fork": _ForkContext(), "spawn": _SpawnContext(), "forkserver": _ForkServerContext()}
 
 
 def get_context(method: str | None = None) -> Any:
-    """The context of a start method, by default the one that `set_start_method` chose."""
+    """Returns a context whose queues, pipes and pools are those of this module.
+
+    Args:
+        method: "fork", "spawn" or "forkserver". None selects the start method that
+            `set_start_method` chose, or else Python's default.
+
+    Raises:
+        ValueError: There is no such start method.
+    """
     return _contexts[multiprocessing.get_context(method).get_start_method()]

@@ -1,43 +1,47 @@
 # SPDX-License-Identifier: Apache-2.0
-"""The standard pipe, whose tensors travel as tickets that last as long as one of its ends."""
+"""The standard pipe, whose tensors travel as tickets that last while either end is open."""
 
 import os
-import sys
-from collections.abc import Callable
 from multiprocessing import connection, reduction
 from typing import Any
 
 from tensorlease import _native, _threads
 from tensorlease._native import Scope
-from tensorlease._serialization import cross_domain, transport
+from tensorlease._serialization import transport
+from tensorlease.multiprocessing._handle import ChannelHandle
 
 
-class Connection(connection.Connection):
-    _scope: Scope | None = None
+class Connection(ChannelHandle, connection.Connection):
+    """One end of a `Pipe`. It has the methods of `multiprocessing.connection.Connection`."""
 
     def __init__(self, handle: int, readable: bool, writable: bool, scope: Scope) -> None:
         super().__init__(handle, readable, writable)
-        self._scope = scope
+        self._channel = scope
 
     def send(self, obj: object) -> None:
-        if (scope := self._scope) is None:
+        """Sends an object, sharing its tensors in place. Raises `OSError` if this end is closed."""
+        if (scope := self._channel) is None:
             raise OSError("handle is closed")
         transport.SendContext(scope.domain, scope.name, scope).run(super().send, obj)
 
     def close(self) -> None:
+        """Closes this end. Unread tensors are freed when both ends are closed in all processes."""
+        connection.Connection.close(self)
         super().close()
-        if self._scope is not None:
-            domain, name = self._scope.domain, self._scope.name
-            self._scope = None
-            cross_domain.channel_dropped(domain, name)
 
-    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        if not is_finalizing():
-            self.close()
+    _finalize = close
 
 
 def Pipe(duplex: bool = True) -> tuple[Connection, Connection]:  # noqa: N802
-    """Two connected ends. Unless `duplex`, the first only receives and the second only sends."""
+    """Returns the two ends of a new pipe, as `multiprocessing.Pipe` does.
+
+    A tensor that is sent is shared in place, and is delivered even if its sender exits first. The
+    rest of a message goes through an ordinary pipe, which breaks if a writer is killed in the
+    middle of a large message.
+
+    Args:
+        duplex: If it is False, the first end can only receive and the second can only send.
+    """
     scope = _native._default_domain().scope(transport.unique_name("pipe"))
     ends = []
     for standard in connection.Pipe(duplex):
@@ -49,10 +53,11 @@ def Pipe(duplex: bool = True) -> tuple[Connection, Connection]:  # noqa: N802
 
 def _reduce(end: Connection) -> Any:
     handle = reduction.DupFd(end.fileno())
-    return _rebuild, (os.urandom(12), handle, end.readable, end.writable, end._scope)
+    return _rebuild, (os.urandom(12), handle, end.readable, end.writable, end._channel)
 
 
 def _rebuild(key: bytes, handle: Any, readable: bool, writable: bool, scope: Scope) -> Connection:
+    """A descriptor can be fetched only once, but an interrupted message is decoded again."""
     ends: dict[bytes, Connection] = transport.decode_cache(None, key)
 
     def fetch() -> None:
@@ -62,7 +67,7 @@ def _rebuild(key: bytes, handle: Any, readable: bool, writable: bool, scope: Sco
     if transport.local.cache_keys is None:
         fetch()
     else:
-        _threads.finish(fetch)
+        _threads.run_uninterrupted(fetch)
     return ends[key]
 
 

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""The standard pool, on native queues, so that a killed worker leaves no lock held."""
+"""The standard pool, running on native queues, so that a killed worker leaves no lock held."""
 
 import functools
 import multiprocessing
@@ -11,14 +11,19 @@ from typing import Any
 
 from tensorlease._errors import ClosedError
 from tensorlease._native import _call
+from tensorlease._torch import compat
 from tensorlease.multiprocessing import _results
 from tensorlease.multiprocessing._queues import Queue
 
-# Like a full pipe, this keeps `imap` from running far ahead of the workers.
-_WAITING_TASKS = 64
+compat.require("multiprocessing.pool:Pool")
+
+# Like a full pipe, this limit keeps `imap` from running far ahead of the workers.
+_MAX_QUEUED_TASKS = 64
 
 
-class _Tasks(Queue):
+class _TaskQueue(Queue):
+    """The task queue. Once the pool is terminated, `put` fails as it would on a closed pipe."""
+
     def put(self, obj: object, block: bool = True, timeout: float | None = None) -> None:
         try:
             super().put(obj, block, timeout)
@@ -26,8 +31,8 @@ class _Tasks(Queue):
             raise BrokenPipeError("the pool is terminated") from error
 
 
-class _Draft:
-    """Stands for a pool while a standard method makes a job, so that no thread sees the job yet."""
+class _StagingPool:
+    """Replaces a pool while a standard method makes a job, so that no thread sees the job yet."""
 
     def __init__(self, real: "Pool") -> None:
         self._real = real
@@ -38,19 +43,19 @@ class _Draft:
         return getattr(self._real, name)
 
 
-def _submitting_at_once(standard: Callable[..., Any]) -> Any:
-    """If a signal handler raises inside the method, the pool has no trace of the job."""
+def _submitting_atomically(standard: Callable[..., Any]) -> Any:
+    """Wraps a method so that a signal handler that raises in it leaves no trace of the job."""
 
     @functools.wraps(standard)
     def submit(self: "Pool", /, *args: Any, **kwargs: Any) -> Any:
-        draft = _Draft(self)
-        result = standard(draft, *args, **kwargs)
-        if not draft._cache:  # a map over nothing
+        staging = _StagingPool(self)
+        result = standard(staging, *args, **kwargs)
+        if not staging._cache:  # A map over an empty iterable makes no job.
             return result
-        (job,) = draft._cache.values()
+        (job,) = staging._cache.values()
         result = _results.make_interruptible(job, result)
         job._pool, job._cache = self, self._cache
-        tasks = draft._taskqueue.get()
+        tasks = staging._taskqueue.get()
         self._cache[job._job] = job
         _call[self._taskqueue.put, tasks]
         return result
@@ -59,16 +64,33 @@ def _submitting_at_once(standard: Callable[..., Any]) -> Any:
 
 
 class Pool(pool.Pool):
-    """`multiprocessing.pool.Pool`."""
+    """A `multiprocessing.pool.Pool` whose arguments and results share tensors in place.
+
+    It has the methods of the standard pool. A worker that is killed while idle is replaced. A task
+    whose worker is killed while running it never finishes, as in the standard pool. A signal
+    handler that raises while a job is submitted, or while its result is awaited, loses nothing.
+    With a `chunksize` above 1, `imap` returns an iterator that is not a generator.
+
+    Args:
+        processes: The number of workers. The default is the number of CPUs.
+        initializer: A function that each worker calls when it starts.
+        initargs: The arguments of `initializer`.
+        maxtasksperchild: How many tasks a worker runs before it is replaced, or None for no limit.
+        context: A context, of which only the start method is used.
+
+    Raises:
+        ValueError: `processes` or `maxtasksperchild` is less than 1.
+        TypeError: `initializer` is not callable.
+    """
 
     _change_notifier: Any
     _cache: dict[int, Any]
     _taskqueue: SimpleQueue[object]
 
-    apply_async = _submitting_at_once(pool.Pool.apply_async)
-    imap = _submitting_at_once(pool.Pool.imap)
-    imap_unordered = _submitting_at_once(pool.Pool.imap_unordered)
-    _map_async = _submitting_at_once(pool.Pool._map_async)  # type: ignore[attr-defined]
+    apply_async = _submitting_atomically(pool.Pool.apply_async)
+    imap = _submitting_atomically(pool.Pool.imap)
+    imap_unordered = _submitting_atomically(pool.Pool.imap_unordered)
+    _map_async = _submitting_atomically(pool.Pool._map_async)  # type: ignore[attr-defined]
 
     def __init__(
         self,
@@ -78,19 +100,21 @@ class Pool(pool.Pool):
         maxtasksperchild: int | None = None,
         context: BaseContext | None = None,
     ) -> None:
-        # The pool's threads wake one another through a queue of the context, which must be a pipe.
+        # The pool's threads wake one another through a queue of the context, which needs a pipe.
         standard = multiprocessing.get_context(context.get_start_method() if context else None)
         super().__init__(processes, initializer, initargs, maxtasksperchild, standard)
 
     def _setup_queues(self) -> None:
-        self._inqueue = _Tasks(_WAITING_TASKS)
+        self._inqueue = _TaskQueue(_MAX_QUEUED_TASKS)
         self._outqueue = Queue()
         self._quick_put = self._inqueue.put
         self._quick_get = self._outqueue.get
 
     def _get_sentinels(self) -> list[object]:
+        """Leaves out the result queue, which has no descriptor to wait on."""
         return [self._change_notifier._reader]
 
     @staticmethod
-    def _help_stuff_finish(inqueue: _Tasks, *_: object) -> None:
+    def _help_stuff_finish(inqueue: _TaskQueue, *_: object) -> None:
+        """Wakes the thread that may be waiting to put a task, as the pool terminates."""
         inqueue._open().close()

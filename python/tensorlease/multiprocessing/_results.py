@@ -1,8 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0
-"""A pool's results, for a caller whose signal handlers may raise.
+"""A pool's result objects, made safe for a caller whose signal handlers may raise.
 
-The standard ones share a lock with the pool's threads, which such a handler can leave held, and
-lose the result that they are handing over.
+The standard result objects share a lock with the pool's threads. A handler that raises can leave
+that lock held, or lose the result that is being returned.
 """
 
 import collections
@@ -16,13 +16,14 @@ from typing import Any, Self
 
 from tensorlease._native import _call
 from tensorlease._threads import Latch
+from tensorlease._torch import compat
 
-# A wake-up reaches only one of the threads that share an iterator. The others look this often.
-_SECONDS_BETWEEN_LOOKS = 0.1
+# A wake-up reaches only one of the threads that share an iterator. The others poll this often.
+_POLL_SECONDS = 0.1
 
 
-class _Arrivals:
-    """Replaces an iterator's condition. Only the pool's threads take its lock."""
+class _ResultCondition:
+    """Replaces an iterator's condition variable. Only the pool's threads take its lock."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -37,18 +38,15 @@ class _Arrivals:
             self._wakeups.put(None)
 
     def notify(self) -> None:
-        """The wake-up comes as the lock is released, when the iterator's counts are up to date."""
+        """Does nothing. Releasing the lock wakes a waiter, once the counts are up to date."""
 
     def wait(self, timeout: float) -> None:
         with contextlib.suppress(Empty):
             self._wakeups.get(True, timeout)
 
 
-class _Ordered(pool.IMapIterator):  # type: ignore[type-arg]
-    _cond: _Arrivals
-    _items: collections.deque[tuple[bool, Any]]
-    _index: int
-    _length: int | None
+class _Ordered(compat.IMapIterator):  # type: ignore[misc]
+    """The iterator of `imap`, which takes its results without the lock."""
 
     def next(self, timeout: float | None = None) -> Any:
         success, value = self._take(timeout)
@@ -72,15 +70,15 @@ class _Ordered(pool.IMapIterator):  # type: ignore[type-arg]
                 raise StopIteration
             if (left := deadline - time.monotonic()) <= 0:
                 raise TimeoutError
-            self._cond.wait(min(left, _SECONDS_BETWEEN_LOOKS))
+            self._cond.wait(min(left, _POLL_SECONDS))
 
 
 class _Unordered(_Ordered, pool.IMapUnorderedIterator):  # type: ignore[type-arg]
-    pass
+    """The iterator of `imap_unordered`, which takes its results without the lock."""
 
 
 class _Unchunked:
-    """Replaces a generator over chunks, which any exception would end."""
+    """Yields the items of chunks. It replaces a generator, which any exception would end."""
 
     def __init__(self, chunks: _Ordered) -> None:
         self._chunks: _Ordered | None = chunks
@@ -95,7 +93,7 @@ class _Unchunked:
                 raise StopIteration
             success, value = self._chunks._take(None)
             if not success:
-                # A task's error ends the iteration, as it ends the generator.
+                # A task's error ends the iteration, as it would end the generator.
                 self._chunks = None
                 raise value
             self._items += value
@@ -107,10 +105,10 @@ class _Unchunked:
 
 
 def make_interruptible(job: Any, result: object) -> Any:
-    """Changes a job that no thread has seen. Returns `result`, or what to hand out instead."""
-    if isinstance(job, pool.ApplyResult):
-        job._event = Latch()  # type: ignore[attr-defined]
+    """Converts a job that no thread has seen yet. Returns `result`, or its replacement."""
+    if isinstance(job, compat.ApplyResult):
+        job._event = Latch()
         return result
     job.__class__ = _Unordered if isinstance(job, pool.IMapUnorderedIterator) else _Ordered
-    job._cond = _Arrivals()
+    job._cond = _ResultCondition()
     return job if result is job else _Unchunked(job)

@@ -1,10 +1,11 @@
 # SPDX-License-Identifier: Apache-2.0
 """PyTorch's data loader on recycled shared memory, and models' weights in the catalog.
 
-from tensorlease.torch import DataLoader, load_state_dict, publish_state_dict
+Use `DataLoader` in place of torch's class, or call `install` if a framework builds the loader. Use
+`publish_state_dict` and `load_state_dict` to run one copy of a model in many processes.
 """
 
-from tensorlease.torch._loader.idle import set_max_idle_pools
+from tensorlease.torch._loader.idle_pools import set_max_idle_pools
 from tensorlease.torch._loader.loader import DataLoader, install, uninstall
 from tensorlease.torch._weights.weights import load_state_dict, publish_state_dict
 

@@ -18,7 +18,7 @@ from torch.utils import data
 
 import tensorlease
 from tensorlease.torch import DataLoader, set_max_idle_pools
-from tensorlease.torch._loader import pool as _pool
+from tensorlease.torch._loader import pool as loader_pool
 
 pytestmark = loading.more_workers_than_cores
 
@@ -54,7 +54,7 @@ def test_a_break_does_not_wait_for_a_busy_worker_which_still_cleans_up():
 
 
 def test_a_worker_that_does_not_leave_is_killed(monkeypatch):
-    monkeypatch.setattr(_pool, "_TIME_TO_LEAVE", 0.1)
+    monkeypatch.setattr(loader_pool, "_SECONDS_TO_EXIT", 0.1)
     worker = next(iter(DataLoader(Mapped(loading.stuck_after_the_first, 9), None, num_workers=1)))
     wait_until(lambda: not is_alive(worker))
 
@@ -193,7 +193,7 @@ def test_loaders_that_are_kept_do_not_multiply_anything(consume):
 
 @pytest.mark.parametrize("kind", [Mapped, loading.Streamed])
 def test_retirement_changes_no_random_number(idle_limit, monkeypatch, kind):
-    monkeypatch.setattr(_pool, "_TIME_TO_SAVE", support.PATIENCE)
+    monkeypatch.setattr(loader_pool, "_SECONDS_TO_SAVE_RANDOM_STATE", support.PATIENCE)
 
     def epochs(make_loader):
         torch.manual_seed(3)

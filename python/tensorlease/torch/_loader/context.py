@@ -1,42 +1,43 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Presents a pool to torch's iterator as the multiprocessing context that it builds workers with.
+"""Presents a `WorkerPool` to torch's iterator as the multiprocessing context that makes workers.
 
 The iterator asks for a result queue and an event, and then for an index queue and a process for
-each worker. It gets stand-ins, and the pool keeps the real things.
+each worker. The iterator gets proxies, and the pool keeps the real queues and processes.
 """
 
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from tensorlease.torch._loader.journal import Journal
-from tensorlease.torch._loader.pool import LINK, Pool, Worker
+from tensorlease.torch._loader.pool import ENDPOINT_PLACEHOLDER, WorkerHandle, WorkerPool
+from tensorlease.torch._loader.replay import EffectRecorder
 
 
-class _Queue:
-    def __init__(self, pool: Pool, journal: Journal) -> None:
-        self._pool, self._journal = pool, journal
+class _QueueProxy:
+    """The index queue of the next worker that is made. It also serves as the shutdown event."""
+
+    def __init__(self, pool: WorkerPool, recorder: EffectRecorder) -> None:
+        self._pool, self._recorder = pool, recorder
         self._worker_id = len(pool.workers)
 
     def put(self, task: object) -> None:
-        self._journal.once(self._send, task)
+        self._recorder.once(self._send, task)
 
     def _send(self, task: object) -> None:
         self._pool.send(self._pool.workers[self._worker_id], task)
 
     def cancel_join_thread(self) -> None:
-        """There is no such thread."""
+        """Does nothing, as there is no feeder thread."""
 
-
-class _Event:
     def is_set(self) -> bool:
-        """Torch asks only when an iterable dataset has run out in one worker."""
+        """Torch asks only when an iterable dataset is exhausted in one worker."""
         return False
 
 
-class _Process:
-    def __init__(self, pool: Pool, worker: Worker) -> None:
-        self._pool = pool
-        self._worker = worker
+class _ProcessProxy:
+    """Refers to a worker's current process, even after the pool has replaced the first one."""
+
+    def __init__(self, pool: WorkerPool, worker: WorkerHandle) -> None:
+        self._pool, self._worker = pool, worker
 
     def start(self) -> None:
         self._pool.start(self._worker)
@@ -48,24 +49,22 @@ class _Process:
         return getattr(self._worker.process, name)
 
 
-class LoaderWithPool:
-    """A loader as it is, except that it is its own multiprocessing context."""
+class LoaderProxy:
+    """Forwards to a loader, except that the proxy itself is the `multiprocessing_context`."""
 
-    def __init__(self, loader: object, pool: Pool, journal: Journal) -> None:
-        self._loader = loader
-        self._pool, self._journal = pool, journal
+    def __init__(self, loader: object, pool: WorkerPool, recorder: EffectRecorder) -> None:
+        self._loader, self._pool, self._recorder = loader, pool, recorder
 
     def __getattr__(self, name: str) -> Any:
         return self if name == "multiprocessing_context" else getattr(self._loader, name)
 
-    def Queue(self) -> _Queue:  # noqa: N802
-        return _Queue(self._pool, self._journal)
+    def Queue(self) -> _QueueProxy:  # noqa: N802
+        return _QueueProxy(self._pool, self._recorder)
 
-    def Event(self) -> _Event:  # noqa: N802
-        return _Event()
+    Event = Queue
 
-    def Process(self, target: Callable[..., None], args: Iterable[Any]) -> _Process:  # noqa: N802
-        args = (LINK if type(argument) in (_Queue, _Event) else argument for argument in args)
-        worker = Worker(len(self._pool.workers), target, args)
+    def Process(self, target: Callable[..., None], args: Iterable[Any]) -> _ProcessProxy:  # noqa: N802
+        args = (ENDPOINT_PLACEHOLDER if type(arg) is _QueueProxy else arg for arg in args)
+        worker = WorkerHandle(len(self._pool.workers), target, args)
         self._pool.workers.append(worker)
-        return _Process(self._pool, worker)
+        return _ProcessProxy(self._pool, worker)

@@ -1,39 +1,61 @@
 # SPDX-License-Identifier: Apache-2.0
-"""The loader, and the switch that makes torch's own behave like it."""
+"""The public loader class, and `install`, which gives torch's own class the same workers."""
 
 import operator
 from typing import Any, TypeVar
 
 from torch.utils import data
-from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from tensorlease._torch import compat, patches
 from tensorlease.torch._loader.iterator import WorkerIterator
 
 _T_co = TypeVar("_T_co", covariant=True)
 
-_stock_get_iterator = data.DataLoader._get_iterator
+_stock_get_iterator = compat.require("torch.utils.data:DataLoader")._get_iterator
 _stock_iter = data.DataLoader.__iter__
 
 
-def _get_iterator(self: data.DataLoader[Any]) -> _BaseDataLoaderIter:
+def _get_iterator(self: data.DataLoader[Any]) -> Any:
     if self.num_workers == 0:
         return _stock_get_iterator(self)
     self.check_worker_number_rationality()
     return WorkerIterator(self, self.restart_workers if isinstance(self, DataLoader) else 0)
 
 
-def _iter(self: data.DataLoader[Any]) -> _BaseDataLoaderIter:
+def _iter(self: data.DataLoader[Any]) -> Any:
+    """Starts an epoch, and returns an iterator over its batches."""
     iterator = _stock_iter(self)
     if self.persistent_workers and isinstance(iterator, WorkerIterator):
-        return iterator.epoch()
+        return iterator.current_epoch()
     return iterator
 
 
 class DataLoader(data.DataLoader[_T_co]):
-    """`torch.utils.data.DataLoader`, with the same arguments, batches and random numbers.
+    """A `torch.utils.data.DataLoader` whose workers collate into recycled shared memory.
 
-    `restart_workers` is how many dead workers it may replace in one epoch. That needs a map-style
-    dataset, whose lost batches can be fetched again.
+    For the same arguments and seed, it gives the same batches and random numbers as torch's loader.
+    Batches live in the default domain. A batch stays valid and writable for as long as it is kept,
+    and its memory is reused once it is dropped. With `pin_memory=True` on an NVIDIA GPU, a batch is
+    pinned where it lies. The kernel kills the workers if the main process dies.
+
+    Taking a batch from the iterator can raise:
+
+    - the error of the dataset or of `collate_fn`, an error in pickling the batch, or
+      `tensorlease.OutOfMemoryError`. Iteration can go on after these errors.
+    - `RuntimeError`, if a worker has died or a batch cannot be unpickled. That ends the epoch, and
+      the next epoch has new workers.
+    - the exception of a signal handler. The next call then gives the batch that was due. If the
+      handler raised inside a custom sampler, the next call may raise `RuntimeError` instead.
+
+    Args:
+        dataset: The dataset, as for torch's loader.
+        *args, **kwargs: The other arguments of torch's loader.
+        restart_workers: How many dead workers the loader may replace in each epoch, with a
+            `RuntimeWarning` for each. Every batch still comes once, in order. A new worker runs
+            `worker_init_fn` and then gets seeds of its own.
+
+    Raises:
+        ValueError: `restart_workers` is negative, or is given with an `IterableDataset`.
     """
 
     def __init__(
@@ -54,13 +76,18 @@ class DataLoader(data.DataLoader[_T_co]):
 
 
 def install() -> None:
-    """From now on, every `torch.utils.data.DataLoader` starts its workers as `DataLoader` does."""
-    data.DataLoader._get_iterator = _get_iterator  # type: ignore[method-assign]
-    data.DataLoader.__iter__ = _iter  # type: ignore[method-assign]
+    """Makes every `torch.utils.data.DataLoader` in this process start workers as ours does.
+
+    Use it for loaders that a framework builds, as Hugging Face's `Trainer` and Accelerate do. It
+    also applies to loaders that exist already, when they next start workers. A subclass with an
+    iterator of its own is left as it is. A second call changes nothing.
+    """
+    patches.LOADER_GET_ITERATOR.apply(_get_iterator)
+    patches.LOADER_ITER.apply(_iter)
 
 
 def uninstall() -> None:
-    """Undoes `install`. A loader that has started its workers keeps them."""
+    """Undoes `install`, if it is in effect. A loader that has started its workers keeps them."""
     if data.DataLoader._get_iterator is _get_iterator:
-        data.DataLoader._get_iterator = _stock_get_iterator  # type: ignore[method-assign]
-        data.DataLoader.__iter__ = _stock_iter  # type: ignore[method-assign]
+        patches.LOADER_GET_ITERATOR.revert()
+        patches.LOADER_ITER.revert()

@@ -1,2 +1,2 @@
 # SPDX-License-Identifier: Apache-2.0
-"""A model's state in the catalog."""
+"""Publishing a model's state in the catalog, and loading it from there."""

@@ -1,8 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0
-"""A model's state in the catalog.
+"""The public functions that publish a model's state in the catalog and load it.
 
 An entry is an ordinary state dict. Beside torch's `_metadata`, it has an attribute with the
-buffers that a state dict leaves out.
+non-persistent buffers, which a state dict leaves out.
 """
 
 from collections import OrderedDict
@@ -15,27 +15,43 @@ from torch.nn.parameter import is_lazy
 
 from tensorlease._errors import InvalidArgumentError
 from tensorlease._native import Catalog
-from tensorlease.torch._weights.fitting import Fitting, list_some, slots_of
+from tensorlease.torch._weights.loading import StateDictLoader, format_keys, registered_tensors
 from tensorlease.torch._weights.snapshot import snapshot
 
-_UNSAVED = "_non_persistent_buffers"
+_NON_PERSISTENT = "_non_persistent_buffers"
 
 
 def publish_state_dict(catalog: Catalog, name: str, model: Module | Mapping[str, Any]) -> int:
-    """Publishes a copy of a model's state, or of a state dict, and returns its version.
+    """Publishes a copy of a model's state as a catalog entry.
 
-    Tied weights and views of one storage stay so, and are stored once.
+    The state is always copied, so training never changes a published version. Tied weights and
+    views of one storage stay so, and are stored once. CUDA tensors are copied into tensorlease's
+    pool on their GPU. `catalog.get(name).value` is an ordinary state dict.
+
+    Args:
+        catalog: The catalog to publish in.
+        name: The name of the entry. An entry with that name is replaced.
+        model: A `torch.nn.Module` or a state dict. The entry of a module also has the module's
+            non-persistent buffers.
+
+    Returns:
+        The version of the new entry.
+
+    Raises:
+        TypeError: `model` is neither a module nor a mapping.
+        InvalidArgumentError: A tensor is lazy or on the meta device, and so has no data.
+        OutOfMemoryError: The domain has no room for the copy.
     """
     if isinstance(model, Module):
         state: Mapping[str, Any] = model.state_dict(keep_vars=True)
-        unsaved = {
-            slot.key: slot.tensor
-            for slot in slots_of(model)
-            if not (slot.is_saved() or slot.tensor.is_meta or slot.key in state)
+        buffers = {
+            item.key: item.tensor
+            for item in registered_tensors(model)
+            if not (item.is_persistent() or item.tensor.is_meta or item.key in state)
         }
     elif isinstance(model, Mapping):
         state = model
-        unsaved = getattr(state, _UNSAVED, {})
+        buffers = getattr(state, _NON_PERSISTENT, {})
     else:
         raise TypeError(f"expected a Module or a state dict, not {type(model).__name__}")
     if empty := [
@@ -44,12 +60,12 @@ def publish_state_dict(catalog: Catalog, name: str, model: Module | Mapping[str,
         if isinstance(value, torch.Tensor) and (is_lazy(value) or value.is_meta)
     ]:
         raise InvalidArgumentError(
-            f"cannot publish {name!r}: meta or lazy tensors have no data: {list_some(empty)}"
+            f"cannot publish {name!r}: meta or lazy tensors have no data: {format_keys(empty)}"
         )
 
-    copies = snapshot({**state, **unsaved}, catalog.domain.copy, to_send=True)
+    copies = snapshot({**state, **buffers}, catalog.domain.copy, to_send=True)
     entry = OrderedDict((key, copies[key]) for key in state)
-    setattr(entry, _UNSAVED, {key: copies[key] for key in unsaved})
+    setattr(entry, _NON_PERSISTENT, {key: copies[key] for key in buffers})
     if (metadata := getattr(state, "_metadata", None)) is not None:
         entry._metadata = metadata  # type: ignore[attr-defined]
     return catalog.publish(name, entry)
@@ -65,13 +81,32 @@ def load_state_dict(
     copy: bool = False,
     strict: bool = True,
 ) -> int:
-    """Waits for a version above `newer_than`, loads it into `model` and returns its number.
+    """Waits for a version of a published state, and loads it into a model.
 
-    The model, which may be on the meta device, gets frozen parameters in the entry's own memory.
-    With `copy`, the values are copied into the parameters that it has.
+    By default the model gets new parameters that lie in the entry's own memory, with the entry's
+    dtype and device and with `requires_grad` off. A write to such a parameter or buffer reaches
+    every process. The running statistics of normalisation layers, non-persistent buffers and extra
+    state stay private. Do not load while another thread runs the model.
 
-    If the entry does not fit, this raises `ValueError` and changes nothing. Without `strict`, keys
-    that only one of the two has are passed over.
+    Args:
+        catalog: The catalog that has the entry.
+        name: The name under which `publish_state_dict` published the entry.
+        model: The module to load into. It may be on the meta device.
+        newer_than: The call waits for a version above this number.
+        timeout: How many seconds to wait, or None to wait without limit.
+        copy: Whether to copy the values into private memory, for training. The model then keeps
+            its parameter objects, dtypes and devices. A parameter on the meta device is replaced.
+        strict: Whether a key that only the entry or only the model has is an error.
+
+    Returns:
+        The version that was loaded.
+
+    Raises:
+        TypeError: `model` is not a module.
+        DeadlineError: No such version was published within `timeout`.
+        InvalidArgumentError: The entry is no state dict, or its keys, shapes, kinds of number or
+            tied weights do not match the model. The error is a `ValueError` that names the keys,
+            and the model is left as it was.
     """
     if not isinstance(model, Module):
         raise TypeError(f"expected a Module to load into, not {type(model).__name__}")
@@ -79,8 +114,8 @@ def load_state_dict(
     failure = f"cannot load version {version} of {name!r} into this {type(model).__name__}"
     if not isinstance(state, Mapping):
         raise InvalidArgumentError(f"{failure}: it is a {type(state).__name__}, not a state dict")
-    fitting = Fitting(model, state, getattr(state, _UNSAVED, {}), copy)
-    if problems := fitting.find_problems(strict):
+    loader = StateDictLoader(model, state, getattr(state, _NON_PERSISTENT, {}), copy)
+    if problems := loader.find_problems(strict):
         raise InvalidArgumentError("\n  ".join([f"{failure}:", *problems]))
-    fitting.load()
+    loader.load()
     return version

@@ -1,0 +1,108 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The code that runs in a worker process, around torch's own worker loop.
+
+A task is (task id, command, argument), and its result is (task id, batch number, data). A pool
+never uses an id twice, so it can tell the result of a pending task from a stale or repeated result.
+"""
+
+import contextlib
+import gc
+import os
+import pickle
+import random
+import socket
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from tensorlease._errors import ClosedError
+from tensorlease._native import Queue, Tensor
+from tensorlease._torch import compat
+from tensorlease.torch._loader import collate, parent_death
+
+# These are the commands. RUN passes its argument to torch's loop.
+RUN, SAVE_RANDOM_STATE, RESTORE_RANDOM_STATE, RESEED = range(4)
+# These are the indices of the flags that a pool shares with its workers, one byte each.
+STOPPING, DISCARDING = range(2)
+
+
+def _save_random_state() -> bytes:
+    numpy = sys.modules.get("numpy")
+    torch_state = bytearray(torch.get_rng_state().tolist())
+    return pickle.dumps((random.getstate(), torch_state, numpy and numpy.random.get_state()))
+
+
+def _restore_random_state(state: bytes) -> None:
+    python_state, torch_state, numpy_state = pickle.loads(state)
+    random.setstate(python_state)
+    torch.set_rng_state(torch.frombuffer(torch_state, dtype=torch.uint8))
+    if numpy_state is not None:
+        sys.modules["numpy"].random.set_state(numpy_state)
+
+
+def _reseed(seed: str) -> None:
+    random.seed(seed)
+    torch.manual_seed(random.getrandbits(63))
+    if numpy := sys.modules.get("numpy"):
+        numpy.random.seed(random.getrandbits(32))
+
+
+class WorkerEndpoint:
+    """A worker's side of its pool. Torch's loop uses it as both queues and as the event."""
+
+    def __init__(self, worker_id: int, tasks: Queue, results: Queue, flags: Tensor) -> None:
+        self._where = f"in DataLoader worker process {worker_id}, while sending a batch"
+        self._tasks, self._results, self._flags = tasks, results, flags
+        self._task_id = 0
+        self._is_closed = False
+
+    def run(self, worker_socket: socket.socket, loop: Callable[..., None], args: list[Any]) -> None:
+        """Sets the worker process up, and then runs torch's loop."""
+        parent_death.kill_on_close(worker_socket, os.getpid())
+        # A garbage collection would write to, and so copy, every page of the parent's objects.
+        gc.freeze()
+        self._flag_bytes = memoryview(self._flags)  # type: ignore[arg-type]
+        collate.collate_into(self._results.domain)
+        loop(*args)
+
+    def is_set(self) -> bool:
+        return self._is_closed or bool(self._flag_bytes[STOPPING])
+
+    def get(self, timeout: float | None = None) -> Any:
+        """Returns the next argument for torch's loop, after carrying out any other commands."""
+        while True:
+            try:
+                self._task_id, command, argument = self._tasks.get(True, timeout)
+            except ClosedError:
+                self._is_closed = True
+                return None
+            if command == RUN:
+                return argument
+            if command == SAVE_RANDOM_STATE:
+                self._send(None, _save_random_state())
+            elif command == RESTORE_RANDOM_STATE:
+                _restore_random_state(argument)
+            else:
+                _reseed(argument)
+
+    def put(self, result: tuple[object, object]) -> None:
+        """Sends a batch, or else the error that sending the batch raised."""
+        if self._flag_bytes[DISCARDING]:
+            return
+        number, data = result
+        try:
+            self._send(number, data)
+        except Exception:
+            self._send(number, compat.ExceptionWrapper(where=self._where))
+
+    def _send(self, number: object, data: object) -> None:
+        with contextlib.suppress(ClosedError):
+            self._results.put((self._task_id, number, data))
+
+    def cancel_join_thread(self) -> None:
+        """Does nothing, as there is no feeder thread."""
+
+    def close(self) -> None:
+        """Does nothing, as the pool closes the queues."""
