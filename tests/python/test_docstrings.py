@@ -11,7 +11,7 @@ import pytest
 
 import tensorlease
 
-MODULES = ["", ".torch", ".distributed"]
+MODULES = ["", ".torch", ".multiprocessing", ".distributed"]
 
 
 def is_ours(value):
