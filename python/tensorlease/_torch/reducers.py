@@ -7,6 +7,7 @@ the plain tensors: a native queue copies the elements of a private tensor, and
 """
 
 import operator
+from collections.abc import Callable
 from functools import partial
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
@@ -41,13 +42,13 @@ def _decompose(tensor: torch.Tensor) -> Any:
     if kind is not torch.Tensor or tensor.requires_grad:
         return _reduce_subclass(tensor)
     if tensor.is_conj():
-        return _conjugate, (tensor.conj(),)
+        return _rebuild_view, (torch.conj, tensor.conj())
     if tensor.is_neg():
-        return _negate, (compat.neg_view(tensor),)
+        return _rebuild_view, (compat.neg_view, compat.neg_view(tensor))
     if tensor.is_nested:
-        sizes, strides = tensor._nested_tensor_size(), tensor._nested_tensor_strides()
+        parts = tensor.values(), tensor._nested_tensor_size(), tensor._nested_tensor_strides()
         offsets = tensor._nested_tensor_storage_offsets()
-        return _rebuild_nested, (tensor.values(), sizes, strides, offsets)
+        return _rebuild_view, (compat.nested_view_from_buffer, *parts, offsets)
     if tensor.layout != torch.strided:
         return _reduce_sparse(tensor)
     if tensor.is_meta:
@@ -70,12 +71,9 @@ def _identity(value: object) -> object:
     return value
 
 
-def _conjugate(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.conj().detach()
-
-
-def _negate(tensor: torch.Tensor) -> Any:
-    return compat.neg_view(tensor).detach()
+def _rebuild_view(make_view: Callable[..., torch.Tensor], *arguments: Any) -> torch.Tensor:
+    """Detaching the view keeps autograd from treating it as a view of a received tensor."""
+    return make_view(*arguments).detach()
 
 
 def _reduce_subclass(tensor: torch.Tensor) -> Any:
@@ -102,10 +100,6 @@ def _set_state(tensor: torch.Tensor, state: object) -> None:
         compat.set_obj_state(tensor, state)
 
 
-def _rebuild_nested(*parts: torch.Tensor) -> Any:
-    return compat.nested_view_from_buffer(*parts).detach()
-
-
 def _reduce_sparse(tensor: torch.Tensor) -> Any:
     layout, shape = tensor.layout, tensor.shape
     if layout == torch.sparse_coo:
@@ -127,10 +121,6 @@ def _rebuild_meta(size: int, dtype: torch.dtype, *geometry: Any) -> torch.Tensor
     return tensors.view_of(storage, dtype, *geometry)
 
 
-def _view_as(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    return tensor.view(dtype).detach()
-
-
 def reduce_by_copy(obj: object) -> Any:
     """Reduces one of torch's objects for a native queue, which takes plain tensors by itself."""
     if isinstance(obj, torch.Tensor):
@@ -140,7 +130,7 @@ def reduce_by_copy(obj: object) -> Any:
         if not (obj.is_cpu or obj.is_cuda) or integer in (None, obj.dtype):
             return NotImplemented
         # DLPack lacks this dtype, so the elements travel as integers of the same size.
-        return _view_as, (obj.view(integer), obj.dtype)
+        return _rebuild_view, (torch.Tensor.view, obj.view(integer), obj.dtype)
     if isinstance(obj, Storage):
         if obj.device.type != "cpu":
             raise RuntimeError(f"cannot send a bare {obj.device.type} storage; send a tensor on it")
