@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// The public calls of tensorlease/cuda.hpp, which check their arguments and go to the runtime.
 #include "tensorlease/cuda.hpp"
 
 #include "backend.hpp"
@@ -31,13 +32,14 @@ DeviceHold& hold_of(const Tensor& tensor, Place place) {
   return DeviceHold::of(local_of(tensor, place));
 }
 
-// The bytes that a tensor touches, counted from its element zero.
+// Returns the range of bytes that a tensor touches, relative to its element zero.
 Reach reach_of(const Tensor& tensor) {
   if (tensor.numel() == 0) return {0, 0};
   return detail::reach_of(tensor.shape(), tensor.strides(), tensor.dtype());
 }
 
-Tensor like(const Tensor& tensor, Storage storage) {
+// Returns a tensor with the layout of `tensor`, over a storage that has just the bytes it touches.
+Tensor view_like(const Tensor& tensor, Storage storage) {
   return {std::move(storage), tensor.dtype(), tensor.shape(), tensor.strides(),
           static_cast<std::size_t>(-reach_of(tensor).begin)};
 }
@@ -50,12 +52,12 @@ Storage copy_to_pool(const Domain& domain, const Gpu& gpu, const void* data, std
                      CUstream stream) {
   Storage storage = runtime_of(domain).allocate(gpu, size, stream);
   if (size == 0) return storage;
-  const Current current(gpu);
+  const ContextGuard guard(gpu);
   driver().copy_async(address_of(storage.data()), address_of(data), size, stream);
   return storage;
 }
 
-// `with_context`, for a call that may wait with this layer's locks held.
+// Does what `with_context` does, for an operation that may wait with this layer's locks held.
 template <typename Describe, typename Operation>
 auto gpu_call(Describe describe, Operation operation) {
   const Uninterruptible takes_locks;
@@ -66,7 +68,7 @@ auto gpu_call(Describe describe, Operation operation) {
 
 std::byte* detail::cuda_data(LocalHold& local) {
   return gpu_call(cannot("use a GPU tensor"),
-                  [&] { return DeviceHold::of(local).use_on_last_stream(); });
+                  [&] { return DeviceHold::of(local).use_on(std::nullopt); });
 }
 
 cuda::DriverInfo cuda::driver_info() {
@@ -77,7 +79,7 @@ cuda::DriverInfo cuda::driver_info() {
       std::size_t total = 0;
       driver().get_device_name(name.data(), int{name.size() - 1}, gpu.device);
       driver().get_total_memory(&total, gpu.device);
-      info.devices.push_back({name.data(), format_uuid(gpu.uuid), total, gpu.shares_descriptors});
+      info.devices.push_back({name.data(), format_uuid(gpu.uuid), total, gpu.supports_vmm_sharing});
     }
     return info;
   });
@@ -87,7 +89,8 @@ int cuda::device_of(const Tensor& tensor) {
   return gpu_call(cannot("find a tensor's GPU"), [&] {
     const LocalHold& local = local_of(tensor, Place::device);
     local.check_not_inherited();
-    return gpu_with(record_at<Descriptor>(local.member->region(), local.hold.slot).device).ordinal;
+    return gpu_with(record_at<DeviceStorageRecord>(local.member->region(), local.hold.slot).device)
+        .ordinal;
   });
 }
 
@@ -129,8 +132,8 @@ Tensor cuda::copy(const Domain& domain, const Tensor& tensor, int device, Stream
     }
     const std::byte* data = on_device ? source.use_on(stream) : source.pin(gpu, stream);
     const Reach reach = reach_of(tensor);
-    return like(tensor, copy_to_pool(domain, gpu, data + tensor.byte_offset() + reach.begin,
-                                     reach.end - reach.begin, stream));
+    return view_like(tensor, copy_to_pool(domain, gpu, data + tensor.byte_offset() + reach.begin,
+                                          reach.end - reach.begin, stream));
   });
 }
 
@@ -150,16 +153,17 @@ Tensor cuda::to_host(const Domain& domain, const Tensor& tensor, Stream stream) 
     const Reach reach = reach_of(tensor);
     Storage storage = domain.allocate(reach.end - reach.begin);
     if (storage.size() != 0) {
-      const Current current(gpu_at(device_of(tensor)));
-      // To pageable memory, the driver makes the last step of the copy before it returns.
+      const ContextGuard guard(gpu_at(device_of(tensor)));
+      // The target is pageable memory, so the driver makes the last step of the copy before it
+      // returns.
       driver().copy_async(address_of(storage.data()),
                           address_of(data + tensor.byte_offset() + reach.begin), storage.size(),
                           stream);
       driver().synchronize_stream(stream);
-      // A sender may have died while the stream waited for it.
+      // Check the fence again, since a sender may have died while the stream waited for it.
       source.use_on(stream);
     }
-    return like(tensor, std::move(storage));
+    return view_like(tensor, std::move(storage));
   });
 }
 
@@ -190,7 +194,9 @@ void* cuda::pin(const Tensor& tensor, int device, Stream stream) {
 
 Tensor cuda::record_event(const Domain& domain, int device, Stream stream) {
   return gpu_call(cannot("record an event"), [&] {
-    return bytes_of(runtime_of(domain).record_event(gpu_at(device), stream), 0);
+    Tensor event = bytes_of(runtime_of(domain).allocate(gpu_at(device), 0, stream), 0);
+    hold_of(event, Place::device).record();
+    return event;
   });
 }
 

@@ -1,7 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0
+// Makes device storages, releases dropped holds, and runs the step of the runtime's thread.
 #include "runtime.hpp"
-
-#include <thread>
 
 #include "tensorlease/core/text.hpp"
 #include "tensorlease/ipc/collect_stats.hpp"
@@ -12,12 +11,12 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr Timeout busy_pace = 1ms;
-constexpr std::size_t everything = std::numeric_limits<std::size_t>::max();
-// Each call that adds an entry looks at more than one, so the lists stay short without the thread.
-constexpr std::size_t a_few = 4;
-constexpr std::size_t most_rounds = 16;
-constexpr std::uint64_t largest_storage = std::uint64_t{1} << 50;
+constexpr Timeout busy_period = 1ms;
+constexpr std::size_t unlimited_budget = std::numeric_limits<std::size_t>::max();
+// A call that adds an entry to a list also checks this many entries, so that the list stays short
+// even if the runtime's thread falls behind.
+constexpr std::size_t small_budget = 4;
+constexpr std::uint64_t max_storage_size = std::uint64_t{1} << 50;
 
 }  // namespace
 
@@ -35,24 +34,24 @@ Runtime& Runtime::of(Member& member) {
 
 Runtime::Runtime(std::shared_ptr<DomainState> domain)
     : domain_(std::move(domain)),
-      windows(member()),
+      pins(member()),
       imports(*domain_),
       exports(*domain_),
-      fences(member(), windows),
-      round_wanted_(gpus().size()),
-      worker_([this] { return step(); }, [this] { delete this; }) {}
+      fences(member(), pins),
+      thread_([this] { return step(); }, [this] { delete this; }) {}
 
 Storage Runtime::allocate(const Gpu& gpu, std::uint64_t size, CUstream stream) {
-  return produce(gpu, size == 0 ? Loan{} : take_from_pool(gpu, size), size, stream, size != 0);
+  return produce(gpu, size == 0 ? BlockSlice{} : take_from_pool(gpu, size), size, stream,
+                 size != 0);
 }
 
-Loan Runtime::take_from_pool(const Gpu& gpu, std::uint64_t size) {
+BlockSlice Runtime::take_from_pool(const Gpu& gpu, std::uint64_t size) {
   std::string cause = "no device has that much";
-  if (size <= largest_storage) {
-    for (const std::size_t budget : {a_few, everything}) {
+  if (size <= max_storage_size) {
+    for (const std::size_t budget : {small_budget, unlimited_budget}) {
       release_drained(budget);
       exports.reclaim(budget);
-      if (Loan loan = exports.take(gpu, size); loan.block) return loan;
+      if (BlockSlice slice = exports.take(gpu, size); slice.block) return slice;
     }
     for (bool collected = false;; collected = true) {
       try {
@@ -64,12 +63,12 @@ Loan Runtime::take_from_pool(const Gpu& gpu, std::uint64_t size) {
       }
       if (collected) break;
       collect(1s);
-      if (Loan loan = exports.take(gpu, size); loan.block) return loan;
+      if (BlockSlice slice = exports.take(gpu, size); slice.block) return slice;
     }
   }
   std::size_t free = 0;
   std::size_t total = 0;
-  clean_up(gpu, [&](const Driver& calls) { calls.get_free_memory(&free, &total); });
+  try_in_context(gpu, [&](const Driver& calls) { calls.get_free_memory(&free, &total); });
   throw OutOfMemory(cat("cannot allocate ", size, " bytes (", format_bytes(size), ") on device ",
                         gpu.ordinal, ": ", cause, ". ", format_bytes(free), " of its ",
                         format_bytes(total), " is free, and this process's pool has ",
@@ -77,15 +76,15 @@ Loan Runtime::take_from_pool(const Gpu& gpu, std::uint64_t size) {
                         describe_holders(collect_stats(member().region()), true)));
 }
 
-Storage Runtime::produce(const Gpu& gpu, Loan loan, std::uint64_t size, CUstream stream,
-                         bool outlast) {
+Storage Runtime::produce(const Gpu& gpu, BlockSlice slice, std::uint64_t size, CUstream stream,
+                         bool delays_release) {
   try {
-    Storage storage = member().allocate_on_device(device_type, sizeof(Descriptor), size,
-                                                  loan.block ? loan.block->ref.number : 0);
-    DeviceHold::produce(*StorageAccess::local(storage), gpu, loan, stream, outlast);
+    Storage storage = member().allocate_on_device(device_type, sizeof(DeviceStorageRecord), size,
+                                                  slice.block ? slice.block->ref.number : 0);
+    DeviceHold::produce(*StorageAccess::local(storage), gpu, slice, stream, delays_release);
     return storage;
   } catch (...) {
-    exports.end(std::move(loan));
+    exports.release(std::move(slice));
     throw;
   }
 }
@@ -94,78 +93,17 @@ std::pair<Storage, std::uint64_t> Runtime::share(CUdeviceptr address, std::uint6
                                                  CUstream stream,
                                                  const std::shared_ptr<void>& keep_alive,
                                                  cuda::Owner owner) {
-  if (auto found = find_listed(address, size); found.first) {
+  if (auto found = addresses.find(member(), address, size); found.first) {
     DeviceHold::of(*StorageAccess::local(found.first)).use_on(stream);
     return found;
   }
-  Loan loan = exports.borrow(address, size, keep_alive, owner);
-  const Gpu& gpu = loan.block->gpu;
-  // What its owner does with it on its own stream after the keep-alive is for the owner to order.
-  Storage storage = produce(gpu, std::move(loan), size, stream, false);
-  exports.reclaim(a_few);
+  BlockSlice slice = exports.export_foreign(address, size, keep_alive, owner);
+  const Gpu& gpu = slice.block->gpu;
+  // The release need not wait for `stream`: the memory's owner must itself order any reuse after
+  // the work on its own stream.
+  Storage storage = produce(gpu, std::move(slice), size, stream, false);
+  exports.reclaim(small_budget);
   return {std::move(storage), 0};
-}
-
-Storage Runtime::record_event(const Gpu& gpu, CUstream stream) {
-  Storage storage = allocate(gpu, 0, stream);
-  DeviceHold::of(*StorageAccess::local(storage)).record();
-  return storage;
-}
-
-void Runtime::list(const Listing& listing) {
-  const std::lock_guard lock(listings_mutex_);
-  listings_.emplace(listing.address, listing);
-}
-
-void Runtime::unlist(CUdeviceptr address, const DeviceHold* hold) noexcept {
-  const std::lock_guard lock(listings_mutex_);
-  auto found = listings_.lower_bound(address);
-  while (found->second.hold != hold) ++found;
-  listings_.erase(found);
-}
-
-std::pair<Storage, std::uint64_t> Runtime::find_listed(CUdeviceptr address, std::uint64_t size) {
-  const std::lock_guard lock(listings_mutex_);
-  for (auto next = listings_.upper_bound(address); next != listings_.begin();) {
-    const Listing& listing = (--next)->second;
-    if (address - listing.block_base >= listing.block_size) break;
-    const std::uint64_t offset = address - listing.address;
-    if (offset >= listing.size || size > listing.size - offset) continue;
-    if (Storage storage = member().find(listing.storage)) return {std::move(storage), offset};
-  }
-  return {};
-}
-
-std::uint64_t Runtime::request_round(const Gpu& gpu) noexcept {
-  const std::lock_guard lock(rounds_mutex_);
-  round_wanted_[gpu.ordinal] = true;
-  return next_round_;
-}
-
-// One mark on a whole context serves every hold that was dropped since the last.
-void Runtime::advance_rounds() {
-  while (!rounds_.empty() && std::ranges::all_of(rounds_.front().marks, &Mark::has_passed)) {
-    rounds_passed_.store(rounds_.front().number);
-    rounds_.pop_front();
-  }
-  std::unique_lock lock(rounds_mutex_);
-  if (rounds_.size() == most_rounds || std::ranges::count(round_wanted_, true) == 0) return;
-  const std::vector<bool> wanted = std::exchange(round_wanted_, std::vector<bool>(gpus().size()));
-  Round round{next_round_++, {}};
-  lock.unlock();
-  try {
-    for (const Gpu& gpu : gpus()) {
-      if (!wanted[gpu.ordinal]) continue;
-      const Current current(gpu);
-      round.marks.push_back(Mark::on_context(gpu));
-    }
-    rounds_.push_back(std::move(round));
-  } catch (const std::exception&) {
-    // The next round stands in for this one.
-    for (const Gpu& gpu : gpus()) {
-      if (wanted[gpu.ordinal]) request_round(gpu);
-    }
-  }
 }
 
 void Runtime::release_when_drained(std::unique_ptr<DeviceHold> hold) noexcept {
@@ -175,9 +113,9 @@ void Runtime::release_when_drained(std::unique_ptr<DeviceHold> hold) noexcept {
     dropped_.push_back(std::move(hold));
   }
   active_.store(true);
-  // Polling an event costs driver calls, which the thread makes for many holds at once.
-  if (fences.use_counters()) release_drained(a_few);
-  worker_.rouse();
+  // Polling events costs driver calls, so without counters it is left to the runtime's thread.
+  if (fences.use_counters()) release_drained(small_budget);
+  thread_.wake();
 }
 
 void Runtime::abandon(std::unique_ptr<DeviceHold> hold) noexcept {
@@ -195,7 +133,8 @@ bool Runtime::release_drained(std::size_t budget) {
       dropped_.push_back(std::move(hold));
       continue;
     }
-    // It owns nothing that is slow to destroy: imports and windows stay in their caches.
+    // Destroying the hold under the mutex is quick, since its imports and pins stay in their
+    // caches.
     hold->release();
     hold.reset();
     --unreleased_;
@@ -203,20 +142,20 @@ bool Runtime::release_drained(std::size_t budget) {
   return unreleased_.load() == 0;
 }
 
-bool Runtime::tidy(bool all_idle) {
-  exports.reclaim(everything);
+bool Runtime::free_idle(bool all_idle) {
+  exports.reclaim(unlimited_budget);
   imports.evict(all_idle);
-  windows.evict(all_idle);
+  pins.evict(all_idle);
   fences.evict(all_idle);
-  return exports.retire(all_idle);
+  return exports.free_idle_blocks(all_idle);
 }
 
 bool Runtime::collect(Timeout timeout) {
-  for (Deadline deadline(timeout);; sleep_for(busy_pace)) {
+  for (Deadline deadline(timeout);; sleep_for(busy_period)) {
     const Uninterruptible takes_locks;
     reap_dead_members(member().region());
-    const bool released = release_drained(everything);
-    if (tidy(true) && released && !imports.is_changing() && !windows.is_changing()) return true;
+    const bool released = release_drained(unlimited_budget);
+    if (free_idle(true) && released && !imports.is_busy() && !pins.is_busy()) return true;
     if (deadline.passed()) return false;
   }
 }
@@ -230,22 +169,23 @@ bool Runtime::is_alone() const noexcept {
 }
 
 std::optional<Timeout> Runtime::step() {
-  advance_rounds();
-  const bool released = release_drained(everything);
+  context_events.advance();
+  const bool released = release_drained(unlimited_budget);
   const bool was_active = active_.exchange(false);
-  if (tidying_.due()) {
+  if (cleanups_.due()) {
     const bool unowned = domain_.use_count() == 1;
-    tidy(unowned);
+    free_idle(unowned);
     if (sweeps_.due() && !domain_->is_serving()) domain_->sweep();
     if (unowned && unreleased_.load() == 0 && (!exports.needs_this_process() || is_alone())) {
-      // No handle can appear under the gate. One that came and went since has set `active_`.
+      // No handle can appear while the gate is closed. A handle that came and went since the checks
+      // above has set `active_` if it left a hold behind.
       const ForkGate gate;
       if (domain_.use_count() == 1 && !active_.load() && DomainState::unlist_if_last(domain_)) {
         return std::nullopt;
       }
     }
   }
-  return released && !was_active ? Worker::slow_pace : busy_pace;
+  return released && !was_active ? BackgroundThread::idle_period : busy_period;
 }
 
 }  // namespace tensorlease::detail

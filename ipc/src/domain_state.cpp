@@ -195,7 +195,7 @@ void DomainState::handle_request(const proto::Request& request, int listener, pr
     case proto::Request::kStatus:
       *reply.mutable_stats() = encode_stats(collect_stats(member_.region()));
       return;
-    case proto::Request::kChunks:
+    case proto::Request::kVmmDescriptors:
     case proto::Request::KIND_NOT_SET:
       throw DomainError("the request is of an unknown kind");
   }

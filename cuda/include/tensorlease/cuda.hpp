@@ -3,8 +3,9 @@
 //
 // Each process names the streams on which it uses a tensor: when it makes the tensor, or with
 // `use_on`. Those streams start after the work of earlier senders. A send is ordered after the work
-// that they have queued by then, and dropping the last handle lets go of the storage only once they
-// have passed that point. No call waits for the GPU unless it says so.
+// that those streams have queued by then. Dropping the last handle releases the storage only once
+// the streams have finished the work that was queued before the drop. No call waits for the GPU
+// unless its comment says so.
 //
 // Every call is thread-safe, and uses the device's primary context. A device is numbered as the
 // calling process's driver numbers it. Without a driver, in a build without CUDA, or in a child
@@ -33,44 +34,49 @@ using Stream = CUstream_st*;
 
 struct DeviceInfo {
   std::string name;
-  std::string uuid;  ///< as `nvidia-smi -L` prints it; the same in every process
+  std::string uuid;  ///< The UUID as `nvidia-smi -L` prints it. It is the same in every process.
   std::uint64_t total_bytes = 0;
-  bool pool_outlives_producer = false;  ///< whether the device can share memory by descriptor
+  bool pool_outlives_producer = false;  ///< Whether the device can share memory by descriptor.
 };
 
 struct DriverInfo {
-  int version = 0;  ///< 12040 is 12.4
+  int version = 0;  ///< For example, 12040 stands for CUDA 12.4.
   std::vector<DeviceInfo> devices;
 };
 
-/// How many devices this process may use: 0 without a driver or in a build without CUDA. It does
-/// not initialise CUDA, so the process can still fork.
+/// Returns how many devices this process may use, which is 0 without a driver or in a build without
+/// CUDA. This call does not initialise CUDA, so children that are forked later can still use CUDA.
 [[nodiscard]] TENSORLEASE_API int device_count();
-/// Initialises CUDA, or throws `DeviceError` with the reason why it cannot.
+/// Initialises CUDA and describes the driver, or throws `DeviceError` with the reason why it
+/// cannot.
 [[nodiscard]] TENSORLEASE_API DriverInfo driver_info();
-/// The device of a tensor whose storage is `on_device()`. Throws `DeviceError` if this process
-/// cannot see it.
+/// Returns the device of a tensor whose storage is `on_device()`. Throws `DeviceError` if this
+/// process cannot see that device.
 [[nodiscard]] TENSORLEASE_API int device_of(const Tensor& tensor);
 
-/// Uninitialised memory from this process's pool, for use on `stream`. It outlives this process.
-/// Throws `OutOfMemory` after collecting limbo.
+/// Allocates an uninitialised tensor from this process's pool, for use on `stream`. The memory
+/// outlives this process. Throws `OutOfMemory` if there is no room even after collecting limbo.
 [[nodiscard]] TENSORLEASE_API Tensor empty(const Domain& domain, Dims shape, DType dtype,
                                            int device = 0, Stream stream = nullptr);
 
 /// What destroying a keep-alive may do to the block that its memory lies in.
 enum class Owner : std::uint8_t {
-  /// It may free the block. So the block's last keep-alive also waits until every other process has
+  /// Destroying the keep-alive may free the block. So the block's last keep-alive also waits until
+  /// every other process has
   /// closed the block.
   frees,
-  /// It only returns the memory to a caching allocator, such as PyTorch's, so it need not wait for
-  /// that. Call `collect` before the allocator gives blocks back to the driver.
+  /// Destroying the keep-alive only returns the memory to a caching allocator, such as PyTorch's,
+  /// so it
+  /// need not wait for other processes to close the block. Call `collect` before the allocator
+  /// gives blocks back to the driver.
   caches,
 };
 
-/// Shares device memory that someone else allocated, as `size` elements of uint8, for use on
-/// `stream`. `keep_alive` is destroyed, on any thread but under no lock, once every holder has let
-/// go or died. Memory inside a pool tensor or a received tensor that this process holds gives a
-/// view of that storage, so mind the result's `byte_offset()`. Throws `NotExportable`.
+/// Shares device memory that other code allocated, as `size` elements of uint8, for use on
+/// `stream`. `keep_alive` is destroyed, on any thread but under no lock, once every holder has
+/// released the storage or died. Memory inside a pool tensor or a received tensor that this process
+/// holds gives a view of that storage, so mind the result's `byte_offset()`. Throws `NotExportable`
+/// if memory of this kind cannot be shared.
 [[nodiscard]] TENSORLEASE_API Tensor share(const Domain& domain, void* data, std::size_t size,
                                            Stream stream, std::shared_ptr<void> keep_alive,
                                            Owner owner = Owner::frees);
@@ -79,8 +85,8 @@ enum class Owner : std::uint8_t {
 /// strides. A host tensor is read straight from shared memory, and is held until the copy is done.
 [[nodiscard]] TENSORLEASE_API Tensor copy(const Domain& domain, const Tensor& tensor,
                                           int device = 0, Stream stream = nullptr);
-/// The same for `size` bytes at any address that CUDA can read, as uint8. They must stay valid
-/// until `stream` has passed the copy.
+/// Queues on `stream` a copy of `size` bytes, from any address that CUDA can read, into a uint8
+/// tensor in the pool. The bytes must stay valid until `stream` has passed the copy.
 [[nodiscard]] TENSORLEASE_API Tensor copy(const Domain& domain, const void* data, std::size_t size,
                                           int device = 0, Stream stream = nullptr);
 /// Copies a device tensor to the host, with the same strides, and waits for `stream`.
@@ -88,36 +94,38 @@ enum class Owner : std::uint8_t {
                                              Stream stream = nullptr);
 
 /// Names a stream for a device tensor, orders it after the work of the tensor's senders, and
-/// returns `tensor.data()`. Call it after each receive. `Tensor::data` does the same for the stream
-/// that was named last, or else for the default stream.
+/// returns `tensor.data()`. Call this after each receive. `Tensor::data` does the same for the
+/// stream that was named last, or else for the default stream.
 ///
 /// The first use maps the memory, and throws `ProducerGone`, `DeviceError` or `TimeoutError` if it
 /// cannot. The tensor is still held then, and can be forwarded or tried again.
 TENSORLEASE_API void* use_on(const Tensor& tensor, Stream stream);
-/// The same for each device tensor of a message.
+/// Calls `use_on` for each device tensor of a message.
 TENSORLEASE_API void use_on(const Message& message, Stream stream);
-/// For a device tensor, or a pinned host tensor, that is handed to code which may use it on streams
-/// that it does not name: its hold will last until all the work that this process had queued on the
-/// device, when the last handle went, is done. It orders no stream.
+/// Makes the hold on a device tensor, or on a pinned host tensor, last until the device has
+/// finished all the work that this process had queued when the last handle was dropped. Call this
+/// before handing the tensor to code that may use it on streams which were not named. It orders no
+/// stream.
 TENSORLEASE_API void hold_for_all_streams(const Tensor& tensor);
 
-/// A page-locked address of a host tensor's element zero, for asynchronous copies on `stream`. It
-/// differs from `tensor.data()`, but is the same memory, and is valid while the tensor is held.
+/// Returns a page-locked address of a host tensor's element zero, for asynchronous copies on
+/// `stream`. The address differs from `tensor.data()`, but is the same memory, and is valid while
+/// the tensor is held.
 [[nodiscard]] TENSORLEASE_API void* pin(const Tensor& tensor, int device = 0,
                                         Stream stream = nullptr);
 
-/// An event: a device tensor with no elements, which stands for the work now queued on `stream`.
-/// Send it like any tensor, and wait for it with `use_on` or `wait`.
+/// Returns an event: a device tensor with no elements, which stands for the work now queued on
+/// `stream`. Send it like any tensor, and wait for it with `use_on` or `wait`.
 [[nodiscard]] TENSORLEASE_API Tensor record_event(const Domain& domain, int device = 0,
                                                   Stream stream = nullptr);
-/// Blocks until the work of a device tensor's senders is done; false if it is not after `timeout`.
+/// Blocks until the work of a device tensor's senders is done, or returns false after `timeout`.
 /// Throws `ProducerGone` if a sender died first, so that the elements cannot be trusted.
 [[nodiscard]] TENSORLEASE_API bool wait(const Tensor& tensor, Timeout timeout = default_timeout);
 
 /// Does now what otherwise happens in the background: destroys the keep-alives that nobody needs,
 /// frees the pool's empty blocks, closes idle imports and unpins idle memory. It waits up to
-/// `timeout` for other processes to close idle blocks, and for this one's streams to pass dropped
-/// tensors; false if they have not by then.
+/// `timeout` for other processes to close idle blocks, and for this process's streams to pass
+/// dropped tensors, and returns false if they have not done so by then.
 TENSORLEASE_API bool collect(const Domain& domain, Timeout timeout = std::chrono::seconds(1));
 
 }  // namespace tensorlease::cuda

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// Counts devices without initialising CUDA, which would spoil every later fork.
+// Counts devices without initialising CUDA, since no child forked after that could use CUDA.
 #include <dlfcn.h>
 
 #include <algorithm>
@@ -14,8 +14,8 @@ namespace tensorlease {
 
 namespace {
 
-// The UUIDs of the machine's devices, from NVML, which ships with the driver. Its calls return 0 on
-// success.
+// Returns the UUIDs of the machine's devices. They come from NVML, a library that ships with the
+// driver and whose calls return 0 on success.
 std::vector<std::string> installed_devices() {
   void* library = dlopen("libnvidia-ml.so.1", RTLD_NOW);
   const auto succeeds = [library]<typename... Args>(const char* name, Args... args) {
@@ -38,9 +38,9 @@ std::vector<std::string> installed_devices() {
   return uuids;
 }
 
-// As CUDA reads CUDA_VISIBLE_DEVICES: the list ends at the first entry that names no device, and is
-// void if it names one twice.
-int count_chosen(const std::string& list, const std::vector<std::string>& uuids) {
+// Counts the devices in a value of CUDA_VISIBLE_DEVICES as CUDA does: the list ends at the first
+// entry that names no device, and selects nothing if it names a device twice.
+int count_visible(const std::string& list, const std::vector<std::string>& uuids) {
   std::vector<std::size_t> chosen;
   std::istringstream entries(list);
   for (std::string entry; std::getline(entries >> std::ws, entry, ',');) {
@@ -66,14 +66,14 @@ int cuda::device_count() {
   if (detail::is_forked_from_cuda()) return 0;
   try {
     int count = 0;
-    // This succeeds only if CUDA has been initialised already.
+    // This call succeeds only if CUDA has been initialised already.
     if (detail::load_driver().get_device_count.attempt(&count) == CUDA_SUCCESS) return count;
-  } catch (const DeviceError&) {
+  } catch (const Error&) {
     return 0;
   }
   const std::vector<std::string> uuids = installed_devices();
   const char* list = std::getenv("CUDA_VISIBLE_DEVICES");
-  return list != nullptr ? count_chosen(list, uuids) : static_cast<int>(uuids.size());
+  return list != nullptr ? count_visible(list, uuids) : static_cast<int>(uuids.size());
 }
 
 }  // namespace tensorlease

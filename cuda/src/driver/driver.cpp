@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// Loads and initialises the CUDA driver, and turns its error codes into exceptions.
 #include "driver/driver.hpp"
 
 #include <dlfcn.h>
@@ -26,24 +27,25 @@ struct Loaded {
   std::vector<std::atomic<CUcontext>> contexts;
 };
 
-// None of this is ever destroyed. A forked child gets past `forked` only if `loading` was free.
+// This state is never destroyed. `init_started` is set before `loading` is first taken, so a forked
+// child that could find `loading` locked sees `forked`, and never waits for the mutex.
 constinit std::atomic<Loaded*> loaded{nullptr};
-constinit std::atomic<bool> touched{false};
+constinit std::atomic<bool> init_started{false};
 constinit std::atomic<bool> forked{false};
 constinit std::mutex loading;
 
-[[gnu::constructor(101)]] void notice_forks() {
-  pthread_atfork(nullptr, nullptr, [] { forked.store(touched.load()); });
+[[gnu::constructor(101)]] void register_fork_handler() {
+  pthread_atfork(nullptr, nullptr, [] { forked.store(init_started.load()); });
 }
 
-std::string name_of(const Driver& calls, CUresult result) {
+// `load_driver` sets this, so that errors can be named before the driver is initialised.
+constinit std::atomic<PFN_cuGetErrorName_v6000> get_error_name{nullptr};
+
+std::string name_of(CUresult result) {
   const char* name = nullptr;
-  calls.get_error_name.attempt(result, &name);
+  get_error_name.load()(result, &name);
   return cat(name != nullptr ? name : "an unknown error", " (", static_cast<int>(result), ")");
 }
-
-// So that errors can be named before `loaded` is set. The mutex guards it.
-constinit const Driver* being_loaded = nullptr;
 
 Gpu describe(const Driver& calls, int ordinal) {
   Gpu gpu{.ordinal = ordinal};
@@ -56,21 +58,18 @@ Gpu describe(const Driver& calls, int ordinal) {
     calls.get_device_attribute(&value, attribute, gpu.device);
     return value != 0;
   };
-  gpu.shares_descriptors = has(CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED) &&
-                           has(CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED);
+  gpu.supports_vmm_sharing = has(CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED) &&
+                             has(CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED);
   return gpu;
 }
 
 Loaded& initialise() {
   auto state = std::make_unique<Loaded>();
   const Driver& calls = state->driver = load_driver();
-  touched.store(true);
+  init_started.store(true);
   const std::lock_guard lock(loading);
   if (Loaded* done = loaded.load()) return *done;
-  being_loaded = &calls;
-  const CUresult result = calls.init.attempt(0);
-  if (result == CUDA_ERROR_NOT_INITIALIZED) throw DeviceError(fork_advice);
-  if (result != CUDA_SUCCESS) calls.init.fail(result);
+  if (calls.init.fails_with(CUDA_ERROR_NOT_INITIALIZED, 0)) throw DeviceError(fork_advice);
   int count = 0;
   calls.get_device_count(&count);
   for (int ordinal = 0; ordinal < count; ++ordinal) state->gpus.push_back(describe(calls, ordinal));
@@ -113,9 +112,8 @@ Driver load_driver() {
 #define TENSORLEASE_BIND(member, call, version) bind(calls.member, #call, version);
   TENSORLEASE_DRIVER_CALLS(TENSORLEASE_BIND)
 #undef TENSORLEASE_BIND
-  if (const CUresult result = calls.get_version.attempt(&calls.version); result != CUDA_SUCCESS) {
-    throw DeviceError(cat("cuDriverGetVersion failed with ", name_of(calls, result)));
-  }
+  get_error_name.store(calls.get_error_name.attempt);
+  calls.get_version(&calls.version);
   if (calls.version >= 12050) bind(calls.record_context, "cuCtxRecordEvent", 12050);
   return calls;
 }
@@ -125,9 +123,7 @@ const Driver& driver() { return state().driver; }
 bool is_forked_from_cuda() noexcept { return forked.load(); }
 
 void throw_driver_error(const char* call, CUresult result) {
-  const Loaded* done = loaded.load();
-  const std::string text =
-      cat(call, " failed with ", name_of(done != nullptr ? done->driver : *being_loaded, result));
+  const std::string text = cat(call, " failed with ", name_of(result));
   if (result == CUDA_ERROR_OUT_OF_MEMORY) throw OutOfMemory(text);
   throw DeviceError(text);
 }
@@ -172,7 +168,7 @@ CUcontext context_of(const Gpu& gpu) {
   return context;
 }
 
-Current::Current(const Gpu& gpu) {
+ContextGuard::ContextGuard(const Gpu& gpu) {
   CUcontext wanted = context_of(gpu);
   CUcontext current = nullptr;
   driver().get_context(&current);
@@ -181,9 +177,9 @@ Current::Current(const Gpu& gpu) {
   pushed_ = true;
 }
 
-Current::~Current() {
+ContextGuard::~ContextGuard() {
   CUcontext popped = nullptr;
-  if (pushed_) loaded.load()->driver.pop_context.insist(&popped);
+  if (pushed_) loaded.load()->driver.pop_context.retry(&popped);
 }
 
 }  // namespace tensorlease::detail

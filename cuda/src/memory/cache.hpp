@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// A cache of driver resources that are slow to open and to close.
 #pragma once
 
 #include <algorithm>
@@ -13,39 +14,41 @@
 
 namespace tensorlease::detail {
 
-/// Things that are slow to open and to close, each open at most once. One is idle while only the
-/// cache refers to it. Thread-safe; opening or closing one holds up only the users of its key.
+inline constexpr auto match_none = [](const auto& /*anything*/) { return false; };
+
+/// Keeps at most one open value for each key. A value is idle while only the cache refers to it.
+/// This class is thread-safe, and opening or closing a value delays only the users of its key.
 template <typename Key, typename Value>
 class Cache {
  public:
-  /// A few more can be idle until the next `evict`.
-  static constexpr std::size_t most_idle = 256;
+  /// Only `evict` enforces this limit, so more values can be idle between its calls.
+  static constexpr std::size_t max_idle_entries = 256;
 
-  /// The value for `key`, else one whose key `also_serves`, else what `open` returns.
-  template <typename Open, typename Serves>
-  std::shared_ptr<Value> get(const Key& key, Open open, Serves also_serves) {
+  explicit Cache(Timeout max_idle) noexcept : max_idle_(max_idle) {}
+
+  /// Returns the value for `key`, or else the value of a key for which `also_serves` is true, or
+  /// else a new value from `open`.
+  template <typename Open, typename Serves = decltype(match_none)>
+  std::shared_ptr<Value> get(const Key& key, Open open, Serves also_serves = {}) {
     std::unique_lock lock(mutex_);
-    settled_.wait(lock, [&] { return !changing_.contains(key); });
+    unreserved_.wait(lock, [&] { return !reserved_.contains(key); });
     auto found = entries_.find(key);
     if (found == entries_.end()) found = std::ranges::find_if(entries_, also_serves, &Pair::first);
     if (found != entries_.end()) {
       found->second.used = Clock::now();
       return found->second.value;
     }
-    const Changing changing(*this, {key}, lock);
+    const Reservation reservation(*this, {key}, lock);
     std::shared_ptr<Value> value = open();
     lock.lock();
     entries_.emplace(key, Entry{value, Clock::now()});
     return value;
   }
-  template <typename Open>
-  std::shared_ptr<Value> get(const Key& key, Open open) {
-    return get(key, open, [](const Key&) { return false; });
-  }
 
-  /// Closes those that have been idle for `patience`, are idle and `unwanted`, or are too many.
-  template <typename Unwanted>
-  void evict(Timeout patience, Unwanted unwanted) {
+  /// Closes each value that has been idle for `max_idle` or is idle and `unwanted`, and the oldest
+  /// idle values beyond the limit. With `all_idle`, it closes every idle value.
+  template <typename Unwanted = decltype(match_none)>
+  void evict(bool all_idle, Unwanted unwanted = {}) {
     std::unique_lock lock(mutex_);
     const Clock::time_point now = Clock::now();
     std::vector<Key> keys;
@@ -53,30 +56,27 @@ class Cache {
     for (auto& [key, entry] : entries_) {
       if (entry.value.use_count() > 1) {
         entry.used = now;
-      } else if (now - entry.used >= patience || unwanted(*entry.value)) {
+      } else if (all_idle || now - entry.used >= max_idle_ || unwanted(*entry.value)) {
         keys.push_back(key);
       } else {
         idle.emplace_back(entry.used, key);
       }
     }
-    if (idle.size() > most_idle) std::ranges::sort(idle);
-    for (std::size_t i = 0; i + most_idle < idle.size(); ++i) keys.push_back(idle[i].second);
+    if (idle.size() > max_idle_entries) std::ranges::sort(idle);
+    for (std::size_t i = 0; i + max_idle_entries < idle.size(); ++i) keys.push_back(idle[i].second);
     if (keys.empty()) return;
 
     std::vector<std::shared_ptr<Value>> values;
     values.reserve(keys.size());
     for (const Key& key : keys) values.push_back(std::move(entries_.extract(key).mapped().value));
-    const Changing changing(*this, std::move(keys), lock);
+    const Reservation reservation(*this, std::move(keys), lock);
     values.clear();
   }
-  void evict(Timeout patience) {
-    evict(patience, [](const Value&) { return false; });
-  }
 
-  /// Whether another thread is opening or closing something.
-  [[nodiscard]] bool is_changing() {
+  /// Returns whether another thread is opening or closing a value.
+  [[nodiscard]] bool is_busy() {
     const std::lock_guard lock(mutex_);
-    return !changing_.empty();
+    return !reserved_.empty();
   }
 
  private:
@@ -86,21 +86,21 @@ class Cache {
   };
   using Pair = std::pair<const Key, Entry>;
 
-  // Reserves keys, and lets go of the mutex.
-  class Changing {
+  // Reserves keys and unlocks the mutex, so that their values can be opened or closed outside it.
+  class Reservation {
    public:
-    Changing(Cache& cache, std::vector<Key> keys, std::unique_lock<std::mutex>& lock)
+    Reservation(Cache& cache, std::vector<Key> keys, std::unique_lock<std::mutex>& lock)
         : cache_(cache), keys_(std::move(keys)), lock_(lock) {
-      cache.changing_.insert(keys_.begin(), keys_.end());
+      cache.reserved_.insert(keys_.begin(), keys_.end());
       lock.unlock();
     }
-    ~Changing() {
+    ~Reservation() {
       if (!lock_) lock_.lock();
-      for (const Key& key : keys_) cache_.changing_.erase(key);
-      cache_.settled_.notify_all();
+      for (const Key& key : keys_) cache_.reserved_.erase(key);
+      cache_.unreserved_.notify_all();
     }
-    Changing(const Changing&) = delete;
-    Changing& operator=(const Changing&) = delete;
+    Reservation(const Reservation&) = delete;
+    Reservation& operator=(const Reservation&) = delete;
 
    private:
     Cache& cache_;
@@ -108,10 +108,11 @@ class Cache {
     std::unique_lock<std::mutex>& lock_;
   };
 
+  const Timeout max_idle_;
   std::mutex mutex_;
-  std::condition_variable settled_;
+  std::condition_variable unreserved_;
   std::map<Key, Entry> entries_;
-  std::set<Key> changing_;
+  std::set<Key> reserved_;
 };
 
 }  // namespace tensorlease::detail

@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// The pool's best-fit allocator, the export of foreign memory, and the freeing of idle blocks.
 #include "memory/exports.hpp"
 
 #include "tensorlease/core/text.hpp"
@@ -11,16 +12,18 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr std::uint64_t alignment = 512;
-constexpr std::uint64_t smallest_block = std::uint64_t{32} << 20;
-constexpr std::uint64_t most_spare = std::uint64_t{1} << 30;
+constexpr std::uint64_t min_usual_block = std::uint64_t{32} << 20;
+constexpr std::uint64_t max_usual_block = std::uint64_t{1} << 30;
 
-// How long a block stays open for the next tensor: briefly if its owner waits to free it.
-constexpr Timeout short_patience = 250ms;
-constexpr Timeout long_patience = 2s;
+// An idle block stays exported for this long, in case another tensor follows. The short time is for
+// a block whose owner is waiting to free it.
+constexpr Timeout short_idle_time = 250ms;
+constexpr Timeout long_idle_time = 2s;
 
-// Each value has room for whatever type the driver writes.
-struct PointerFacts {
-  explicit PointerFacts(CUdeviceptr address) {
+// What the driver knows about a foreign address. The constructor throws `NotExportable` for memory
+// that cannot be shared. Each field is wide enough for the type that the driver writes into it.
+struct PointerAttributes {
+  explicit PointerAttributes(CUdeviceptr address) {
     std::array which{
         CU_POINTER_ATTRIBUTE_MEMORY_TYPE,      CU_POINTER_ATTRIBUTE_IS_MANAGED,
         CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE,   CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE,
@@ -52,43 +55,39 @@ Exports::~Exports() {
   domain_.address_of(domain_.member().self()).remove_if_stale();
 }
 
-Loan Exports::take(const Gpu& gpu, std::uint64_t size) {
+BlockSlice Exports::take(const Gpu& gpu, std::uint64_t size) {
   const std::lock_guard lock(mutex_);
-  return take_locked(gpu, size);
-}
-
-Loan Exports::take_locked(const Gpu& gpu, std::uint64_t size) {
   size = round_up(size, alignment);
-  const auto best = holes_.lower_bound({gpu.ordinal, size, 0, 0});
-  if (best == holes_.end() || get<0>(*best) != gpu.ordinal) return {};
+  const auto best = free_ranges_.lower_bound({gpu.ordinal, size, 0, 0});
+  if (best == free_ranges_.end() || get<0>(*best) != gpu.ordinal) return {};
   const auto [device, room, number, offset] = *best;
-  const std::shared_ptr<Block>& block = blocks_.at(number);
-  if (room > size) add_hole(*block, offset + size, room - size);
-  remove_hole(*block, offset);
-  return lend_locked(block, offset, size);
+  const std::shared_ptr<ExportedBlock>& block = blocks_.at(number);
+  if (room > size) add_free_range(*block, offset + size, room - size);
+  remove_free_range(*block, offset);
+  return add_slice_locked(block, offset, size);
 }
 
-Loan Exports::grow(const Gpu& gpu, std::uint64_t size) {
-  // Blocks grow with the pool, so that there are few of them.
-  const std::uint64_t usual = std::clamp(pool_bytes(gpu) / 4, smallest_block, most_spare);
+BlockSlice Exports::grow(const Gpu& gpu, std::uint64_t size) {
+  // New blocks are larger in a larger pool, so that the pool has few blocks.
+  const std::uint64_t usual = std::clamp(pool_bytes(gpu) / 4, min_usual_block, max_usual_block);
   size = round_up(size, alignment);
-  std::shared_ptr<Block> block;
+  std::shared_ptr<ExportedBlock> block;
   try {
-    block = Block::allocate(domain_, gpu, std::max<std::uint64_t>(usual / size, 1) * size);
+    block = ExportedBlock::allocate(domain_, gpu, std::max<std::uint64_t>(usual / size, 1) * size);
   } catch (const OutOfMemory&) {
     if (usual <= size) throw;
-    block = Block::allocate(domain_, gpu, size);
+    block = ExportedBlock::allocate(domain_, gpu, size);
   }
-  block->patience = long_patience;
+  block->max_idle = long_idle_time;
   const std::lock_guard lock(mutex_);
   blocks_.emplace(block->ref.number, block);
-  add_hole(*block, 0, block->ref.size);
-  return take_locked(gpu, size);
+  if (block->ref.size > size) add_free_range(*block, size, block->ref.size - size);
+  return add_slice_locked(block, 0, size);
 }
 
-std::shared_ptr<Block> Exports::find_chunks(CUdeviceptr address, std::uint64_t size) {
+std::shared_ptr<ExportedBlock> Exports::find_vmm_block(CUdeviceptr address, std::uint64_t size) {
   for (auto next = by_base_.upper_bound(address); next != by_base_.begin();) {
-    const std::shared_ptr<Block>& block = blocks_.at((--next)->second);
+    const std::shared_ptr<ExportedBlock>& block = blocks_.at((--next)->second);
     if (!block->covers(address, size)) continue;
     if (block->is_still_mapped(address, size)) return block;
     next = by_base_.erase(next);
@@ -96,96 +95,97 @@ std::shared_ptr<Block> Exports::find_chunks(CUdeviceptr address, std::uint64_t s
   return nullptr;
 }
 
-std::shared_ptr<Block> Exports::find_or_export(CUdeviceptr address, std::uint64_t size,
-                                               std::unique_lock<std::mutex>& lock) {
-  if (std::shared_ptr<Block> block = find_chunks(address, size)) return block;
-  const PointerFacts facts(address);
-  const bool has_handle = facts.has_handle != 0;
+std::shared_ptr<ExportedBlock> Exports::find_or_export(CUdeviceptr address, std::uint64_t size,
+                                                       std::unique_lock<std::mutex>& lock) {
+  if (std::shared_ptr<ExportedBlock> block = find_vmm_block(address, size)) return block;
+  const PointerAttributes attributes(address);
+  const bool has_handle = attributes.has_handle != 0;
   if (has_handle) {
-    if (const std::uint64_t left = facts.base + facts.size - address; size > left) {
+    if (const std::uint64_t left = attributes.base + attributes.size - address; size > left) {
       throw InvalidArgument(cat("its block ends after ", left, " of them"));
     }
-    const auto known = by_buffer_id_.find(facts.buffer_id);
+    const auto known = by_buffer_id_.find(attributes.buffer_id);
     if (known != by_buffer_id_.end()) return blocks_.at(known->second);
   }
 
   lock.unlock();
-  const Gpu& gpu = gpu_at(facts.device);
-  std::shared_ptr<Block> block = has_handle
-                                     ? Block::of_allocation(domain_, gpu, facts.base, facts.size)
-                                     : Block::of_chunks(domain_, gpu, address, size);
+  const Gpu& gpu = gpu_at(attributes.device);
+  std::shared_ptr<ExportedBlock> block =
+      has_handle ? ExportedBlock::of_allocation(domain_, gpu, attributes.base, attributes.size)
+                 : ExportedBlock::of_vmm_range(domain_, gpu, address, size);
   if (!has_handle) serve();
   lock.lock();
   blocks_.emplace(block->ref.number, block);
   if (has_handle) {
-    by_buffer_id_.emplace(facts.buffer_id, block->ref.number);
+    by_buffer_id_.emplace(attributes.buffer_id, block->ref.number);
   } else {
     by_base_.emplace(block->ref.base, block->ref.number);
   }
   return block;
 }
 
-Loan Exports::borrow(CUdeviceptr address, std::uint64_t size,
-                     const std::shared_ptr<void>& keep_alive, cuda::Owner owner) {
-  std::shared_ptr<void> old_anchor;
-  const std::lock_guard one_at_a_time(borrowing_);
+BlockSlice Exports::export_foreign(CUdeviceptr address, std::uint64_t size,
+                                   const std::shared_ptr<void>& keep_alive, cuda::Owner owner) {
+  std::shared_ptr<void> old_keep_alive;  // It is destroyed after the locks are released.
+  const std::lock_guard one_at_a_time(foreign_mutex_);
   std::unique_lock lock(mutex_);
-  const std::shared_ptr<Block> block = find_or_export(address, size, lock);
-  block->patience = owner == cuda::Owner::frees ? short_patience : long_patience;
-  old_anchor = std::move(block->anchor);
-  Loan loan = lend_locked(block, address - block->ref.base, size);
-  loan.keep_alive = keep_alive;
-  loan.owner = owner;
-  return loan;
+  const std::shared_ptr<ExportedBlock> block = find_or_export(address, size, lock);
+  block->max_idle = owner == cuda::Owner::frees ? short_idle_time : long_idle_time;
+  old_keep_alive = std::move(block->last_keep_alive);
+  BlockSlice slice = add_slice_locked(block, address - block->ref.base, size);
+  slice.keep_alive = keep_alive;
+  slice.owner = owner;
+  return slice;
 }
 
-Loan Exports::lend_locked(const std::shared_ptr<Block>& block, std::uint64_t offset,
-                          std::uint64_t size) {
-  if (block->loans++ == 0) block->set_retiring(false);
+BlockSlice Exports::add_slice_locked(const std::shared_ptr<ExportedBlock>& block,
+                                     std::uint64_t offset, std::uint64_t size) {
+  if (block->slice_count++ == 0) block->request_close(false);
   return {block, offset, size};
 }
 
-void Exports::end(Loan loan) noexcept {
+void Exports::release(BlockSlice slice) noexcept {
   const std::lock_guard lock(mutex_);
-  if (loan.block) end_locked(loan);
+  if (slice.block) release_locked(slice);
 }
 
-void Exports::end_locked(Loan& loan) noexcept {
-  Block& block = *loan.block;
+void Exports::release_locked(BlockSlice& slice) noexcept {
+  ExportedBlock& block = *slice.block;
   if (block.is_pool) {
-    std::uint64_t offset = loan.offset;
-    std::uint64_t end = offset + loan.size;
+    std::uint64_t offset = slice.offset;
+    std::uint64_t end = offset + slice.size;
     if (const auto after = block.free.find(end); after != block.free.end()) {
       end += after->second;
-      remove_hole(block, after->first);
+      remove_free_range(block, after->first);
     }
     if (const auto next = block.free.lower_bound(offset); next != block.free.begin()) {
       if (const auto [start, size] = *std::prev(next); start + size == offset) {
         offset = start;
-        remove_hole(block, offset);
+        remove_free_range(block, offset);
       }
     }
-    add_hole(block, offset, end - offset);
+    add_free_range(block, offset, end - offset);
   }
-  if (--block.loans != 0) return;
+  if (--block.slice_count != 0) return;
   block.idle_since = Clock::now();
-  if (loan.owner == cuda::Owner::frees && block.ref.route == Route::handle && block.is_imported()) {
-    std::swap(block.anchor, loan.keep_alive);
+  if (slice.owner == cuda::Owner::frees && block.ref.method == ImportMethod::ipc_handle &&
+      block.is_imported()) {
+    std::swap(block.last_keep_alive, slice.keep_alive);
   }
 }
 
-void Exports::end_after(StorageId storage, Loan loan) {
+void Exports::release_after(StorageId storage, BlockSlice slice) {
   const std::lock_guard lock(mutex_);
-  limbo_.push_back({storage, std::move(loan)});
+  limbo_.push_back({storage, std::move(slice)});
 }
 
 void Exports::reclaim(std::size_t budget) {
-  std::vector<Loan> ended;
+  std::vector<BlockSlice> ended;  // Their keep-alives are destroyed after the lock is released.
   const std::lock_guard lock(mutex_);
   for (budget = std::min(budget, limbo_.size()); budget > 0; --budget) {
-    InLimbo& oldest = limbo_.front();
+    LimboEntry& oldest = limbo_.front();
     if (has_ended(domain_.member().region(), oldest.storage)) {
-      end_locked(ended.emplace_back(std::move(oldest.loan)));
+      release_locked(ended.emplace_back(std::move(oldest.slice)));
     } else {
       limbo_.push_back(std::move(oldest));
     }
@@ -193,15 +193,16 @@ void Exports::reclaim(std::size_t budget) {
   }
 }
 
-bool Exports::retire(bool all_idle) {
-  std::vector<std::shared_ptr<Block>> gone;
+bool Exports::free_idle_blocks(bool all_idle) {
+  std::vector<std::shared_ptr<ExportedBlock>> gone;
   bool all_gone = true;
   {
     const std::lock_guard lock(mutex_);
     const Clock::time_point now = Clock::now();
     for (const auto& [number, block] : blocks_) {
-      if (block->loans != 0 || (!all_idle && now - block->idle_since < block->patience)) continue;
-      block->set_retiring(true);
+      if (block->slice_count != 0 || (!all_idle && now - block->idle_since < block->max_idle))
+        continue;
+      block->request_close(true);
       if (block->is_imported()) {
         all_gone = false;
       } else {
@@ -209,8 +210,8 @@ bool Exports::retire(bool all_idle) {
       }
     }
     if (gone.empty()) return all_gone && freeing_.load() == 0;
-    for (const std::shared_ptr<Block>& block : gone) {
-      if (block->is_pool) remove_hole(*block, 0);
+    for (const std::shared_ptr<ExportedBlock>& block : gone) {
+      if (block->is_pool) remove_free_range(*block, 0);
       blocks_.erase(block->ref.number);
     }
     const auto is_gone = [this](const auto& entry) { return !blocks_.contains(entry.second); };
@@ -224,8 +225,9 @@ bool Exports::retire(bool all_idle) {
 
 bool Exports::needs_this_process() {
   const std::lock_guard lock(mutex_);
-  return std::ranges::any_of(
-      blocks_, [](const auto& entry) { return entry.second->ref.route != Route::fd_store; });
+  return std::ranges::any_of(blocks_, [](const auto& entry) {
+    return entry.second->ref.method != ImportMethod::fd_store;
+  });
 }
 
 bool Exports::is_pool(std::uint32_t block) {
@@ -242,18 +244,18 @@ std::uint64_t Exports::pool_bytes(const Gpu& gpu) {
   return bytes;
 }
 
-void Exports::add_hole(Block& block, std::uint64_t offset, std::uint64_t size) {
+void Exports::add_free_range(ExportedBlock& block, std::uint64_t offset, std::uint64_t size) {
   block.free.emplace(offset, size);
-  holes_.emplace(block.gpu.ordinal, size, block.ref.number, offset);
+  free_ranges_.emplace(block.gpu.ordinal, size, block.ref.number, offset);
 }
 
-void Exports::remove_hole(Block& block, std::uint64_t offset) {
-  holes_.erase({block.gpu.ordinal, block.free.extract(offset).mapped(), block.ref.number, offset});
+void Exports::remove_free_range(ExportedBlock& block, std::uint64_t offset) {
+  free_ranges_.erase(
+      {block.gpu.ordinal, block.free.extract(offset).mapped(), block.ref.number, offset});
 }
 
-// The domain's own listener is shared by all members, so this one has an address of its own.
+// The domain's own listener is shared by all members, so this server needs an address of its own.
 void Exports::serve() {
-  if (server_) return;
   const Context context = domain_.member().context();
   const Address address = domain_.address_of(context.self);
   for (PeerDeadline deadline(context.lock_timeout); !server_; pause_before_retry(deadline)) {
@@ -268,19 +270,18 @@ void Exports::serve() {
 
 std::vector<Fd> Exports::answer(const proto::Request& request, proto::Reply& reply) {
   std::unique_lock lock(mutex_);
-  const auto found = blocks_.find(request.chunks().block());
-  if (found == blocks_.end() || found->second->chunks.empty()) {
+  const auto found = blocks_.find(request.vmm_descriptors().block());
+  if (found == blocks_.end() || found->second->vmm_allocations.empty()) {
     throw DeviceError("it has no such block");
   }
-  const std::shared_ptr<const Block> kept = found->second;
+  const std::shared_ptr<const ExportedBlock> block = found->second;
   lock.unlock();
-  const Block& block = *kept;
-  const Current current(block.gpu);
+  const ContextGuard guard(block->gpu);
   std::vector<Fd> fds;
-  for (std::size_t i = request.chunks().first();
-       i < block.chunks.size() && fds.size() < max_frame_fds; ++i) {
-    fds.push_back(block.chunks[i].descriptor());
-    reply.add_chunk_sizes(block.chunks[i].size());
+  for (std::size_t i = request.vmm_descriptors().first();
+       i < block->vmm_allocations.size() && fds.size() < max_frame_fds; ++i) {
+    fds.push_back(block->vmm_allocations[i].descriptor());
+    reply.add_vmm_sizes(block->vmm_allocations[i].size());
   }
   return fds;
 }

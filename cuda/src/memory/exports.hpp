@@ -1,8 +1,9 @@
 // SPDX-License-Identifier: Apache-2.0
-// The producer's side: the pool, other people's memory, and limbo.
+// The producer's side of device memory: the pool, exported foreign memory, and limbo.
 //
-// A storage has its memory on loan from a block until the storage has ended. A block without loans
-// is idle. After a while it retires: its importers close it, and only then does it go.
+// A storage occupies a slice of a block until the storage has ended. A block without slices is
+// idle. When a block has been idle for a while, its importers are asked to close it, and it is
+// freed only after they have done so.
 #pragma once
 
 #include <deque>
@@ -12,78 +13,83 @@
 #include <set>
 #include <tuple>
 
-#include "memory/blocks.hpp"
+#include "memory/exported_block.hpp"
 #include "tensorlease/cuda.hpp"
 
 namespace tensorlease::detail {
 
-struct Loan {
-  std::shared_ptr<Block> block;  ///< null for no memory
+/// The part of a block that one storage occupies, and the keep-alive if the memory is foreign.
+struct BlockSlice {
+  std::shared_ptr<ExportedBlock> block;  ///< Null if the slice is empty.
   std::uint64_t offset = 0;
   std::uint64_t size = 0;
   std::shared_ptr<void> keep_alive = nullptr;
   cuda::Owner owner = cuda::Owner::caches;
 };
 
-/// Thread-safe. Keep-alives are destroyed, and blocks made and freed, outside its mutex.
+/// The blocks that this process exports in one domain. This class is thread-safe. It destroys
+/// keep-alives, and makes and frees blocks, outside its mutex.
 class Exports {
  public:
   explicit Exports(DomainState& domain) noexcept : domain_(domain) {}
   ~Exports();
-  Exports(const Exports&) = delete;
-  Exports& operator=(const Exports&) = delete;
 
-  /// From the memory that the pool has; with no block if nothing fits.
-  Loan take(const Gpu& gpu, std::uint64_t size);
-  /// From a new block. Throws `OutOfMemory`.
-  Loan grow(const Gpu& gpu, std::uint64_t size);
-  /// Of someone else's memory. Throws `NotExportable`.
-  Loan borrow(CUdeviceptr address, std::uint64_t size, const std::shared_ptr<void>& keep_alive,
-              cuda::Owner owner);
+  /// Takes a slice from the pool's free ranges. Returns an empty slice if none is large enough.
+  BlockSlice take(const Gpu& gpu, std::uint64_t size);
+  /// Adds a block to the pool, and takes a slice. Throws `OutOfMemory`.
+  BlockSlice grow(const Gpu& gpu, std::uint64_t size);
+  /// Makes a slice of foreign memory, and exports the block around it if need be. Throws
+  /// `NotExportable`.
+  BlockSlice export_foreign(CUdeviceptr address, std::uint64_t size,
+                            const std::shared_ptr<void>& keep_alive, cuda::Owner owner);
 
-  /// Ends a loan that no storage has.
-  void end(Loan loan) noexcept;
-  /// Ends a loan once its storage has ended.
-  void end_after(StorageId storage, Loan loan);
-  /// Looks at up to `budget` of the storages in limbo, in turn.
+  /// Releases a slice that no storage occupies.
+  void release(BlockSlice slice) noexcept;
+  /// Puts a slice in limbo, from which `reclaim` releases it once `storage` has ended.
+  void release_after(StorageId storage, BlockSlice slice);
+  /// Checks up to `budget` slices in limbo, in rotation, and releases those whose storages have
+  /// ended.
   void reclaim(std::size_t budget);
-  /// Retires the blocks that have been idle for long enough, or all idle ones, and frees those that
-  /// nobody imports. False if some still wait for an importer.
-  bool retire(bool all_idle);
+  /// Asks importers to close the blocks that have been idle for long enough, or all idle blocks,
+  /// and frees those that nobody imports. Returns false if some such block is not freed yet.
+  bool free_idle_blocks(bool all_idle);
 
-  /// Whether some memory would be lost to others if this process left the domain.
+  /// Returns whether other members would lose access to some block if this process left the domain.
   [[nodiscard]] bool needs_this_process();
   [[nodiscard]] bool is_pool(std::uint32_t block);
   [[nodiscard]] std::uint64_t pool_bytes(const Gpu& gpu);
 
  private:
-  using Hole = std::tuple<int, std::uint64_t, std::uint32_t, std::uint64_t>;
-  struct InLimbo {
+  /// A device, a size, a block's number and an offset. This order makes the best fit a lower bound.
+  using FreeRange = std::tuple<int, std::uint64_t, std::uint32_t, std::uint64_t>;
+  struct LimboEntry {
     StorageId storage;
-    Loan loan;
+    BlockSlice slice;
   };
 
-  Loan take_locked(const Gpu& gpu, std::uint64_t size);
-  std::shared_ptr<Block> find_chunks(CUdeviceptr address, std::uint64_t size);
-  std::shared_ptr<Block> find_or_export(CUdeviceptr address, std::uint64_t size,
-                                        std::unique_lock<std::mutex>& lock);
-  Loan lend_locked(const std::shared_ptr<Block>& block, std::uint64_t offset, std::uint64_t size);
-  void end_locked(Loan& loan) noexcept;
-  void add_hole(Block& block, std::uint64_t offset, std::uint64_t size);
-  void remove_hole(Block& block, std::uint64_t offset);
+  std::shared_ptr<ExportedBlock> find_vmm_block(CUdeviceptr address, std::uint64_t size);
+  std::shared_ptr<ExportedBlock> find_or_export(CUdeviceptr address, std::uint64_t size,
+                                                std::unique_lock<std::mutex>& lock);
+  BlockSlice add_slice_locked(const std::shared_ptr<ExportedBlock>& block, std::uint64_t offset,
+                              std::uint64_t size);
+  void release_locked(BlockSlice& slice) noexcept;
+  void add_free_range(ExportedBlock& block, std::uint64_t offset, std::uint64_t size);
+  void remove_free_range(ExportedBlock& block, std::uint64_t offset);
+  /// Starts the server that hands out the descriptors of foreign VMM memory, if it is not running.
   void serve();
   std::vector<Fd> answer(const proto::Request& request, proto::Reply& reply);
 
   DomainState& domain_;
   std::mutex mutex_;
-  std::map<std::uint32_t, std::shared_ptr<Block>> blocks_;  // by number, as are the next three
-  std::set<Hole> holes_;  // the pool's free space: device, size, block, offset
+  std::map<std::uint32_t, std::shared_ptr<ExportedBlock>> blocks_;  // The key is the number.
+  std::set<FreeRange> free_ranges_;
+  // These two maps give the numbers of foreign `cuMemAlloc` blocks and of foreign VMM blocks.
   std::map<std::uint64_t, std::uint32_t> by_buffer_id_;
-  std::multimap<CUdeviceptr, std::uint32_t> by_base_;  // those made of someone's chunks
-  std::deque<InLimbo> limbo_;
-  std::atomic<int> freeing_{0};
+  std::multimap<CUdeviceptr, std::uint32_t> by_base_;
+  std::deque<LimboEntry> limbo_;
+  std::atomic<int> freeing_{0};  // Counts the threads that are freeing blocks outside the mutex.
 
-  std::mutex borrowing_;  // so that two threads do not export one block twice
+  std::mutex foreign_mutex_;  // It keeps two threads from exporting the same block twice.
   std::unique_ptr<ControlServer> server_;
 };
 

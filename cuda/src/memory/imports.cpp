@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// Opens another process's block by each of the import methods.
 #include "memory/imports.hpp"
 
 #include <thread>
@@ -11,7 +12,6 @@ namespace tensorlease::detail {
 
 namespace {
 
-constexpr Timeout longest_idle = std::chrono::seconds(10);
 constexpr int overlap_retries = 20;
 
 [[noreturn]] void throw_producer_gone() {
@@ -22,99 +22,92 @@ constexpr int overlap_retries = 20;
 
 }  // namespace
 
-Import::~Import() {
+ImportedBlock::~ImportedBlock() {
   range_.reset();
-  if (opened_ != 0) {
-    clean_up(gpu_, [this](const Driver& calls) {
-      if (calls.close_memory.insist(opened_)) opened_ = 0;
+  if (ipc_address_ != 0) {
+    try_in_context(gpu_, [this](const Driver& calls) {
+      if (calls.close_memory.retry(ipc_address_)) ipc_address_ = 0;
     });
   }
-  if (opened_ == 0 && hold_.word != nullptr) hold_.release();
+  if (ipc_address_ == 0 && hold_.word != nullptr) hold_.release();
 }
 
-// The record is gone only if the exporter is, and then nobody waits for this import.
-void Import::hold_record() {
+// The block's record is gone only if the exporter has ended, and then nobody waits for this import.
+void ImportedBlock::hold_record() {
   Transaction transaction(domain_.member().context());
   if (generation_of(transaction.region, block_.record.slot) == block_.record.generation) {
     hold_ = add_hold(transaction, block_.record.slot);
   }
 }
 
-void Import::map_deposit() {
+void ImportedBlock::map_from_fd_store() {
   const Fd descriptor = FdStore(domain_).get({block_.exporter, block_.number});
-  if (!descriptor) throw ProducerGone("its block is no longer deposited in the domain");
-  range_.emplace(gpu_, block_.size).append(VmmChunk::import(descriptor, block_.size));
+  if (!descriptor) throw ProducerGone("its block is no longer stored in the domain");
+  range_.emplace(gpu_, block_.size).append(VmmAllocation::import(descriptor, block_.size));
 }
 
-void Import::map_chunks() {
+void ImportedBlock::map_from_exporter() {
   range_.emplace(gpu_, block_.size);
   const Address address = domain_.address_of(block_.exporter);
   proto::Request request;
-  request.mutable_chunks()->set_block(block_.number);
+  proto::VmmDescriptors& wanted = *request.mutable_vmm_descriptors();
+  wanted.set_block(block_.number);
   for (PeerDeadline deadline(domain_.member().context().lock_timeout); !range_->is_complete();) {
     const std::optional<Response> answer = send_request(address, request, deadline);
-    // Another member may have the exporter's id, and so its address, by now.
+    // If the exporter has ended, the answer may be from a new member with the same id and address.
     if (!answer || is_reaped(domain_.member().region(), block_.exporter)) throw_producer_gone();
-    if (answer->fds.empty() || std::ssize(answer->fds) != answer->reply.chunk_sizes_size()) {
+    const auto& sizes = answer->reply.vmm_sizes();
+    if (answer->fds.empty() || std::ssize(answer->fds) != sizes.size()) {
       throw DeviceError("its producer's reply lacks the descriptors");
     }
-    for (int i = 0; i < answer->reply.chunk_sizes_size(); ++i) {
-      range_->append(VmmChunk::import(answer->fds[i], answer->reply.chunk_sizes(i)));
+    for (int i = 0; i < sizes.size(); ++i) {
+      range_->append(VmmAllocation::import(answer->fds[i], sizes[i]));
     }
-    request.mutable_chunks()->set_first(request.chunks().first() +
-                                        answer->reply.chunk_sizes_size());
+    wanted.set_first(wanted.first() + sizes.size());
   }
 }
 
-bool Import::is_unwanted() const noexcept {
+bool ImportedBlock::is_unwanted() const noexcept {
   const Region& region = domain_.member().region();
   return hold_.word == nullptr || is_reaped(region, block_.exporter) ||
-         record_at<BlockRecord>(region, hold_.slot).retiring.load() != 0;
+         record_at<BlockRecord>(region, hold_.slot).close_requested.load() != 0;
 }
 
-void Imports::open_handle(Import& import) {
-  for (int retries = 0;; ++retries) {
-    CUdeviceptr address = 0;
-    const CUresult result = driver().open_memory.attempt(&address, import.block_.handle,
-                                                         CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
-    if (result == CUDA_SUCCESS) {
-      import.opened_ = address;
-      return;
-    }
-    if (result != CUDA_ERROR_ALREADY_MAPPED || retries == overlap_retries) {
-      driver().open_memory.fail(result);
-    }
-    // The exporter has freed a block that is still open here, and reused its address. That import
-    // is idle, or will be as soon as this process's streams are seen to have passed it.
-    cache_.evict(longest_idle, [&import](const Import& other) {
-      return other.block_.exporter == import.block_.exporter && other.opened_ != 0;
+CUdeviceptr ImportCache::open_handle(const BlockRef& block) {
+  CUdeviceptr address = 0;
+  for (int retries = 0; driver().open_memory.fails_with(
+           CUDA_ERROR_ALREADY_MAPPED, &address, block.handle, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
+       ++retries) {
+    if (retries == overlap_retries) driver().open_memory.fail(CUDA_ERROR_ALREADY_MAPPED);
+    // The exporter has freed a block that is still open here, and has reused its address. The old
+    // import is idle, or will be as soon as this process's streams are seen to be done with it.
+    Cache::evict(false, [&block](const ImportedBlock& other) {
+      return other.block_.exporter == block.exporter && other.ipc_address_ != 0;
     });
     std::this_thread::sleep_for(std::chrono::milliseconds(retries));
   }
+  return address;
 }
 
-std::shared_ptr<Import> Imports::open(const Gpu& gpu, const BlockRef& block) {
+std::shared_ptr<ImportedBlock> ImportCache::open(const Gpu& gpu, const BlockRef& block) {
   const auto is_gone = [&] { return reap_if_dead(domain_.member().region(), block.exporter); };
-  // What an open handle shows after its exporter's death is undefined, so it serves no new tensor.
-  if (block.route == Route::handle && is_gone()) throw_producer_gone();
-  return cache_.get({block.exporter.bits(), block.number}, [&] {
-    auto import = std::make_shared<Import>(domain_, gpu, block);
+  // The contents of an open IPC handle are undefined after its exporter's death, so even a cached
+  // import must not serve another tensor.
+  if (block.method == ImportMethod::ipc_handle && is_gone()) throw_producer_gone();
+  return get({block.exporter.bits(), block.number}, [&] {
+    auto import = std::make_shared<ImportedBlock>(domain_, gpu, block);
     import->hold_record();
-    const Current current(gpu);
+    const ContextGuard guard(gpu);
     try {
-      if (block.route == Route::handle) open_handle(*import);
-      if (block.route == Route::exporter) import->map_chunks();
-      if (block.route == Route::fd_store) import->map_deposit();
+      if (block.method == ImportMethod::ipc_handle) import->ipc_address_ = open_handle(block);
+      if (block.method == ImportMethod::ask_exporter) import->map_from_exporter();
+      if (block.method == ImportMethod::fd_store) import->map_from_fd_store();
     } catch (const Error&) {
-      if (block.route != Route::fd_store && is_gone()) throw_producer_gone();
+      if (block.method != ImportMethod::fd_store && is_gone()) throw_producer_gone();
       throw;
     }
     return import;
   });
-}
-
-void Imports::evict(bool all_idle) {
-  cache_.evict(all_idle ? Timeout{0} : longest_idle, std::mem_fn(&Import::is_unwanted));
 }
 
 }  // namespace tensorlease::detail

@@ -1,61 +1,62 @@
 // SPDX-License-Identifier: Apache-2.0
-// The handle cache: other processes' blocks, each opened once.
+// The consumer's side of device memory: the blocks of other processes, each opened only once.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <optional>
 #include <utility>
 
-#include "memory/blocks.hpp"
+#include "driver/vmm.hpp"
 #include "memory/cache.hpp"
+#include "memory/records.hpp"
+#include "tensorlease/ipc/domain_state.hpp"
 
 namespace tensorlease::detail {
 
-class Imports;
-
-/// An open block. It holds the block's record, so that the exporter waits for it to close.
-class Import {
+/// Another process's block, mapped in this process. The import holds the block's record, so that
+/// the exporter frees the block only after the import has been closed.
+class ImportedBlock {
  public:
-  Import(DomainState& domain, const Gpu& gpu, const BlockRef& block) noexcept
+  ImportedBlock(DomainState& domain, const Gpu& gpu, const BlockRef& block) noexcept
       : domain_(domain), gpu_(gpu), block_(block) {}
-  ~Import();
-  Import(const Import&) = delete;
-  Import& operator=(const Import&) = delete;
+  ~ImportedBlock();
 
-  [[nodiscard]] CUdeviceptr base() const noexcept { return range_ ? range_->base() : opened_; }
+  [[nodiscard]] CUdeviceptr base() const noexcept { return range_ ? range_->base() : ipc_address_; }
 
  private:
-  friend class Imports;
+  friend class ImportCache;
 
   void hold_record();
-  void map_deposit();
-  void map_chunks();
+  void map_from_fd_store();
+  void map_from_exporter();
+  /// Returns whether the exporter has ended, or has asked for the block to be closed.
   [[nodiscard]] bool is_unwanted() const noexcept;
 
   DomainState& domain_;
   const Gpu& gpu_;
   BlockRef block_;
   Hold hold_;
-  CUdeviceptr opened_ = 0;
+  CUdeviceptr ipc_address_ = 0;
   std::optional<VmmRange> range_;
 };
 
-/// Thread-safe.
-class Imports {
+/// The imports of one member, by exporter and block number. Unlike addresses and pids, those keys
+/// are never reused.
+class ImportCache : public Cache<std::pair<std::uint64_t, std::uint32_t>, ImportedBlock> {
  public:
-  explicit Imports(DomainState& domain) noexcept : domain_(domain) {}
+  explicit ImportCache(DomainState& domain) noexcept
+      : Cache(std::chrono::seconds(10)), domain_(domain) {}
 
-  /// The caller must hold a storage in the block. Throws `ProducerGone`.
-  std::shared_ptr<Import> open(const Gpu& gpu, const BlockRef& block);
-  void evict(bool all_idle);
-  [[nodiscard]] bool is_changing() { return cache_.is_changing(); }
+  /// Returns the import of a block in which the caller holds a storage. Throws `ProducerGone` if
+  /// the block has ended with its exporter.
+  std::shared_ptr<ImportedBlock> open(const Gpu& gpu, const BlockRef& block);
+  void evict(bool all_idle) { Cache::evict(all_idle, std::mem_fn(&ImportedBlock::is_unwanted)); }
 
  private:
-  void open_handle(Import& import);
+  CUdeviceptr open_handle(const BlockRef& block);
 
   DomainState& domain_;
-  // An exporter's word and a block's number are never reused, unlike addresses and pids.
-  Cache<std::pair<std::uint64_t, std::uint32_t>, Import> cache_;
 };
 
 }  // namespace tensorlease::detail

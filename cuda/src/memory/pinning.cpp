@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// Maps heap chunks a second time, and registers that mapping with the driver.
 #include "memory/pinning.hpp"
 
 #include <sys/mman.h>
@@ -10,12 +11,8 @@
 
 namespace tensorlease::detail {
 
-namespace {
-constexpr Timeout longest_idle_pin = std::chrono::seconds(5);
-}
-
-Window::Window(const Context& context, const Gpu& gpu, std::uint64_t first_chunk,
-               std::uint64_t chunks)
+PinnedMapping::PinnedMapping(const Context& context, const Gpu& gpu, std::uint64_t first_chunk,
+                             std::uint64_t chunks)
     : gpu_(gpu),
       original_(context.region.heap + first_chunk * chunk_size),
       size_(chunks * chunk_size) {
@@ -31,7 +28,7 @@ Window::Window(const Context& context, const Gpu& gpu, std::uint64_t first_chunk
     madvise(host_, size_, MADV_DONTFORK);
     madvise(host_, size_, MADV_DONTDUMP);
 
-    const Current current(gpu);
+    const ContextGuard guard(gpu);
     driver().register_host(host_, size_,
                            CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP);
     registered_ = true;
@@ -42,29 +39,30 @@ Window::Window(const Context& context, const Gpu& gpu, std::uint64_t first_chunk
   }
 }
 
-void Window::close() noexcept {
+void PinnedMapping::close() noexcept {
   if (registered_) {
-    clean_up(gpu_,
-             [this](const Driver& calls) { registered_ = !calls.unregister_host.insist(host_); });
+    try_in_context(
+        gpu_, [this](const Driver& calls) { registered_ = !calls.unregister_host.retry(host_); });
   }
-  // Pages that the driver still has must not be replaced under it.
+  // If unregistering failed, the driver still uses the pages, so they must never be replaced.
   if (registered_) return;
   if (host_ != nullptr) munmap(host_, size_);
   for (const Hold& pin : pins_) pin.release();
 }
 
-std::shared_ptr<Window> Windows::over(const Gpu& gpu, const void* data, std::uint64_t size) {
+std::shared_ptr<PinnedMapping> PinCache::pin(const Gpu& gpu, const void* data, std::uint64_t size) {
   const std::uint64_t offset = static_cast<const std::byte*>(data) - member_.region().heap;
   const std::uint64_t first = offset / chunk_size;
   const std::uint64_t last = (offset + std::max<std::uint64_t>(size, 1) - 1) / chunk_size;
-  return cache_.get(
+  return get(
       {gpu.ordinal, first, last},
-      [&] { return std::make_shared<Window>(member_.context(), gpu, first, last + 1 - first); },
-      [&](const Key& key) {
-        return get<0>(key) == gpu.ordinal && get<1>(key) <= first && get<2>(key) >= last;
+      [&] {
+        return std::make_shared<PinnedMapping>(member_.context(), gpu, first, last + 1 - first);
+      },
+      [&](const auto& key) {
+        const auto& [device, from, to] = key;
+        return device == gpu.ordinal && from <= first && to >= last;
       });
 }
-
-void Windows::evict(bool all_idle) { cache_.evict(all_idle ? Timeout{0} : longest_idle_pin); }
 
 }  // namespace tensorlease::detail

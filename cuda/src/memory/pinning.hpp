@@ -1,9 +1,9 @@
 // SPDX-License-Identifier: Apache-2.0
-// Page-locks chunks of the heap.
+// Page-locks chunks of the host heap, so that devices can reach them.
 //
 // The driver refuses a copy that crosses the edge of a registration, so registering parts of the
 // heap in place would break other code's copies from neighbouring tensors. Instead a run of chunks
-// is mapped a second time, and that window is registered.
+// is mapped a second time, and that second mapping is registered.
 #pragma once
 
 #include <memory>
@@ -16,15 +16,18 @@
 
 namespace tensorlease::detail {
 
-class Window {
+/// A second mapping of a run of heap chunks, which is registered with the driver.
+class PinnedMapping {
  public:
   /// The caller must hold a storage in each chunk.
-  Window(const Context& context, const Gpu& gpu, std::uint64_t first_chunk, std::uint64_t chunks);
-  ~Window() { close(); }
-  Window(const Window&) = delete;
-  Window& operator=(const Window&) = delete;
+  PinnedMapping(const Context& context, const Gpu& gpu, std::uint64_t first_chunk,
+                std::uint64_t chunks);
+  ~PinnedMapping() { close(); }
+  PinnedMapping(const PinnedMapping&) = delete;
+  PinnedMapping& operator=(const PinnedMapping&) = delete;
 
-  // Where an address in the heap's own mapping is in this window, for the host and for the device.
+  // These two functions translate an address in the heap's own mapping to the same byte of this
+  // mapping, as the host and as the device address it.
   [[nodiscard]] std::byte* on_host(const void* address) const noexcept {
     return host_ + (static_cast<const std::byte*>(address) - original_);
   }
@@ -39,27 +42,22 @@ class Window {
   const Gpu& gpu_;
   const std::byte* original_;
   std::uint64_t size_;
-  std::vector<Hold> pins_;
+  std::vector<Hold> pins_;  // These holds keep the chunks from being given back to the system.
   std::byte* host_ = nullptr;
   CUdeviceptr device_ = 0;
   bool registered_ = false;
 };
 
-/// Thread-safe.
-class Windows {
+/// The pinned mappings of one member, by device, first chunk and last chunk.
+class PinCache : public Cache<std::tuple<int, std::uint64_t, std::uint64_t>, PinnedMapping> {
  public:
-  explicit Windows(Member& member) noexcept : member_(member) {}
+  explicit PinCache(Member& member) noexcept : Cache(std::chrono::seconds(5)), member_(member) {}
 
-  /// A window on bytes of a storage that the caller holds.
-  std::shared_ptr<Window> over(const Gpu& gpu, const void* data, std::uint64_t size);
-  void evict(bool all_idle);
-  [[nodiscard]] bool is_changing() { return cache_.is_changing(); }
+  /// Returns a mapping that covers `size` bytes of a storage that the caller holds.
+  std::shared_ptr<PinnedMapping> pin(const Gpu& gpu, const void* data, std::uint64_t size);
 
  private:
-  using Key = std::tuple<int, std::uint64_t, std::uint64_t>;  // a device, a first and a last chunk
-
   Member& member_;
-  Cache<Key, Window> cache_;
 };
 
 }  // namespace tensorlease::detail

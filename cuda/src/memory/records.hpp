@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0
-// What this layer keeps in a domain's heap. Change `layout_version` with any change to it.
+// The records that this layer keeps in a domain's heap. Any change to their layout needs a new
+// `layout_version`.
 #pragma once
 
 #include <array>
@@ -11,36 +12,38 @@
 
 namespace tensorlease::detail {
 
-/// How another process gets at a block.
-enum class Route : std::uint32_t {
-  none,      ///< there is no memory: the storage is empty
-  handle,    ///< by its IPC memhandle, while the exporter lives
-  exporter,  ///< by asking the exporter for a descriptor of each chunk
-  fd_store,  ///< by the descriptor in the domain's descriptor store
+/// How another process imports a block.
+enum class ImportMethod : std::uint32_t {
+  none,          ///< There is no block, because the storage is empty.
+  ipc_handle,    ///< It opens the block's CUDA IPC handle, which works while the exporter lives.
+  ask_exporter,  ///< It asks the exporter for a descriptor of each of the block's VMM allocations.
+  fd_store,      ///< It gets the block's descriptor from the domain's descriptor store.
 };
 
-/// A range of device memory that is imported as a whole. Its exporter and number name it for good.
+/// Describes a block: a range of device memory that is exported and imported as a whole. No other
+/// block ever has the same exporter and number.
 struct BlockRef {
   HoldWord exporter;
   std::uint32_t number = 0;
-  Route route = Route::none;
+  ImportMethod method = ImportMethod::none;
   std::uint64_t size = 0;
-  CUdeviceptr base = 0;  ///< in the exporter
-  StorageId record;      ///< of kind `block`; every importer holds it
+  CUdeviceptr base = 0;  ///< The block's address in the exporter.
+  StorageId record;      ///< The storage with the `BlockRecord`. Every importer holds it.
   CUipcMemHandle handle{};
 };
 
-/// The bytes of a storage of kind `block`.
+/// The contents of a storage of kind `block`.
 struct BlockRecord {
-  std::atomic<std::uint32_t> retiring;  ///< asks importers to close it
+  std::atomic<std::uint32_t> close_requested;  ///< The exporter asks importers to close the block.
 };
 
-/// One fence of a storage:  | its sender's id: 12 bits | low bits of the epoch: 20 | number: 32 |
+/// One numbered point of a storage's fence, and the member that added it, in one atomic word:
+///   | the sender's id: 12 bits | the low bits of the sender's epoch: 20 | the number: 32 |
 class FencePoint {
  public:
   constexpr FencePoint() noexcept = default;
   constexpr FencePoint(HoldWord sender, std::uint32_t number) noexcept
-      : bits_((mark_of(sender) << 32) | number) {}
+      : bits_((sender_bits(sender) << 32) | number) {}
 
   [[nodiscard]] constexpr std::uint32_t number() const noexcept {
     return static_cast<std::uint32_t>(bits_);
@@ -49,12 +52,12 @@ class FencePoint {
     return static_cast<std::uint32_t>(bits_ >> 52);
   }
   [[nodiscard]] constexpr bool is_from(HoldWord member) const noexcept {
-    return bits_ >> 32 == mark_of(member);
+    return bits_ >> 32 == sender_bits(member);
   }
   friend constexpr bool operator==(FencePoint, FencePoint) noexcept = default;
 
  private:
-  static constexpr std::uint64_t mark_of(HoldWord member) noexcept {
+  static constexpr std::uint64_t sender_bits(HoldWord member) noexcept {
     return (std::uint64_t{member.id()} << 20) | (member.serial() & 0xfffff);
   }
 
@@ -62,28 +65,34 @@ class FencePoint {
 };
 static_assert(std::atomic<FencePoint>::is_always_lock_free && max_members <= 1 << 12);
 
-/// Orders a storage's readers after its writers. See fences.hpp.
+/// Orders a storage's readers after its writers. The protocol is described in ordering/fences.hpp.
 struct Fence {
   [[nodiscard]] bool has_passed(FencePoint point) const noexcept {
     return static_cast<std::int32_t>(passed.load() - point.number()) >= 0;
   }
 
   std::atomic<FencePoint> latest;
-  std::atomic<std::uint32_t> passed;  ///< a number; streams write it and wait for it
+  /// The number of the last point that has passed. Streams write this counter and wait for it.
+  std::atomic<std::uint32_t> passed;
+  /// Set if a point can never pass, so that the storage's elements cannot be trusted.
   std::atomic<std::uint32_t> failed;
-  std::atomic<FencePoint> event_point;  ///< the one that `event` stands for; none while it changes
+  /// The point that the interprocess event in `event` stands for. It is empty while `event`
+  /// changes.
+  std::atomic<FencePoint> event_point;
   std::array<std::atomic<std::uint64_t>, sizeof(CUipcEventHandle) / 8> event;
 };
 
-/// The bytes of a storage of kind `device`. Only its fence changes after the first send.
-struct Descriptor {
+/// What the heap has for a storage of kind `device`, in place of the elements. Only the fence
+/// changes after the first send.
+struct DeviceStorageRecord {
   Fence fence{};
   Uuid device{};
   BlockRef block;
   std::uint64_t offset = 0;
 };
-static_assert(sizeof(Descriptor) == 224);
+static_assert(sizeof(DeviceStorageRecord) == 224);
 
+/// Returns the record in the heap extent of the storage in `slot`.
 template <typename Record>
 Record& record_at(const Region& region, std::uint32_t slot) noexcept {
   return *reinterpret_cast<Record*>(region.heap + region.storages[slot].offset);

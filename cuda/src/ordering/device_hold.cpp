@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// Maps a storage, orders its streams, and decides when its hold can be released.
 #include "ordering/device_hold.hpp"
 
 #include "runtime.hpp"
@@ -10,9 +11,9 @@ DeviceHold::DeviceHold(Runtime& runtime, const LocalHold& local) noexcept
       id_{local.hold.slot, local.generation},
       size_(local.size),
       host_data_(local.data),
-      descriptor_(local.data != nullptr
-                      ? nullptr
-                      : &record_at<Descriptor>(local.member->region(), local.hold.slot)) {}
+      record_(local.data != nullptr
+                  ? nullptr
+                  : &record_at<DeviceStorageRecord>(local.member->region(), local.hold.slot)) {}
 
 DeviceHold& DeviceHold::of(LocalHold& local) {
   local.check_not_inherited();
@@ -24,146 +25,140 @@ DeviceHold& DeviceHold::of(LocalHold& local) {
   return static_cast<DeviceHold&>(*known);
 }
 
-DeviceHold& DeviceHold::produce(LocalHold& local, const Gpu& gpu, Loan& loan, CUstream stream,
-                                bool outlast_stream) {
-  Descriptor& descriptor =
-      *std::construct_at(&record_at<Descriptor>(local.member->region(), local.hold.slot));
-  descriptor.device = gpu.uuid;
-  descriptor.offset = loan.offset;
-  if (loan.block) descriptor.block = loan.block->ref;
+void DeviceHold::produce(LocalHold& local, const Gpu& gpu, BlockSlice& slice, CUstream stream,
+                         bool delays_release) {
+  DeviceStorageRecord& record =
+      *std::construct_at(&record_at<DeviceStorageRecord>(local.member->region(), local.hold.slot));
+  record.device = gpu.uuid;
+  record.offset = slice.offset;
+  if (slice.block) record.block = slice.block->ref;
 
   DeviceHold& hold = of(local);
   const std::lock_guard lock(hold.mutex_);
-  hold.name_stream(gpu, stream, outlast_stream);
+  hold.add_stream(gpu, stream, delays_release);
   hold.map();
-  hold.loan_ = std::move(loan);
-  return hold;
+  hold.slice_ = std::move(slice);
 }
 
-DeviceHold::Use& DeviceHold::name_stream(const Gpu& gpu, CUstream stream, bool outlast) {
-  // The per-thread stream means another stream in another thread. The legacy stream is ordered
-  // with all of them.
+DeviceHold::StreamUse& DeviceHold::add_stream(const Gpu& gpu, CUstream stream,
+                                              bool delays_release) {
+  // CU_STREAM_PER_THREAD names a different stream in each thread. The legacy stream is used
+  // instead, since it is ordered with all of those streams.
   if (stream == CU_STREAM_LEGACY || stream == CU_STREAM_PER_THREAD) stream = nullptr;
   last_stream_ = stream;
-  for (Use& use : uses_) {
+  for (StreamUse& use : uses_) {
     if (use.gpu == &gpu && use.stream == stream) return use;
   }
-  return uses_.emplace_back(Use{&gpu, stream, outlast});
+  return uses_.emplace_back(StreamUse{&gpu, stream, delays_release});
 }
 
 void DeviceHold::map() {
   if (fence_) return;
-  const Gpu& gpu = gpu_with(descriptor_->device);
-  const BlockRef& block = descriptor_->block;
-  if (block.route != Route::none) {
-    // A process cannot open its own handles, and need not.
+  const Gpu& gpu = gpu_with(record_->device);
+  const BlockRef& block = record_->block;
+  if (block.method != ImportMethod::none) {
+    // A process cannot open its own IPC handles, and already has its own blocks mapped.
     const bool is_own = block.exporter == runtime_.member().self();
     if (!is_own) import_ = runtime_.imports.open(gpu, block);
     const CUdeviceptr base = is_own ? block.base : import_->base();
-    address_ = base + descriptor_->offset;
-    // Sharing someone else's memory again makes a storage of its own, with its own keep-alive.
-    listed_ = !is_own || runtime_.exports.is_pool(block.number);
-    if (listed_) runtime_.list({address_, size_, base, block.size, id_, this});
+    address_ = base + record_->offset;
+    // This process's foreign memory is not indexed: sharing it again must make a new storage, which
+    // has its own keep-alive.
+    if (!is_own || runtime_.exports.is_pool(block.number)) {
+      index_entry_ = runtime_.addresses.add(address_, {size_, base, block.size, id_});
+    }
   }
-  fence_.emplace(FenceUser{descriptor_->fence, gpu});
+  fence_.emplace(FenceUser{record_->fence, gpu});
 }
 
-void DeviceHold::order(Use& use, FencePoint point) {
-  if (point == use.ordered && descriptor_->fence.failed.load() == 0) return;
-  use.outlast |= runtime_.fences.order(fence_.value(), use.stream, point);
+void DeviceHold::order(StreamUse& use, FencePoint point) {
+  if (point == use.ordered && record_->fence.failed.load() == 0) return;
+  use.delays_release |= runtime_.fences.order(fence_.value(), use.stream, point);
   use.ordered = point;
 }
 
-std::byte* DeviceHold::use_locked(CUstream stream) {
+std::byte* DeviceHold::use_on(std::optional<CUstream> stream) {
+  const std::lock_guard lock(mutex_);
   map();
-  order(name_stream(fence_.value().gpu, stream, true), descriptor_->fence.latest.load());
+  StreamUse& use = add_stream(fence_.value().gpu, stream.value_or(last_stream_), true);
+  order(use, record_->fence.latest.load());
   return to_pointer(address_);
 }
 
-std::byte* DeviceHold::use_on(CUstream stream) {
-  const std::lock_guard lock(mutex_);
-  return use_locked(stream);
-}
-
-std::byte* DeviceHold::use_on_last_stream() {
-  const std::lock_guard lock(mutex_);
-  return use_locked(last_stream_);
-}
-
 bool DeviceHold::wait(Timeout timeout) {
-  Fence& fence = descriptor_->fence;
-  return runtime_.fences.wait(fence, &gpu_with(descriptor_->device), fence.latest.load(), timeout);
+  Fence& fence = record_->fence;
+  return runtime_.fences.wait(fence, gpu_with(record_->device), fence.latest.load(), timeout);
 }
 
 std::byte* DeviceHold::pin(const Gpu& gpu, CUstream stream) {
   const std::lock_guard lock(mutex_);
-  auto window = std::ranges::find(windows_, &gpu, [](const auto& known) { return &known->gpu(); });
-  if (window == windows_.end()) {
-    window = windows_.insert(window, runtime_.windows.over(gpu, host_data_, size_));
+  auto mapping = std::ranges::find(pins_, &gpu, [](const auto& known) { return &known->gpu(); });
+  if (mapping == pins_.end()) {
+    mapping = pins_.insert(mapping, runtime_.pins.pin(gpu, host_data_, size_));
   }
-  name_stream(gpu, stream, true);
-  return (*window)->on_host(host_data_);
-}
-
-void DeviceHold::fence_writes() {
-  if (size_ != 0) record();
+  add_stream(gpu, stream, true);
+  return (*mapping)->on_host(host_data_);
 }
 
 void DeviceHold::record() {
   const std::lock_guard lock(mutex_);
   try {
-    for (Use& use : uses_) {
+    for (StreamUse& use : uses_) {
       FencePoint latest;
       do {
-        latest = descriptor_->fence.latest.load();
+        latest = record_->fence.latest.load();
         order(use, latest);
       } while (!runtime_.fences.add(fence_.value(), use.stream, latest));
       use.ordered = fence_.value().sent;
     }
   } catch (const ProducerGone&) {
-    return;  // the receiver learns that from the storage
+    return;  // The receiver finds the failure in the fence.
   }
 }
 
 void DeviceHold::release_later(Hold hold) noexcept {
-  // The end of the process releases it.
+  // The driver may be shutting down, and the end of the process releases the hold anyway.
   if (is_exiting()) return runtime_.abandon(std::unique_ptr<DeviceHold>(this));
   hold_ = hold;
-  if (listed_) runtime_.unlist(address_, this);
-  for (const Use& use : uses_) {
-    bool marked = false;
+  if (index_entry_) runtime_.addresses.remove(*index_entry_);
+  for (const StreamUse& use : uses_) {
+    bool recorded = false;
     if (!all_streams_.load()) {
-      if (!use.outlast) continue;
-      clean_up(*use.gpu, [&](const Driver&) {
-        marks_.push_back(Mark::on_stream(*use.gpu, use.stream, runtime_.fences.use_counters()));
-        marked = true;
+      if (!use.delays_release) continue;
+      try_in_context(*use.gpu, [&](const Driver&) {
+        events_.push_back(
+            StreamEvent::on_stream(*use.gpu, use.stream, runtime_.fences.use_counters()));
+        recorded = true;
       });
     }
-    if (!marked) round_ = runtime_.request_round(*use.gpu);
+    if (!recorded) round_ = runtime_.context_events.request_round(*use.gpu);
   }
   runtime_.release_when_drained(std::unique_ptr<DeviceHold>(this));
 }
 
 bool DeviceHold::is_drained() {
-  if (!runtime_.has_passed(round_) || !std::ranges::all_of(marks_, &Mark::has_passed)) return false;
-  if (!fence_ || settled_) return true;
+  if (!runtime_.context_events.has_passed(round_) ||
+      !std::ranges::all_of(events_, &StreamEvent::has_passed))
+    return false;
+  if (!fence_ || fence_done_) return true;
 
-  // A stream of this process may have yet to write to the descriptor.
-  const Fence& fence = descriptor_->fence;
+  // A stream of this process may have yet to write `passed`, which lies in the storage's record.
+  const Fence& fence = record_->fence;
   if (fence_->sent != FencePoint() && !fence.has_passed(fence_->sent) && fence.failed.load() == 0) {
     return false;
   }
   runtime_.fences.forget(*fence_);
-  settled_ = true;
+  fence_done_ = true;
   if (fence.failed.load() == 0 || !fence_->watched) return true;
-  // After a rescue, `passed` no longer tells.
-  round_ = runtime_.request_round(fence_->gpu);
+  // The host may have raised `passed` of a failed fence, so only a context event shows that the
+  // streams have finished.
+  round_ = runtime_.context_events.request_round(fence_->gpu);
   return false;
 }
 
 void DeviceHold::release() {
   hold_.release();
-  if (loan_.block) runtime_.exports.end_after(id_, std::move(loan_));
+  if (slice_.block) runtime_.exports.release_after(id_, std::move(slice_));
 }
 
 }  // namespace tensorlease::detail

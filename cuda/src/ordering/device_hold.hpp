@@ -1,4 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0
+// The device's side of a hold: the storage's mapping, the streams that use it, and its delayed
+// release.
 #pragma once
 
 #include <memory>
@@ -6,6 +8,7 @@
 #include <optional>
 #include <vector>
 
+#include "memory/address_index.hpp"
 #include "memory/exports.hpp"
 #include "memory/imports.hpp"
 #include "ordering/fences.hpp"
@@ -15,72 +18,77 @@ namespace tensorlease::detail {
 
 class Runtime;
 
-/// What this process's streams may be doing with one storage, on a device or pinned on the host.
-/// Thread-safe while there is a handle. After that only its runtime touches it.
+/// Tracks the streams of this process that use one storage, which is on a device or is pinned on
+/// the host. This class is thread-safe while the storage has a handle. After that only the runtime
+/// uses the object.
 class DeviceHold final : public DeviceUse {
  public:
-  /// The one for a storage that the caller has a handle to, made if need be.
+  /// Returns the device hold of a storage that the caller has a handle to, and makes it if need be.
   static DeviceHold& of(LocalHold& local);
-  /// Makes the one for a new storage. It takes `loan`, unless it throws. Work on `stream` delays
-  /// the release only if `outlast_stream`.
-  static DeviceHold& produce(LocalHold& local, const Gpu& gpu, Loan& loan, CUstream stream,
-                             bool outlast_stream);
+  /// Fills in a new storage's record and makes its device hold. It moves from `slice` unless it
+  /// throws. The release waits for the work on `stream` only if `delays_release` is set.
+  static void produce(LocalHold& local, const Gpu& gpu, BlockSlice& slice, CUstream stream,
+                      bool delays_release);
 
   DeviceHold(Runtime& runtime, const LocalHold& local) noexcept;
-  ~DeviceHold() = default;
 
-  // For a device storage. Both return its first byte.
-  std::byte* use_on(CUstream stream);
-  std::byte* use_on_last_stream();
-  /// Adds a fence even though the storage is empty.
+  /// Maps a device storage, orders `stream` after the storage's senders, and returns its first
+  /// byte. Without a stream, this call uses the stream that was given last, or else the default
+  /// stream.
+  std::byte* use_on(std::optional<CUstream> stream);
+  /// Adds a fence point after the work on every stream in use, even if the storage is empty.
   void record();
+  /// Waits on the host for the latest fence point. Returns false on a timeout.
   bool wait(Timeout timeout);
 
-  /// For a host storage. Returns its first byte, in a window.
+  /// Pins a host storage for use on `stream`, and returns its first byte in the pinned mapping.
   std::byte* pin(const Gpu& gpu, CUstream stream);
   void hold_for_all_streams() noexcept { all_streams_.store(true); }
 
-  void fence_writes() override;
+  void fence_writes() override {
+    if (size_ != 0) record();
+  }
   void release_later(Hold hold) noexcept override;
 
-  /// Whether the hold may go. Once it is true, call `release`.
+  /// Returns whether the streams have finished with the storage, after which `release` may be
+  /// called.
   [[nodiscard]] bool is_drained();
   void release();
 
  private:
-  struct Use {
+  struct StreamUse {
     const Gpu* gpu;
     CUstream stream;
-    bool outlast;          // whether the hold must outlast its work
-    FencePoint ordered{};  // the fence that it is known to follow
+    bool delays_release;   // Whether the release must wait for the stream's work.
+    FencePoint ordered{};  // The point that the stream is known to follow.
   };
 
-  Use& name_stream(const Gpu& gpu, CUstream stream, bool outlast);
+  StreamUse& add_stream(const Gpu& gpu, CUstream stream, bool delays_release);
   void map();
-  void order(Use& use, FencePoint point);
-  std::byte* use_locked(CUstream stream);
+  void order(StreamUse& use, FencePoint point);
 
   Runtime& runtime_;
   const StorageId id_;
   const std::uint64_t size_;
   std::byte* const host_data_;
-  Descriptor* const descriptor_;
+  DeviceStorageRecord* const record_;
   std::atomic<bool> all_streams_{false};
 
   std::mutex mutex_;
-  std::vector<Use> uses_;
+  std::vector<StreamUse> uses_;
   CUstream last_stream_ = nullptr;
-  std::optional<FenceUser> fence_;  // set once it is mapped
+  std::optional<FenceUser> fence_;  // It is set once the storage is mapped.
   CUdeviceptr address_ = 0;
-  Loan loan_;
-  std::shared_ptr<Import> import_;
-  std::vector<std::shared_ptr<Window>> windows_;
-  bool listed_ = false;
+  BlockSlice slice_;
+  std::shared_ptr<ImportedBlock> import_;
+  std::vector<std::shared_ptr<PinnedMapping>> pins_;
+  std::optional<AddressIndex::Position> index_entry_;
 
+  // These fields are used once the last handle is gone.
   Hold hold_;
-  std::vector<Mark> marks_;
+  std::vector<StreamEvent> events_;
   std::uint64_t round_ = 0;
-  bool settled_ = false;
+  bool fence_done_ = false;
 };
 
 }  // namespace tensorlease::detail

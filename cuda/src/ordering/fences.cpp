@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// The fence protocol, and the thread that unblocks streams whose sender has died.
 #include "ordering/fences.hpp"
 
 #include <bit>
@@ -14,14 +15,16 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr Timeout poll_period = 50us;
-// A fence of this process that takes longer is a reason to ask whether its context is broken.
-constexpr Timeout suspicious = 200ms;
-constexpr Timeout longest_exit = 5s;
+// If a point that this process added is pending for this long, the context is checked for a fatal
+// error.
+constexpr Timeout context_check_delay = 200ms;
+constexpr Timeout max_exit_wait = 5s;
 
-// Held from taking a number until its write is queued. One for the process, since domains can share
-// a stream, and streams can wait for one another.
-constinit std::mutex adding;
+// A thread holds this mutex from taking a number until it has queued the write. All domains share
+// the mutex, since they can share a stream, and streams can wait for one another.
+constinit std::mutex add_mutex;
 
+// Raises `passed` to `point` from the host.
 void advance(Fence& fence, FencePoint point) noexcept {
   for (std::uint32_t seen = fence.passed.load();
        static_cast<std::int32_t>(seen - point.number()) < 0;) {
@@ -29,74 +32,50 @@ void advance(Fence& fence, FencePoint point) noexcept {
   }
 }
 
-// A process that exits takes its queued work with it, so it first lets its fences pass.
-struct Exit {
-  static Exit& get() {
-    static Exit* const state = [] {
-      std::atexit(wait);
-      return new Exit;
-    }();
-    return *state;
-  }
-  static void wait() {
-    if (is_forked_from_cuda()) return;
-    const std::lock_guard lock(get().mutex);
-    for (Deadline deadline(longest_exit);
-         std::ranges::any_of(get().all, &Fences::has_pending) && !deadline.passed();) {
-      std::this_thread::sleep_for(poll_period);
-    }
-  }
+// Every `Fences` object of the process, and the mutex that guards the list. It is never destroyed.
+constinit std::mutex instances_mutex;
+std::vector<Fences*>& instances() {
+  static auto* const all = new std::vector<Fences*>;
+  return *all;
+}
 
-  std::mutex mutex;
-  std::vector<Fences*> all;
-};
+// Exiting discards a process's queued work, so this handler first waits for the process's points.
+void wait_at_exit() {
+  if (is_forked_from_cuda()) return;
+  const std::lock_guard lock(instances_mutex);
+  for (Deadline deadline(max_exit_wait);
+       std::ranges::any_of(instances(), &Fences::has_pending) && !deadline.passed();) {
+    std::this_thread::sleep_for(poll_period);
+  }
+}
 
 }  // namespace
 
-class Fences::OpenEvent {
- public:
-  OpenEvent(const Gpu& gpu, const CUipcEventHandle& handle) : gpu_(gpu) {
-    driver().open_event(&event_, handle);
-  }
-  ~OpenEvent() {
-    clean_up(gpu_, [this](const Driver& calls) { calls.destroy_event.insist(event_); });
-  }
-  OpenEvent(const OpenEvent&) = delete;
-  OpenEvent& operator=(const OpenEvent&) = delete;
-
-  [[nodiscard]] bool is_complete() const {
-    return driver().query_event.attempt(event_) == CUDA_SUCCESS;
-  }
-
- private:
-  const Gpu& gpu_;
-  CUevent event_ = nullptr;
-};
-
-Fences::Fences(Member& member, Windows& windows)
+Fences::Fences(Member& member, PinCache& pins)
     : member_(member),
-      windows_(windows),
+      pins_(pins),
       use_counters_(counters_are_allowed()),
-      watcher_([this] { return look(); }) {
-  const std::lock_guard lock(Exit::get().mutex);
-  Exit::get().all.push_back(this);
+      watcher_([this] { return poll_all(); }) {
+  [[maybe_unused]] static const int registered = std::atexit(wait_at_exit);
+  const std::lock_guard lock(instances_mutex);
+  instances().push_back(this);
 }
 
 Fences::~Fences() {
-  const std::lock_guard lock(Exit::get().mutex);
-  std::erase(Exit::get().all, this);
+  const std::lock_guard lock(instances_mutex);
+  std::erase(instances(), this);
 }
 
-// Where streams find `passed`, or 0 if they cannot.
-CUdeviceptr Fences::counter_of(FenceUser& user) {
-  if (!user.window && use_counters_.load()) {
+// Returns the device address of `passed`, or 0 if streams cannot reach it.
+CUdeviceptr Fences::counter_address(FenceUser& user) {
+  if (!user.mapping && use_counters_.load()) {
     try {
-      user.window = windows_.over(user.gpu, &user.fence.passed, sizeof user.fence.passed);
+      user.mapping = pins_.pin(user.gpu, &user.fence.passed, sizeof user.fence.passed);
     } catch (const DeviceError&) {
       use_counters_.store(false);
     }
   }
-  return user.window ? user.window->on_device(&user.fence.passed) : 0;
+  return user.mapping ? user.mapping->on_device(&user.fence.passed) : 0;
 }
 
 bool Fences::is_dead(FencePoint point) const noexcept {
@@ -106,9 +85,9 @@ bool Fences::is_dead(FencePoint point) const noexcept {
 }
 
 bool Fences::has_passed(Fence& fence, FencePoint point) const {
-  // The sender may pass its fence and then end, hence the second look.
+  // The point may pass just before its sender ends, so it is checked again after the death is seen.
   if (!fence.has_passed(point) && is_dead(point) && !fence.has_passed(point)) fence.failed.store(1);
-  // A rescue sets `failed` first, so this reads it last.
+  // `failed` is set before `unblock_streams` raises `passed`, so it must be read after `passed`.
   const bool passed = fence.has_passed(point);
   if (fence.failed.load() != 0) {
     throw ProducerGone(
@@ -120,30 +99,31 @@ bool Fences::has_passed(Fence& fence, FencePoint point) const {
 
 bool Fences::order(FenceUser& user, CUstream stream, FencePoint point) {
   if (has_passed(user.fence, point)) return false;
-  if (const CUdeviceptr counter = counter_of(user); counter != 0) {
+  if (const CUdeviceptr counter = counter_address(user); counter != 0) {
     watch(user, point);
-    const Current current(user.gpu);
-    // `point` may depend on a fence that another thread is adding, whose write must go first.
-    adding.lock();
-    adding.unlock();
-    const CUresult result =
-        driver().wait_value.attempt(stream, counter, point.number(), CU_STREAM_WAIT_VALUE_GEQ);
-    if (result == CUDA_SUCCESS) return true;
-    if (result != CUDA_ERROR_NOT_SUPPORTED) driver().wait_value.fail(result);
+    const ContextGuard guard(user.gpu);
+    // `point` may depend on a point that another thread is adding, whose write must be queued
+    // first.
+    add_mutex.lock();
+    add_mutex.unlock();
+    if (!driver().wait_value.fails_with(CUDA_ERROR_NOT_SUPPORTED, stream, counter, point.number(),
+                                        CU_STREAM_WAIT_VALUE_GEQ)) {
+      return true;
+    }
     use_counters_.store(false);
   }
-  if (const Timeout patience = member_.context().lock_timeout;
-      !wait(user.fence, &user.gpu, point, patience)) {
-    throw TimeoutError(cat("waited ", format_duration(patience.count()), " for the GPU work of ",
+  if (const Timeout timeout = member_.context().lock_timeout;
+      !wait(user.fence, user.gpu, point, timeout)) {
+    throw TimeoutError(cat("waited ", format_duration(timeout.count()), " for the GPU work of ",
                            describe_member(member_.region(), point.sender_id())));
   }
   return false;
 }
 
-bool Fences::wait(Fence& fence, const Gpu* gpu, FencePoint point, Timeout timeout) {
+bool Fences::wait(Fence& fence, const Gpu& gpu, FencePoint point, Timeout timeout) {
   for (PeerDeadline deadline(timeout); !has_passed(fence, point);) {
     // The event of a dead process may seem complete.
-    if (gpu != nullptr && event_is_complete(fence, *gpu, point) && !is_dead(point)) {
+    if (event_is_complete(fence, gpu, point) && !is_dead(point)) {
       advance(fence, point);
       continue;
     }
@@ -153,37 +133,43 @@ bool Fences::wait(Fence& fence, const Gpu* gpu, FencePoint point, Timeout timeou
   return true;
 }
 
-// If the event has been reused meanwhile, the answer is about later work, but `point` has passed.
+// If the sender has reused the event meanwhile, the query is about later work. A true result is
+// still right, because an event is reused only after its point has passed.
 bool Fences::event_is_complete(const Fence& fence, const Gpu& gpu, FencePoint point) {
   if (point.is_from(member_.self()) || fence.event_point.load() != point) return false;
   std::array<std::uint64_t, 8> handle{};
   std::ranges::copy(fence.event, handle.begin());
   if (fence.event_point.load() != point) return false;
   try {
-    const Current current(gpu);
+    const ContextGuard guard(gpu);
     const auto open = [&] {
-      return std::make_shared<OpenEvent>(gpu, std::bit_cast<CUipcEventHandle>(handle));
+      CUevent event = nullptr;
+      driver().open_event(&event, std::bit_cast<CUipcEventHandle>(handle));
+      return std::shared_ptr<CUevent_st>(event, [&gpu](CUevent opened) {
+        try_in_context(gpu, [opened](const Driver& calls) { calls.destroy_event.retry(opened); });
+      });
     };
     const HoldWord sender = member_with_id(member_.region(), point.sender_id());
-    return events_.get({sender.bits(), handle}, open)->is_complete();
+    return driver().query_event.attempt(events_.get({sender.bits(), handle}, open).get()) ==
+           CUDA_SUCCESS;
   } catch (const DeviceError&) {
-    return false;  // the sender still writes `passed`
+    return false;  // The sender also writes `passed`, only a little later.
   }
 }
 
 bool Fences::add(FenceUser& user, CUstream stream, FencePoint latest) {
-  const CUdeviceptr counter = counter_of(user);
-  const Current current(user.gpu);
+  const CUdeviceptr counter = counter_address(user);
+  const ContextGuard guard(user.gpu);
   const FencePoint mine(member_.self(), latest.number() + 1);
-  const std::lock_guard lock(adding);
+  const std::lock_guard lock(add_mutex);
   if (!user.fence.latest.compare_exchange_strong(latest, mine)) return false;
   critical_window();
   user.sent = mine;
   try {
     signal(user, stream, counter);
   } catch (...) {
-    // Others may be waiting for this number already, so it must pass or fail.
-    if (!driver().synchronize_stream.insist(stream)) {
+    // Other streams may already be waiting for this number, so the point must either pass or fail.
+    if (!driver().synchronize_stream.retry(stream)) {
       user.fence.failed.store(1);
       throw;
     }
@@ -192,43 +178,42 @@ bool Fences::add(FenceUser& user, CUstream stream, FencePoint latest) {
   return true;
 }
 
+// Arranges for `passed` to reach the point that was just added, after the work on `stream`.
 void Fences::signal(FenceUser& user, CUstream stream, CUdeviceptr counter) {
   if (counter != 0 &&
       driver().write_value.attempt(stream, counter, user.sent.number(), 0) == CUDA_SUCCESS) {
     return watch(user, user.sent);
   }
-  std::optional<Mark> event = Mark::for_others(user.gpu, stream);
+  std::optional<StreamEvent> event = StreamEvent::interprocess(user.gpu, stream);
   if (!event) throw LimitError("too many interprocess events are pending");
   user.fence.event_point.store(FencePoint());
   std::ranges::copy(std::bit_cast<std::array<std::uint64_t, 8>>(event->handle()),
                     user.fence.event.begin());
   user.fence.event_point.store(user.sent);
   watch(user, user.sent, std::move(event));
-  watcher_.rouse();
+  watcher_.wake();
 }
 
-void Fences::watch(FenceUser& user, FencePoint point, std::optional<Mark> event) {
+void Fences::watch(FenceUser& user, FencePoint point, std::optional<StreamEvent> event) {
   const std::lock_guard lock(mutex_);
   user.watched = true;
-  Watch& watch = watches_[&user];
-  watch.fence = &user.fence;
-  watch.gpu = &user.gpu;
-  if (user.window) watch.counter = user.window->on_device(&user.fence.passed);
-  watch.duties.push_back({point, Clock::now(), std::move(event)});
+  WatchedFence& watch = watched_[&user];
+  if (user.mapping) watch.counter = user.mapping->on_device(&user.fence.passed);
+  watch.pending.push_back({point, Clock::now(), std::move(event)});
 }
 
 void Fences::forget(const FenceUser& user) noexcept {
   if (!user.watched) return;
   const std::lock_guard lock(mutex_);
-  watches_.erase(&user);
+  watched_.erase(&user);
 }
 
 bool Fences::has_pending() {
   const std::lock_guard lock(mutex_);
-  for (const auto& [user, watch] : watches_) {
-    for (const Duty& duty : watch.duties) {
-      if (duty.point.is_from(member_.self()) && !watch.fence->has_passed(duty.point) &&
-          watch.fence->failed.load() == 0) {
+  for (const auto& [user, watch] : watched_) {
+    for (const PendingFence& pending : watch.pending) {
+      if (pending.point.is_from(member_.self()) && !user->fence.has_passed(pending.point) &&
+          user->fence.failed.load() == 0) {
         return true;
       }
     }
@@ -236,67 +221,71 @@ bool Fences::has_pending() {
   return false;
 }
 
-void Fences::evict(bool all_idle) { events_.evict(all_idle ? 0s : 2s); }
-
-Timeout Fences::look() {
+// One step of the watcher thread. Returns how long that thread should sleep.
+Timeout Fences::poll_all() {
   const bool probe = probes_.due();
   const std::lock_guard lock(mutex_);
   bool polls_events = false;
-  for (auto next = watches_.begin(); next != watches_.end();) {
-    Watch& watch = next->second;
-    judge(watch, probe);
-    polls_events |=
-        std::ranges::any_of(watch.duties, &std::optional<Mark>::has_value, &Duty::event);
-    const bool failed = watch.fence->failed.load() != 0;
-    if (failed) rescue(watch);
-    next = watch.duties.empty() && !failed ? watches_.erase(next) : std::next(next);
+  for (auto next = watched_.begin(); next != watched_.end();) {
+    auto& [user, watch] = *next;
+    poll(*user, watch, probe);
+    polls_events |= std::ranges::any_of(watch.pending, &std::optional<StreamEvent>::has_value,
+                                        &PendingFence::event);
+    const bool failed = user->fence.failed.load() != 0;
+    if (failed) unblock_streams(*user, watch);
+    next = watch.pending.empty() && !failed ? watched_.erase(next) : std::next(next);
   }
-  return polls_events ? poll_period : Worker::slow_pace;
+  return polls_events ? poll_period : BackgroundThread::idle_period;
 }
 
-// Strikes off the duties that are done, and fails the fence if one never will be.
-void Fences::judge(Watch& watch, bool probe) {
-  Fence& fence = *watch.fence;
-  for (Duty& duty : watch.duties) {
-    if (duty.event && duty.event->has_passed()) {
-      duty.event.reset();
-      advance(fence, duty.point);
+// Removes the pending points that have passed. With `probe`, it also fails the fence if a point
+// never will pass.
+void Fences::poll(const FenceUser& user, WatchedFence& watch, bool probe) {
+  Fence& fence = user.fence;
+  for (PendingFence& pending : watch.pending) {
+    if (pending.event && pending.event->has_passed()) {
+      pending.event.reset();
+      advance(fence, pending.point);
     }
-    if (!probe || fence.has_passed(duty.point)) continue;
-    bool lost = is_dead(duty.point);
-    if (duty.point.is_from(member_.self()) && Clock::now() - duty.since > suspicious) {
-      duty.since = Clock::now();
-      clean_up(*watch.gpu, [&](const Driver& calls) {
-        lost = is_fatal(calls.query_stream.attempt(own_stream(*watch.gpu)));
+    if (!probe || fence.has_passed(pending.point)) continue;
+    bool lost = is_dead(pending.point);
+    if (pending.point.is_from(member_.self()) &&
+        Clock::now() - pending.since > context_check_delay) {
+      pending.since = Clock::now();
+      try_in_context(user.gpu, [&](const Driver& calls) {
+        lost = is_fatal(calls.query_stream.attempt(private_stream(user.gpu)));
       });
     }
-    if (lost && !fence.has_passed(duty.point)) fence.failed.store(1);
+    if (lost && !fence.has_passed(pending.point)) fence.failed.store(1);
   }
-  std::erase_if(watch.duties,
-                [&fence](const Duty& duty) { return !duty.event && fence.has_passed(duty.point); });
-}
-
-// A live sender's queued write can set `passed` back, so this goes on until the watch is forgotten.
-void Fences::rescue(Watch& watch) {
-  const FencePoint latest = watch.fence->latest.load();
-  if (watch.rescued && watch.fence->has_passed(latest)) return;
-  advance(*watch.fence, latest);
-  watch.rescued = watch.counter == 0;
-  if (watch.rescued) return;
-  // For a device that notices only what streams write.
-  clean_up(*watch.gpu, [&](const Driver& calls) {
-    calls.write_value(own_stream(*watch.gpu), watch.counter, latest.number(), 0);
-    watch.rescued = true;
+  std::erase_if(watch.pending, [&fence](const PendingFence& pending) {
+    return !pending.event && fence.has_passed(pending.point);
   });
 }
 
-// One for each device, which lasts as long as the process. The device's context must be current.
-CUstream Fences::own_stream(const Gpu& gpu) {
+// Raises `passed` of a failed fence, so that waiting streams continue. A live sender's queued write
+// can lower `passed` again, so this is repeated until `forget` is called.
+void Fences::unblock_streams(const FenceUser& user, WatchedFence& watch) {
+  const FencePoint latest = user.fence.latest.load();
+  if (watch.unblocked && user.fence.has_passed(latest)) return;
+  advance(user.fence, latest);
+  watch.unblocked = watch.counter == 0;
+  if (watch.unblocked) return;
+  // Write the number from a stream as well, in case the device does not notice the host's write.
+  try_in_context(user.gpu, [&](const Driver& calls) {
+    calls.write_value(private_stream(user.gpu), watch.counter, latest.number(), 0);
+    watch.unblocked = true;
+  });
+}
+
+// Returns this library's own stream on a device, which lasts as long as the process. The device's
+// context must be current.
+CUstream Fences::private_stream(const Gpu& gpu) {
   static auto* const streams = new std::vector<std::atomic<CUstream>>(gpus().size());
   CUstream stream = (*streams)[gpu.ordinal].load();
   if (stream != nullptr) return stream;
   const CUresult result = driver().create_stream.attempt(&stream, CU_STREAM_NON_BLOCKING);
-  // In a broken context, any stream gives the same error.
+  // In a broken context, the default stream reports the same error as any other.
   if (is_fatal(result)) return nullptr;
   if (result != CUDA_SUCCESS) driver().create_stream.fail(result);
   (*streams)[gpu.ordinal].store(stream);

@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0
-#include "driver/worker.hpp"
+// The loop of a background thread, and the exit handler that stops all such threads.
+#include "driver/background_thread.hpp"
 
 #include <cstdlib>
 #include <thread>
@@ -13,13 +14,14 @@ namespace tensorlease::detail {
 namespace {
 
 constinit std::atomic<bool> exiting{false};
-constinit std::atomic<int> at_work{0};
+constinit std::atomic<int> running_steps{0};
 
-// Registered after the driver's own handlers, so it runs before them.
-void stop_workers() {
+// This exit handler is registered after the driver's own handlers, so it runs before them.
+void stop_threads() {
   if (is_forked_from_cuda()) return;
   exiting.store(true);
-  for (Deadline deadline(std::chrono::seconds(1)); at_work.load() != 0 && !deadline.passed();) {
+  for (Deadline deadline(std::chrono::seconds(1));
+       running_steps.load() != 0 && !deadline.passed();) {
     std::this_thread::sleep_for(std::chrono::microseconds(100));
   }
 }
@@ -28,12 +30,12 @@ void stop_workers() {
 
 bool is_exiting() noexcept { return exiting.load(); }
 
-Worker::Worker(Step step, std::function<void()> finish)
+BackgroundThread::BackgroundThread(Step step, std::function<void()> finish)
     : step_(std::move(step)), finish_(std::move(finish)) {
-  [[maybe_unused]] static const int registered = std::atexit(stop_workers);
-  const auto enter = [](void* worker) -> void* {
+  [[maybe_unused]] static const int registered = std::atexit(stop_threads);
+  const auto enter = [](void* self) -> void* {
     pthread_setname_np(pthread_self(), "tensorlease-gpu");
-    static_cast<Worker*>(worker)->run();
+    static_cast<BackgroundThread*>(self)->run();
     return nullptr;
   };
   const std::lock_guard lock(mutex_);
@@ -42,7 +44,7 @@ Worker::Worker(Step step, std::function<void()> finish)
   }
 }
 
-Worker::~Worker() {
+BackgroundThread::~BackgroundThread() {
   if (pthread_equal(thread_, pthread_self()) != 0) {
     pthread_detach(thread_);
     return;
@@ -51,40 +53,41 @@ Worker::~Worker() {
     const std::lock_guard lock(mutex_);
     stopping_ = true;
   }
-  roused_.notify_one();
+  woken_.notify_one();
   pthread_join(thread_, nullptr);
 }
 
-void Worker::rouse() noexcept {
-  if (!drowsy_.load() || !drowsy_.exchange(false)) return;
+void BackgroundThread::wake() noexcept {
+  if (!sleeping_.load() || !sleeping_.exchange(false)) return;
   const std::lock_guard lock(mutex_);
-  roused_.notify_one();
+  woken_.notify_one();
 }
 
-void Worker::run() {
-  // Otherwise a query here would invalidate a graph that another thread is capturing.
+void BackgroundThread::run() {
+  // In any other mode, a query from this thread would invalidate a CUDA graph that another thread
+  // is capturing.
   CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
-  driver().exchange_capture_mode.insist(&mode);
+  driver().exchange_capture_mode.retry(&mode);
 
   std::unique_lock lock(mutex_);
   while (!stopping_) {
-    drowsy_.store(true);
+    sleeping_.store(true);
     lock.unlock();
-    std::optional<Timeout> pause = slow_pace;
-    at_work.fetch_add(1);
+    std::optional<Timeout> pause = idle_period;
+    running_steps.fetch_add(1);
     try {
       if (!exiting.load()) pause = step_();
     } catch (const std::exception&) {
-      pause = slow_pace;
+      pause = idle_period;
     }
     if (!pause) std::exchange(finish_, nullptr)();
-    at_work.fetch_sub(1);
+    running_steps.fetch_sub(1);
     if (!pause) return;
 
-    const bool brief = *pause < slow_pace;
-    if (brief) drowsy_.store(false);
+    const bool brief = *pause < idle_period;
+    if (brief) sleeping_.store(false);
     lock.lock();
-    roused_.wait_for(lock, *pause, [&] { return stopping_ || (!brief && !drowsy_.load()); });
+    woken_.wait_for(lock, *pause, [&] { return stopping_ || (!brief && !sleeping_.load()); });
   }
 }
 
