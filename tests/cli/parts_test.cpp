@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// The command's judgements, given made-up facts. Above all, that each fault of a storm is counted.
+// Tests the command's parts on made-up inputs, and above all that a storm counts each failure.
 #include <gmock/gmock.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -9,8 +9,9 @@
 #include "inspect/doctor.hpp"
 #include "inspect/domain_report.hpp"
 #include "stress/audit.hpp"
-#include "stress/routes.hpp"
-#include "stress/watch.hpp"
+#include "stress/catalog_route.hpp"
+#include "stress/monitors.hpp"
+#include "stress/topic_route.hpp"
 #include "support/in_domain.hpp"
 #include "tensorlease/core/membership.hpp"
 #include "topic/log.hpp"
@@ -23,74 +24,74 @@ using ::testing::ElementsAre;
 using ::testing::HasSubstr;
 using ::testing::IsEmpty;
 
-struct StormLedger : ::testing::Test {
+struct StormDeliveries : ::testing::Test {
   std::uint64_t send(std::size_t route) {
-    const std::uint64_t id = ledger.open(route);
-    ledger.note_sent(id);
+    const std::uint64_t id = deliveries.begin_send(route);
+    deliveries.note_sent(id);
     return id;
   }
-  Ledger ledger{64};
+  DeliveryTable deliveries{64};
 };
 
-TEST_F(StormLedger, CountsWhatWasSentAndNeverReceivedAsLost) {
-  EXPECT_TRUE(ledger.note_received(send(0), 0));
-  ledger.open(0);                                        // its sender died in the send
-  EXPECT_TRUE(ledger.note_received(ledger.open(0), 0));  // and this one's just after
-  ledger.note_sent(ledger.open(0), false);
-  EXPECT_EQ(ledger.settle().lost, 0);
+TEST_F(StormDeliveries, CountsWhatWasSentAndNeverReceivedAsLost) {
+  EXPECT_TRUE(deliveries.note_received(send(0), 0));
+  deliveries.begin_send(0);  // This sender died in the send.
+  EXPECT_TRUE(deliveries.note_received(deliveries.begin_send(0), 0));  // This one, just after it.
+  deliveries.note_sent(deliveries.begin_send(0), false);
+  EXPECT_EQ(deliveries.totals().lost, 0);
   send(0);
-  EXPECT_EQ(ledger.settle().lost, 1);
-  EXPECT_EQ(ledger.settle().delivered, 2);
-  EXPECT_EQ(ledger.settle().duplicated, 0);
+  EXPECT_EQ(deliveries.totals().lost, 1);
+  EXPECT_EQ(deliveries.totals().delivered, 2);
+  EXPECT_EQ(deliveries.totals().duplicated, 0);
 }
 
-TEST_F(StormLedger, AKilledReceiverExcusesOneMessageOfItsOwnRoute) {
+TEST_F(StormDeliveries, AKilledReceiverMayLoseOneMessageOfItsOwnRoute) {
   send(0);
   send(0);
-  ledger.excuse_one(1);
-  EXPECT_EQ(ledger.settle().lost, 2);
-  ledger.excuse_one(0);
-  EXPECT_EQ(ledger.settle().lost, 1);
-  EXPECT_EQ(ledger.settle().died_with_receiver, 1);
-  EXPECT_EQ(ledger.settle().killed_taking, 2);
+  deliveries.allow_one_loss(1);
+  EXPECT_EQ(deliveries.totals().lost, 2);
+  deliveries.allow_one_loss(0);
+  EXPECT_EQ(deliveries.totals().lost, 1);
+  EXPECT_EQ(deliveries.totals().died_with_receiver, 1);
+  EXPECT_EQ(deliveries.totals().killed_taking, 2);
 }
 
-TEST_F(StormLedger, AKilledRedeemerExcusesOnlyItsOwnTicket) {
+TEST_F(StormDeliveries, AKilledRedeemerMayLoseOnlyItsOwnTicket) {
   const std::uint64_t redeemed = send(3);
   const std::uint64_t missing = send(3);
-  EXPECT_TRUE(ledger.note_received(redeemed, 3));
-  ledger.excuse(redeemed);
-  EXPECT_EQ(ledger.settle().lost, 1);
-  ledger.excuse(missing);
-  EXPECT_EQ(ledger.settle().lost, 0);
+  EXPECT_TRUE(deliveries.note_received(redeemed, 3));
+  deliveries.allow_loss_of(redeemed);
+  EXPECT_EQ(deliveries.totals().lost, 1);
+  deliveries.allow_loss_of(missing);
+  EXPECT_EQ(deliveries.totals().lost, 0);
 }
 
-TEST_F(StormLedger, CountsASecondDeliveryAndARefusedOneAsDuplicated) {
+TEST_F(StormDeliveries, CountsASecondDeliveryAndARefusedOneAsDuplicated) {
   const std::uint64_t id = send(0);
-  EXPECT_TRUE(ledger.note_received(id, 0) && ledger.note_received(id, 0));
-  EXPECT_EQ(ledger.settle().duplicated, 1);
-  const std::uint64_t refused = ledger.open(0);
-  ledger.note_sent(refused, false);
-  EXPECT_TRUE(ledger.note_received(refused, 0));
-  EXPECT_EQ(ledger.settle().duplicated, 2);
+  EXPECT_TRUE(deliveries.note_received(id, 0) && deliveries.note_received(id, 0));
+  EXPECT_EQ(deliveries.totals().duplicated, 1);
+  const std::uint64_t refused = deliveries.begin_send(0);
+  deliveries.note_sent(refused, false);
+  EXPECT_TRUE(deliveries.note_received(refused, 0));
+  EXPECT_EQ(deliveries.totals().duplicated, 2);
 }
 
-TEST_F(StormLedger, KnowsNoIdThatWasNotSentOnThatRoute) {
-  EXPECT_FALSE(ledger.note_received(0, 0));
-  EXPECT_FALSE(ledger.note_received(send(1), 0));
+TEST_F(StormDeliveries, KnowsNoIdThatWasNotSentOnThatRoute) {
+  EXPECT_FALSE(deliveries.note_received(0, 0));
+  EXPECT_FALSE(deliveries.note_received(send(1), 0));
 }
 
 TEST(StormOrder, NoticesAGapARepeatAndASendersMessagesSwapped) {
-  const Shared<Agreement> successors;
-  Sequence witness(2, successors.data());
-  EXPECT_TRUE(witness.add(0, 0) && witness.add(1, 5) && witness.add(0, 3) && witness.add(1, 7));
-  Sequence late(2, successors.data());
+  const SharedArray<ConsistencyTable> successors;
+  OrderChecker complete(2, successors.data());
+  EXPECT_TRUE(complete.add(0, 0) && complete.add(1, 5) && complete.add(0, 3) && complete.add(1, 7));
+  OrderChecker late(2, successors.data());
   EXPECT_TRUE(late.add(1, 5) && late.add(0, 3));
-  Sequence gap(2, successors.data());
+  OrderChecker gap(2, successors.data());
   EXPECT_TRUE(gap.add(0, 0));
   EXPECT_FALSE(gap.add(0, 3));
 
-  Sequence latest(2, nullptr);
+  OrderChecker latest(2, nullptr);
   EXPECT_TRUE(latest.add(0, 0) && latest.add(1, 7));
   EXPECT_FALSE(latest.add(1, 7));
   EXPECT_FALSE(latest.add(1, 5));
@@ -99,84 +100,84 @@ TEST(StormOrder, NoticesAGapARepeatAndASendersMessagesSwapped) {
 
 struct StormRoute : InSmallDomain {
   void send(Route& route) {
-    Cargo cargo;
-    cargo.emplace_back(domain, 100, actor.random.next(), board.corrupt);
-    EXPECT_TRUE(route.send(actor, cargo));
+    CheckedTensors tensors;
+    tensors.emplace_back(domain, 100, user.random.next(), shared.corrupt);
+    EXPECT_TRUE(route.send(user, tensors));
   }
   void read(Route& route) {
-    for (int tries = 0; tries < 16; ++tries) route.receive(actor);
+    for (int tries = 0; tries < 16; ++tries) route.receive(user);
   }
 
   Storm storm{StressOptions{}};
-  Board& board = storm.board.front();
-  Lane lane{};
-  Actor actor{StressOptions::max_workers, lane, Random(1), Timeout{0}, 0};
+  SharedState& shared = storm.shared.front();
+  ThreadState thread{};
+  RouteUser user{StressOptions::max_workers, thread, Random(1), Timeout{0}, 0};
 };
 
 TEST_F(StormRoute, CountsATopicsRepeatedAndUnreadMessages) {
-  const auto route = open_topic_route(storm, domain, 0, TopicPolicy::wait);
+  TopicRoute route({storm, domain, 0}, "waiting", TopicPolicy::wait);
   const Topic topic = domain.topic("waiting");
-  const Subscription intruder = topic.subscribe();
-  send(*route);
-  route->maintain();
-  send(*route);
-  route->maintain();
-  EXPECT_EQ(storm.ledger.settle().lost, 1);
-  EXPECT_EQ(board.disordered, 0);
+  const Subscription outsider = topic.subscribe();
+  send(route);
+  route.maintain();
+  send(route);
+  route.maintain();
+  EXPECT_EQ(storm.deliveries.totals().lost, 1);
+  EXPECT_EQ(shared.disordered, 0);
 
-  EXPECT_TRUE(intruder.try_receive());
-  topic.send(intruder.try_receive().value());
-  route->maintain();
-  EXPECT_EQ(board.disordered, 1);
-  EXPECT_EQ(storm.ledger.settle().duplicated, 1);
+  EXPECT_TRUE(outsider.try_receive());
+  topic.send(outsider.try_receive().value());
+  route.maintain();
+  EXPECT_EQ(shared.disordered, 1);
+  EXPECT_EQ(storm.deliveries.totals().duplicated, 1);
 }
 
 TEST_F(StormRoute, DoesNotWaitForEverToEmptyAWedgedTopic) {
-  const auto route = open_topic_route(storm, domain, 0, TopicPolicy::latest);
-  send(*route);
-  const Inspector inspector(domain);
-  const detail::Log only_topic(inspector.region(), 1);
-  ASSERT_TRUE(only_topic.try_lock(inspector.self()));
-  route->let_go();
+  TopicRoute route({storm, domain, 0}, "latest", TopicPolicy::latest);
+  send(route);
+  const DomainAuditor auditor(domain);
+  const detail::Log only_topic(auditor.region(), 1);
+  ASSERT_TRUE(only_topic.try_lock(auditor.self()));
+  route.release_retained();
   EXPECT_ERROR(domain.check_no_leaks(0s), LeakError, "topic \"latest\"");
   only_topic.unlock();
-  route->let_go();
+  route.release_retained();
   EXPECT_NO_THROW(domain.check_no_leaks(0s));
 }
 
 TEST_F(StormRoute, CountsATornEntryAVersionThatWentBackAndAnEntryThatVanished) {
-  const auto route = open_catalog_route(storm, domain, 0);
+  CatalogRoute route({storm, domain, 0});
   const Catalog catalog = domain.catalog();
-  send(*route);
+  send(route);
   Message torn = catalog.get("entry-0").value().message;
-  send(*route);
-  read(*route);
-  EXPECT_EQ(board.catalog_reads, 1);
-  EXPECT_EQ(board.corrupt + board.disordered + board.vanished, 0);
+  send(route);
+  read(route);
+  EXPECT_EQ(shared.catalog_reads, 1);
+  EXPECT_EQ(shared.corrupt + shared.disordered + shared.missing, 0);
 
   torn.set_payload(std::string(catalog.get("entry-0").value().message.payload()));
   catalog.publish("entry-0", torn);
-  read(*route);
-  EXPECT_GT(board.corrupt, 0);
+  read(route);
+  EXPECT_GT(shared.corrupt, 0);
 
-  board.versions[0] = 100;
-  send(*route);
-  EXPECT_EQ(board.disordered, 1);
+  shared.versions[0] = 100;
+  send(route);
+  EXPECT_EQ(shared.disordered, 1);
 
   catalog.remove("entry-0");
-  read(*route);
-  EXPECT_GT(board.vanished, 0);
+  read(route);
+  EXPECT_GT(shared.missing, 0);
 }
 
-TEST(StormStamp, NoticesEveryChangedByteAndAnotherKeyOrSize) {
+TEST(StormPattern, NoticesEveryChangedByteAndAnotherKeyOrSize) {
   std::vector<std::byte> bytes(21);
-  stamp(bytes, 5);
-  EXPECT_TRUE(has_stamp(bytes, 5));
-  EXPECT_FALSE(has_stamp(bytes, 6));
-  EXPECT_FALSE(has_stamp(std::span(bytes).first(16), 5));
+  fill_pattern(bytes, 5);
+  EXPECT_TRUE(has_pattern(bytes, 5));
+  EXPECT_FALSE(has_pattern(bytes, 6));
+  EXPECT_FALSE(has_pattern(std::span(bytes).first(16), 5));
   for (std::byte& byte : bytes) {
     byte ^= std::byte{1};
-    EXPECT_FALSE(has_stamp(bytes, 5));
+    EXPECT_FALSE(has_pattern(bytes, 5));
     byte ^= std::byte{1};
   }
 }
@@ -185,17 +186,17 @@ using StormAudit = InSmallDomain;
 
 TEST_F(StormAudit, ChecksATensorOnArrivalAndAgainAtItsRelease) {
   Counter corrupt = 0;
-  Cargo cargo;
-  cargo.emplace_back(domain, 100, 7, corrupt);
-  Message message = pack(42, cargo, 30);
+  CheckedTensors tensors;
+  tensors.emplace_back(domain, 100, 7, corrupt);
+  Message message = pack(42, tensors, 30);
   EXPECT_EQ(id_of(message), 42);
   unpack(message, corrupt);
   EXPECT_EQ(corrupt, 0);
 
-  cargo[0].tensor().data<std::uint8_t>()[99] ^= 1;
-  const Cargo arrived = unpack(message, corrupt);
+  tensors[0].tensor().data<std::uint8_t>()[99] ^= 1;
+  const CheckedTensors arrived = unpack(message, corrupt);
   EXPECT_EQ(corrupt, 1);
-  cargo.clear();
+  tensors.clear();
   EXPECT_EQ(corrupt, 2);
 
   EXPECT_EQ(id_of(Message({}, std::string(message.payload()))), std::nullopt);
@@ -204,49 +205,50 @@ TEST_F(StormAudit, ChecksATensorOnArrivalAndAgainAtItsRelease) {
 }
 
 TEST_F(StormAudit, CountsHeldUnfreedAndUnpunchedBytesAsLeaked) {
-  const Inspector inspector(domain);
+  const DomainAuditor auditor(domain);
   std::string ticket = domain.ticket(filled(domain, mib, 1));
-  EXPECT_EQ(inspector.leaked_bytes(), chunk);
+  EXPECT_EQ(auditor.leaked_bytes(), chunk);
   static_cast<void>(redeem(ticket));
-  EXPECT_EQ(inspector.leaked_bytes(), 0);
+  EXPECT_EQ(auditor.leaked_bytes(), 0);
 
   static_cast<void>(domain.queue("in the heap, though nobody holds it"));
-  EXPECT_GT(inspector.leaked_bytes(), 0);
+  EXPECT_GT(auditor.leaked_bytes(), 0);
   domain.remove_queue("in the heap, though nobody holds it");
-  EXPECT_EQ(inspector.leaked_bytes(), 0);
+  EXPECT_EQ(auditor.leaked_bytes(), 0);
 
-  inspector.region().heap[3 * chunk] = std::byte{1};
-  EXPECT_GT(inspector.leaked_bytes(), 0);
+  auditor.region().heap[3 * chunk] = std::byte{1};
+  EXPECT_GT(auditor.leaked_bytes(), 0);
 }
 
 TEST_F(StormAudit, ARecoveryLastsUntilSomeoneElseReapsTheMember) {
-  const Inspector inspector(domain);
+  const DomainAuditor auditor(domain);
   Child holder = start_holder(domain);
-  EXPECT_EQ(inspector.live_members(), 2);
-  const Grave grave{member_with_id(inspector.region(), 1), detail::Clock::now() - 70ms};
+  EXPECT_EQ(auditor.live_members(), 2);
+  const KillRecord record{member_with_id(auditor.region(), 1), detail::Clock::now() - 70ms};
 
-  Recoveries never;
-  never.add(grave);
-  EXPECT_EQ(never.poll(inspector.region(), 1h), 0);
+  RecoveryTimer never;
+  never.add(record);
+  EXPECT_EQ(never.poll(auditor.region(), 1h), 0);
   EXPECT_TRUE(never.is_waiting());
-  EXPECT_EQ(never.poll(inspector.region(), 1ms), 1);
+  EXPECT_EQ(never.poll(auditor.region(), 1ms), 1);
 
-  Recoveries recoveries;
-  recoveries.add(grave);
+  RecoveryTimer recoveries;
+  recoveries.add(record);
   holder.kill();
-  EXPECT_EQ(inspector.live_members(), 1);
+  EXPECT_EQ(auditor.live_members(), 1);
   EXPECT_TRUE(eventually(
-      [&] { return recoveries.poll(inspector.region(), 1h) == 0 && !recoveries.is_waiting(); }));
+      [&] { return recoveries.poll(auditor.region(), 1h) == 0 && !recoveries.is_waiting(); }));
   EXPECT_GE(recoveries.longest(), 70);
   EXPECT_EQ(recoveries.median(), recoveries.longest());
 }
 
-TEST(StormWatchdog, BarksOnceWhenACountStandsStill) {
+TEST(StormWatchdog, ReportsOnceThatACountStandsStill) {
   Watchdog watchdog;
-  for (std::uint64_t count = 1; count < 5; ++count) EXPECT_FALSE(watchdog.barks(count, 2s, 3s));
-  EXPECT_FALSE(watchdog.barks(4, 2s, 3s));
-  EXPECT_TRUE(watchdog.barks(4, 2s, 3s));
-  EXPECT_FALSE(watchdog.barks(4, 2s, 3s));
+  for (std::uint64_t count = 1; count < 5; ++count)
+    EXPECT_FALSE(watchdog.has_stalled(count, 2s, 3s));
+  EXPECT_FALSE(watchdog.has_stalled(4, 2s, 3s));
+  EXPECT_TRUE(watchdog.has_stalled(4, 2s, 3s));
+  EXPECT_FALSE(watchdog.has_stalled(4, 2s, 3s));
 }
 
 TEST(StormResources, GrowthOfEachKindIsFound) {
@@ -255,10 +257,10 @@ TEST(StormResources, GrowthOfEachKindIsFound) {
   EXPECT_THAT(find_growth(early, early), IsEmpty());
 
   std::vector<Descriptor> descriptors;
-  std::vector<std::unique_ptr<Shared<char>>> mappings;
+  std::vector<std::unique_ptr<SharedArray<char>>> mappings;
   for (int i = 0; i < 32; ++i) {
     descriptors.emplace_back(dup(STDERR_FILENO));
-    mappings.push_back(std::make_unique<Shared<char>>());
+    mappings.push_back(std::make_unique<SharedArray<char>>());
   }
   const std::string resident(64 * mib, 'x');
   Resources end{.registry_bytes = 2 * mib};

@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// Finds leaked bytes in the heap, and reads the resources of a process from /proc.
 #include "stress/audit.hpp"
 
 #include <fcntl.h>
@@ -7,13 +8,9 @@
 #include <filesystem>
 #include <fstream>
 
-#include "tensorlease/core/text.hpp"
 #include "tensorlease/ipc/collect_stats.hpp"
-#include "tensorlease/ipc/domain_state.hpp"
 
 namespace tensorlease::cli {
-
-using detail::cat;
 
 namespace {
 
@@ -29,15 +26,7 @@ std::uint64_t sum_bytes(const std::string& path, std::string_view label) {
 
 }  // namespace
 
-Inspector::Inspector(const Domain& domain)
-    : state_(detail::DomainState::open(detail::Address(domain.name()), {},
-                                       detail::DomainState::IfAbsent::return_null)) {}
-
-detail::HoldWord Inspector::self() const { return state_->member().self(); }
-
-const detail::Region& Inspector::region() const { return state_->member().region(); }
-
-std::uint64_t Inspector::live_members() const {
+std::uint64_t DomainAuditor::live_members() const {
   std::uint64_t count = 0;
   for (std::uint32_t id = 0; id < region().header->members_used.load(); ++id) {
     if (!member_with_id(region(), id)) continue;
@@ -50,20 +39,21 @@ std::uint64_t Inspector::live_members() const {
   return count;
 }
 
-std::uint64_t Inspector::leaked_bytes() const {
-  // A trim gives back the pages of chunks that are recorded as empty, which would hide that fault.
+std::uint64_t DomainAuditor::leaked_bytes() const {
+  // A trim gives back the pages of chunks that are recorded as empty, which would hide that such a
+  // chunk had pages. So they are counted first.
   for (const std::byte* at = region().heap; (at = region().find_data(at)) != nullptr;) {
     const std::size_t index = (at - region().heap) / detail::chunk_size;
     const std::byte* start = region().heap + index * detail::chunk_size;
     at = start + detail::chunk_size;
     if (region().chunks[index].state.load() != detail::Chunk::empty) continue;
-    // The sweep may have punched it just now.
+    // The sweep may have punched the chunk just now.
     const std::byte* again = region().find_data(start);
     if (again != nullptr && again < at) unrecorded_bytes_ += detail::chunk_size;
   }
-  state_->member().trim();
-  const std::uint64_t largest = measure_free_space(state_->member().context()).largest;
-  // The kernel's word on which pages exist, rather than the registry's.
+  member_.trim();
+  const std::uint64_t largest = measure_free_space(member_.context()).largest;
+  // Ask the kernel which pages exist, since the registry could be wrong.
   std::uint64_t backed = 0;
   auto at = static_cast<off_t>(region().offset_of(region().heap));
   for (off_t data = 0; (data = lseek(region().fd(), at, SEEK_DATA)) >= 0; backed += at - data) {
@@ -83,7 +73,7 @@ void Resources::add_process(pid_t pid) {
   }
   std::ifstream maps(folder + "maps");
   for (std::string line; std::getline(maps, line);) ++mappings;
-  // gVisor has only the slower of these two.
+  // gVisor has only the slower of these two sources.
   const std::uint64_t quick = sum_bytes(folder + "status", "RssAnon:");
   resident_bytes += quick != 0 ? quick : sum_bytes(folder + "smaps", "Anonymous:");
 }

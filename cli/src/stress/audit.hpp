@@ -1,50 +1,47 @@
 // SPDX-License-Identifier: Apache-2.0
-// Measurements of a domain and of its processes.
+// Measures a domain and its processes, to find leaks and growth.
 #pragma once
 
-#include <sys/types.h>
-
-#include <cstdint>
-#include <memory>
 #include <string>
 #include <vector>
 
 #include "stress/report.hpp"
-#include "tensorlease/core/hold_word.hpp"
-#include "tensorlease/domain.hpp"
-
-namespace tensorlease::detail {
-class Region;
-}
+#include "stress/storm.hpp"
+#include "tensorlease/ipc/domain_state.hpp"
 
 namespace tensorlease::cli {
 
-/// Looks into a domain's registry. Only `leaked_bytes` reaps anyone or changes anything.
-class Inspector {
+/// Reads a domain's registry. Only `leaked_bytes` reaps members or changes anything.
+class DomainAuditor {
  public:
-  explicit Inspector(const Domain& domain);
+  /// The domain must outlive this object.
+  explicit DomainAuditor(const Domain& domain)
+      : member_(detail::DomainState::of(domain).member()) {}
 
-  [[nodiscard]] detail::HoldWord self() const;
-  [[nodiscard]] const detail::Region& region() const;
-  /// The members whose locks are held.
+  [[nodiscard]] detail::HoldWord self() const { return member_.self(); }
+  [[nodiscard]] const detail::Region& region() const { return member_.region(); }
+  /// Counts the members whose liveness locks are held.
   [[nodiscard]] std::uint64_t live_members() const;
-  /// Trims, and returns the most of: what is held, what keeps the heap from being one free extent,
-  /// and what of the heap still takes memory, if the system can take any back. An open queue or
-  /// scope counts.
+  /// Trims the domain, and returns the largest of three measures: the bytes that are held, the
+  /// bytes outside the largest free extent, and the bytes of the heap that still take memory, if
+  /// the system can take memory back. An open queue or scope counts as leaked.
   [[nodiscard]] std::uint64_t leaked_bytes() const;
 
  private:
-  std::shared_ptr<detail::DomainState> state_;
-  mutable std::uint64_t unrecorded_bytes_ = 0;  // found before a trim, and so only once
+  detail::Member& member_;
+  // The bytes of chunks that had pages while recorded as empty. A trim hides them, so they add up
+  // here.
+  mutable std::uint64_t unrecorded_bytes_ = 0;
 };
 
+/// The resources that a storm uses at one moment.
 struct Resources {
   std::uint64_t processes = 0;
-  // Summed over the processes.
+  // These three fields are sums over the processes.
   std::uint64_t descriptors = 0;
   std::uint64_t mappings = 0;
-  std::uint64_t resident_bytes = 0;  ///< private memory
-  // The domain's.
+  std::uint64_t resident_bytes = 0;  ///< This counts only private memory.
+  // These two fields describe the domain.
   std::uint64_t registry_bytes = 0;
   std::uint64_t committed_bytes = 0;
 
@@ -52,7 +49,7 @@ struct Resources {
   [[nodiscard]] Figures figures() const;
 };
 
-/// A sentence for each resource that grew by more than warming up explains.
+/// Returns a sentence for each resource that grew by more than warming up explains.
 std::vector<std::string> find_growth(const Resources& early, const Resources& end);
 
 }  // namespace tensorlease::cli

@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// The `stress` subcommand, which fills in defaults, runs a storm and prints the report.
 #include <csignal>
 #include <iostream>
 #include <random>
@@ -24,7 +25,7 @@ void fill_in_defaults(StressOptions& options) {
   if (!options.seconds && !options.messages && options.kills.value_or(0) == 0) options.seconds = 10;
   if (!options.seed) options.seed = std::random_device()();
   if (!options.capacity) {
-    // Room for the queues' backlogs and for what each thread keeps, all at the largest size.
+    // Leave room for the queues' backlogs and for what each thread keeps, all at the largest size.
     const std::uint64_t tensors = 1024 + 16 * options.workers() * options.threads;
     options.capacity = (std::uint64_t{64} << 20) + tensors * options.max_size;
   }
@@ -52,9 +53,10 @@ std::string describe(const StressReport& report) {
 
 int run_stress(StressOptions options, bool json) {
   fill_in_defaults(options);
-  // Counting leaves this process free to fork, and the other call says what is missing.
+  // Counting does not initialise CUDA, so the workers can still use it. If there is no device,
+  // `driver_info` throws the reason.
   if (options.cuda && cuda::device_count() == 0) static_cast<void>(cuda::driver_info());
-  // The first signal ends the storm with a report, and a second ends this process.
+  // The first signal ends the storm with a report, and a second signal ends this process.
   struct sigaction action {};
   action.sa_handler = [](int) { signalled = true; };
   action.sa_flags = SA_RESETHAND | SA_RESTART;

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// How the readers of a storm check the order of what they see, each alone and against one another.
+// Checks the order in which readers see messages, for each reader alone and between readers.
 #pragma once
 
 #include <array>
@@ -10,11 +10,12 @@
 
 namespace tensorlease::cli {
 
-/// Recent claims that a key has a value, each made in one atomic step. It starts as zero bytes.
-/// Keys and values count by their low 32 bits.
-class Agreement {
+/// Checks that all readers see the same value for a key. The table keeps only recent claims, each
+/// made in one atomic step, and starts as zero bytes. Only the low 32 bits of keys and values
+/// count.
+class ConsistencyTable {
  public:
-  /// False if the last claim about `key` is still here, and differs.
+  /// Records that `key` has `value`. Returns false if the table has another value for that key.
   [[nodiscard]] bool claim(std::uint64_t key, std::uint64_t value) noexcept {
     const std::uint64_t mine = (key + 1) << 32 | static_cast<std::uint32_t>(value);
     const std::uint64_t last = claims_[key % claims_.size()].exchange(mine);
@@ -25,13 +26,15 @@ class Agreement {
   std::array<std::atomic<std::uint64_t>, 4096> claims_;
 };
 
-/// What one subscription has had. Ids rise with each send of a thread.
-class Sequence {
+/// Checks the order of the messages of one subscription. The ids from each sending thread must
+/// rise.
+class OrderChecker {
  public:
-  /// With `successors`, all who share them must see the same message follow each other one.
-  Sequence(std::size_t senders, Agreement* successors) : ends_(senders), successors_(successors) {}
+  /// All checkers that share `successors` must also agree on which message follows each message.
+  OrderChecker(std::size_t senders, ConsistencyTable* successors)
+      : ends_(senders), successors_(successors) {}
 
-  /// False if this message cannot be the next.
+  /// Records a received message. Returns false if that message is out of order.
   [[nodiscard]] bool add(std::size_t sender, std::uint64_t id) {
     const std::uint64_t end = std::exchange(end_, id + 1);
     const bool agreed = successors_ == nullptr || end == 0 || successors_->claim(end - 1, id);
@@ -39,10 +42,10 @@ class Sequence {
   }
 
  private:
-  // One more than the last id: of each sender, and of all.
+  // These two fields are one more than the last id from each sender, and from any sender.
   std::vector<std::uint64_t> ends_;
   std::uint64_t end_ = 0;
-  Agreement* successors_;
+  ConsistencyTable* successors_;
 };
 
 }  // namespace tensorlease::cli

@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// The seeded random choices of a storm.
 #pragma once
 
 #include <algorithm>
@@ -15,7 +16,7 @@ class Random {
   std::uint64_t next() { return engine_(); }
   std::uint64_t below(std::uint64_t bound) { return next() % bound; }
   bool one_in(std::uint64_t count) { return below(count) == 0; }
-  /// From `least` to `most`, with each doubling about as likely as any other.
+  /// Returns a number from `least` to `most`, with each doubling about as likely as any other.
   std::uint64_t spread(std::uint64_t least, std::uint64_t most) {
     const std::uint64_t start = least << below(std::bit_width(most / least));
     return start + below(std::min(start, most - start + 1));

@@ -1,5 +1,8 @@
 // SPDX-License-Identifier: Apache-2.0
-// The ways by which tensors pass between the workers of a storm.
+// Routes: the ways by which tensors pass between the workers of a storm.
+//
+// A new kind of route is a subclass of `Route` in a header of its own, and an entry in
+// `open_routes`.
 #pragma once
 
 #include <memory>
@@ -11,48 +14,57 @@
 
 namespace tensorlease::cli {
 
-/// The thread that uses a route.
-struct Actor {
-  std::uint32_t seat;
-  Lane& lane;
+/// What a route needs to know of the thread that is using it.
+struct RouteUser {
+  /// The worker's index, or `StressOptions::max_workers` for the supervisor.
+  std::uint32_t worker;
+  ThreadState& thread;
   Random random;
   Timeout longest_wait;
-  std::uint64_t number;  ///< below `Storm::thread_count`; those that replace it have the same
+  std::uint64_t number;  ///< It is below `Storm::thread_count`, and passes to a replacement.
 };
 
-/// Keeps the ledger for all that it carries. Thread-safe.
+/// What every route is constructed with.
+struct RouteSetup {
+  Storm& storm;
+  const Domain& domain;
+  std::size_t index;  ///< The route's index in the delivery table.
+};
+
+/// A route records all that it carries in the delivery table. Each process has its own route
+/// objects, whose `send` and `receive` must be thread-safe.
 class Route {
  public:
-  Route(Storm& storm, const Domain& domain, std::size_t index, std::string name)
-      : storm_(storm), domain_(domain), index_(index), name_(std::move(name)) {}
+  Route(const RouteSetup& setup, std::string name)
+      : storm_(setup.storm), domain_(setup.domain), index_(setup.index), name_(std::move(name)) {}
   virtual ~Route() = default;
-  Route(const Route&) = delete;
-  Route& operator=(const Route&) = delete;
 
   [[nodiscard]] const std::string& name() const { return name_; }
-  [[nodiscard]] virtual bool is_fed_by(Role role) const = 0;
-  [[nodiscard]] virtual bool is_read_by(Role role) const { return role != Role::producer; }
+  [[nodiscard]] virtual bool is_sender(Role role) const { return role != Role::consumer; }
+  [[nodiscard]] virtual bool is_receiver(Role role) const { return role != Role::producer; }
 
-  /// Sends some or all of `cargo`. False if there was no room.
-  virtual bool send(Actor& actor, const Cargo& cargo) = 0;
-  /// Nothing if nothing was waiting.
-  virtual std::optional<Cargo> receive(Actor& actor) = 0;
+  /// Sends some or all of `tensors`. Returns false if there was no room.
+  virtual bool send(RouteUser& user, const CheckedTensors& tensors) = 0;
+  /// Returns nothing if no message was waiting.
+  virtual std::optional<CheckedTensors> receive(RouteUser& user) = 0;
 
   /// The supervisor calls this before the workers start, and often from then on.
   virtual void maintain() {}
-  /// Once the route is drained: releases what it keeps although that has been read.
-  virtual void let_go() {}
+  /// Releases the messages that the route keeps after they were read. It is called after draining.
+  virtual void release_retained() {}
+  /// Removes the route's named objects from the domain.
   virtual void remove() {}
 
  protected:
-  static Timeout pick_wait(Actor& actor) {
-    return actor.random.one_in(4) ? actor.longest_wait : Timeout{0};
+  static Timeout pick_wait(RouteUser& user) {
+    return user.random.one_in(4) ? user.longest_wait : Timeout{0};
   }
-  [[nodiscard]] std::uint64_t pick_padding(Actor& actor) const {
-    return actor.random.spread(1, actor.random.one_in(8) ? storm_.options.max_size : 64);
+  [[nodiscard]] std::uint64_t pick_padding(RouteUser& user) const {
+    return user.random.spread(1, user.random.one_in(8) ? storm_.options.max_size : 64);
   }
 
   Storm& storm_;
+  SharedState& shared_ = storm_.shared.front();
   Domain domain_;
   std::size_t index_;
 
@@ -60,14 +72,12 @@ class Route {
   std::string name_;
 };
 
-/// In the order of their indices in the ledger.
 using Routes = std::vector<std::unique_ptr<Route>>;
+/// Opens every route, in the order of their indices in the delivery table.
 Routes open_routes(Storm& storm, const Domain& domain);
-std::unique_ptr<Route> open_topic_route(Storm& storm, const Domain& domain, std::size_t index,
-                                        TopicPolicy policy);
-std::unique_ptr<Route> open_catalog_route(Storm& storm, const Domain& domain, std::size_t index);
 
-/// Accounts for what a dead worker was in the middle of, on every route.
-void settle_routes(Storm& storm, std::uint32_t seat);
+/// Records the receives that a dead worker had begun, and frees the ticket buffers that it was
+/// using.
+void account_for_dead_worker(Storm& storm, std::uint32_t worker);
 
 }  // namespace tensorlease::cli

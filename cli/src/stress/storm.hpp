@@ -1,12 +1,13 @@
 // SPDX-License-Identifier: Apache-2.0
-// What the processes of a storm share, outside the domain that is under test.
+// The state that the processes of a storm share, outside the domain that is under test. A storm is
+// one run of `tensorlease stress`. Its processes are:
 //
-//   supervisor      a member; watches and audits             supervisor.cpp, watch.cpp, audit.cpp
-//   `- nursery      no member; starts, kills and stops       nursery.cpp
-//      `- workers   join, and use the domain from threads    worker.cpp, fate.cpp
+//   supervisor     is a member; monitors and audits     supervisor.cpp, monitors.cpp, audit.cpp
+//   `- spawner     is no member; starts and kills       spawner.cpp
+//      `- workers  join, and use the domain             worker.cpp, fault_injection.cpp
 //
-// A new way to pass tensors is a `Route` (routes.hpp). Anything else for workers to do is a chore
-// (worker.cpp).
+// A new way to pass tensors is a `Route` (routes.hpp). Anything else for workers to do goes in
+// `WorkerThread::do_rare_operations` (worker.cpp).
 #pragma once
 
 #include <sys/types.h>
@@ -15,133 +16,139 @@
 #include <atomic>
 #include <cstdint>
 #include <string>
-#include <string_view>
 
 #include "commands.hpp"
-#include "stress/ledger.hpp"
+#include "stress/checked_tensor.hpp"
+#include "stress/delivery_table.hpp"
 #include "stress/order.hpp"
-#include "stress/stamp.hpp"
-#include "tensorlease/core/layout.hpp"
+#include "tensorlease/core/region.hpp"
 
 namespace tensorlease::cli {
 
-enum class Phase : std::uint8_t { paused, running, finishing };
-enum class Role : std::uint8_t { producer, forwarder, consumer };
-enum class Activity : std::uint8_t { joining, working, forking, trimming, parked, count };
-enum class Death : std::uint8_t { none, in_window, by_timer, from_outside };
+using detail::cat;
+using detail::Clock;
+using std::chrono::microseconds;
+using std::chrono::milliseconds;
 
-/// One thread of a worker.
-struct alignas(detail::cache_line) Lane {
-  Counter beats;  ///< rises with every step
-  Counter forks;  ///< rises once it has dropped what it forked with
+enum class Phase : std::uint8_t { starting, paused, running, finishing };
+enum class Role : std::uint8_t { producer, forwarder, consumer };
+enum class Activity : std::uint8_t { joining, working, forking, trimming, paused, count };
+enum class KillMethod : std::uint8_t { none, in_window, by_timer, from_outside };
+
+/// What other processes can see of one thread of a worker.
+struct alignas(detail::cache_line) ThreadState {
+  Counter steps;  ///< The thread raises this at every step, to show that it is not stuck.
+  Counter forks;  ///< The thread raises this once it has dropped the tensors that it forked with.
   std::atomic<Activity> activity;
-  // These two are 0, or one more than a route. A receive that has passed no critical window has
-  // found no message, so only `taking` excuses a loss.
+  // Each of these two fields is 0, or one more than a route's index. A receive that has passed no
+  // critical window has found no message, so a kill may lose a message only if `taking` is set.
   std::atomic<std::uint8_t> receiving;
   std::atomic<std::uint8_t> taking;
 };
 
-/// The place of a worker and of those that replace it.
-struct Seat {
+/// What other processes can see of one worker. The process that replaces a worker takes this over.
+struct WorkerState {
   std::atomic<pid_t> pid;
-  detail::SharedWord member;  ///< none until it has joined
-  std::atomic<Death> death;
-  std::atomic<detail::Clock::time_point> killed_at;
-  std::array<Lane, StressOptions::max_threads> lanes;
+  detail::SharedWord member;            ///< Empty until the worker has joined.
+  std::atomic<KillMethod> kill_method;  ///< It is set just before a planned kill.
+  std::atomic<Clock::time_point> killed_at;
+  std::array<ThreadState, StressOptions::max_threads> threads;
 };
 
-/// Carries one ticket. It has a scope of its own, which is replaced if an issuer dies in it: that
-/// is what revokes a ticket that was never passed on.
-struct Mailbox {
-  enum class Step : std::uint32_t { spoiled, empty, issuing, full, redeeming, doubtful };
+/// Carries one ticket between workers. Each buffer has its own scope, which is replaced if an
+/// issuer dies while using the buffer. That revokes a ticket that was never passed on.
+struct TicketBuffer {
+  enum class Status { needs_scope, empty, issuing, full, redeeming, maybe_redeemed };
   struct alignas(8) State {
-    Step step;
-    std::uint32_t seat;
+    Status status;
+    std::uint32_t worker;
   };
 
   static_assert(std::atomic<State>::is_always_lock_free);
 
   std::atomic<State> state;
-  Counter round;
+  Counter scope_number;
   Counter id;
   Counter key;
   detail::SharedText<256> ticket;
 };
 
-/// A critical window of the runtime, known by its address.
-struct Window {
+/// A critical window of the runtime, identified by the address of its code.
+struct CriticalWindow {
   std::atomic<const void*> address;
   Counter kills;
 };
 
-struct Grave {
+/// A killed member, whose recovery the supervisor times.
+struct KillRecord {
   detail::HoldWord member;
-  detail::Clock::time_point killed_at;
+  Clock::time_point killed_at;
 };
 
-struct Board {
+/// The storm's phase and counters, and what the routes need outside the domain.
+struct SharedState {
   static constexpr std::size_t catalog_entries = 24;
 
-  std::atomic<bool> is_open;
   std::atomic<Phase> phase;
   Counter kills, kills_in_windows, stops, stops_in_windows, forks, trims, out_of_memory;
   Counter topic_deliveries, catalog_reads;
   Counter corrupt, disordered, wedged, errors;
-  Counter vanished;  ///< looks that did not find a message which should have been kept
-  GpuWork::Counts gpu;
+  Counter missing;  ///< Counts the reads that did not find a message which should have been kept.
+  GpuMode::Counts gpu;
   std::array<Counter, static_cast<std::size_t>(Activity::count)> kills_while;
-  std::array<Window, 256> windows;
+  std::array<CriticalWindow, 256> windows;
   Counter windows_with_kills;
-  std::array<Mailbox, 16> mailboxes;
+  std::array<TicketBuffer, 16> ticket_buffers;
 
-  Agreement successors;                           ///< of the waiting topic's messages
-  std::atomic<bool> has_latest;                   ///< whether the other topic has had a message
-  Agreement contents;                             ///< the message of each version in the catalog
-  std::array<Counter, catalog_entries> versions;  ///< the highest that anyone has seen
+  ConsistencyTable successors;                    ///< The order of the waiting topic's messages.
+  std::atomic<bool> has_latest;                   ///< Whether the `latest` topic has had a message.
+  ConsistencyTable contents;                      ///< The message of each version in the catalog.
+  std::array<Counter, catalog_entries> versions;  ///< The highest version seen of each entry.
 
-  /// A ring from the nursery to the supervisor.
-  std::array<Grave, 1 << 16> graves;
-  Counter graves_dug, graves_seen;
+  /// A circular buffer to which the spawner adds each killed member, for the supervisor to take.
+  std::array<KillRecord, 1 << 16> killed;
+  Counter killed_begin, killed_end;
 
-  std::atomic<bool> has_trouble;
-  detail::SharedText<1024> first_trouble;
+  std::atomic<bool> has_failure;
+  detail::SharedText<1024> first_failure;
 };
 
+/// The options and the shared state of a storm. Every process inherits this object by forking.
 struct Storm {
-  explicit Storm(const StressOptions& chosen) : options(chosen), seats(chosen.workers()) {}
+  explicit Storm(const StressOptions& chosen) : options(chosen), workers(chosen.workers()) {}
 
-  [[nodiscard]] Role role_of(std::size_t seat) const {
-    if (seat < options.producers) return Role::producer;
-    return seat < options.producers + options.forwarders ? Role::forwarder : Role::consumer;
+  [[nodiscard]] Role role_of(std::size_t worker) const {
+    if (worker < options.producers) return Role::producer;
+    return worker < options.producers + options.forwarders ? Role::forwarder : Role::consumer;
   }
-  /// The workers' threads, and last the supervisor.
-  [[nodiscard]] std::size_t thread_count() const { return seats.size() * options.threads + 1; }
-  [[nodiscard]] std::span<Lane> lanes_of(Seat& seat) const {
-    return std::span(seat.lanes).first(options.threads);
+  /// Counts the workers' threads and the supervisor, which has the last number.
+  [[nodiscard]] std::size_t thread_count() const { return workers.size() * options.threads + 1; }
+  [[nodiscard]] std::span<ThreadState> threads_of(WorkerState& worker) const {
+    return std::span(worker.threads).first(options.threads);
   }
-  /// Counts a fault, and keeps the description of the first.
-  void blame(Counter& counter, std::string_view what) const {
-    if (!board->has_trouble.exchange(true)) write_text(board->first_trouble, what);
+  /// Counts a failure, and keeps its description, joined from `parts`, if it is the first.
+  void fail(Counter& counter, const auto&... parts) const {
+    if (!shared->has_failure.exchange(true)) write_text(shared->first_failure, cat(parts...));
     ++counter;
   }
   /// Counts the exception that is being handled.
-  void blame_exception() const {
+  void record_exception() const {
     try {
       throw;
     } catch (const OutOfMemory&) {
-      ++board->out_of_memory;
+      ++shared->out_of_memory;
     } catch (const TimeoutError& error) {
-      blame(board->wedged, error.what());
+      fail(shared->wedged, error.what());
     } catch (const std::exception& error) {
-      blame(board->errors, error.what());
+      fail(shared->errors, error.what());
     }
   }
 
   const StressOptions options;
   std::string domain_name;
-  Shared<Board> board;
-  Shared<Seat> seats;
-  Ledger ledger{std::uint64_t{1} << 32};
+  SharedArray<SharedState> shared;
+  SharedArray<WorkerState> workers;
+  DeliveryTable deliveries{std::uint64_t{1} << 32};
 };
 
 }  // namespace tensorlease::cli

@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// The supervisor, which runs a storm and audits the domain afterwards.
 #pragma once
 
 #include <atomic>
@@ -9,7 +10,7 @@
 namespace tensorlease::cli {
 
 /// Runs a storm, with progress on standard error, and audits it. `options` must have a seed, a
-/// capacity and a limit. Setting `interrupted` ends it early. The process must have no other
+/// capacity and a limit. Setting `interrupted` ends the storm early. The process must have no other
 /// thread.
 StressReport supervise(const StressOptions& options, const std::atomic<bool>& interrupted);
 

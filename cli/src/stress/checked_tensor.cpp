@@ -1,9 +1,10 @@
 // SPDX-License-Identifier: Apache-2.0
-#include "stress/stamp.hpp"
+// Writes and checks the patterns in tensors and payloads.
+#include "stress/checked_tensor.hpp"
 
 #include <algorithm>
-#include <cstring>
 #include <iostream>
+#include <utility>
 
 #include "tensorlease/cuda.hpp"
 
@@ -15,7 +16,7 @@ using Word [[gnu::may_alias, gnu::aligned(1)]] = std::uint64_t;
 constexpr std::size_t word_size = sizeof(Word);
 constexpr std::uint64_t step = 0x9e3779b97f4a7c15;
 
-// It depends on the size too, so that a part of a tensor does not pass for the whole.
+// The pattern depends on the size too, so that a part of a tensor is not mistaken for the whole.
 std::uint64_t first_word(std::uint64_t key, std::size_t size) noexcept {
   const std::uint64_t mixed = (key * step + size + 1) * step;
   return mixed ^ (mixed >> 32);
@@ -33,23 +34,23 @@ std::uint64_t word_of(std::string_view text) {
   return word;
 }
 
-// It depends on the tensors too, so that no mixture of two messages passes for one.
+// The payload's key depends on the tensors too, so that a mixture of two messages is noticed.
 std::uint64_t payload_key(std::uint64_t id, const Message& message) {
   for (const auto& [name, tensor] : message) id = first_word(id + word_of(name), tensor.nbytes());
   return id;
 }
 
 bool is_intact(const Tensor& tensor, std::uint64_t key) noexcept {
-  if (!tensor.storage().on_device()) return has_stamp(bytes_of(tensor), key);
-  const GpuWork& work = *GpuWork::current;
+  if (!tensor.storage().on_device()) return has_pattern(bytes_of(tensor), key);
+  const GpuMode& mode = *GpuMode::current;
   try {
-    const Tensor copy = cuda::to_host(work.domain, tensor);
-    ++work.counts.checked;
-    return has_stamp(bytes_of(copy), key);
+    const Tensor copy = cuda::to_host(mode.domain, tensor);
+    ++mode.counts.checked;
+    return has_pattern(bytes_of(copy), key);
   } catch (const ProducerGone&) {
-    ++work.counts.abandoned;
+    ++mode.counts.abandoned;
   } catch (const OutOfMemory&) {
-    return true;  // there is no room to look
+    return true;  // There is no room for the copy, so nothing can be checked.
   } catch (const std::exception& error) {
     std::cerr << error.what() << '\n';
     return false;
@@ -59,9 +60,10 @@ bool is_intact(const Tensor& tensor, std::uint64_t key) noexcept {
 
 }  // namespace
 
-// Other processes order the accesses in these two, which ThreadSanitizer cannot see.
+// Other processes order the accesses in the next two functions, which ThreadSanitizer cannot see.
 
-[[gnu::no_sanitize_thread]] void stamp(std::span<std::byte> bytes, std::uint64_t key) noexcept {
+[[gnu::no_sanitize_thread]] void fill_pattern(std::span<std::byte> bytes,
+                                              std::uint64_t key) noexcept {
   std::byte* data = bytes.data();
   const std::size_t size = bytes.size();
   std::uint64_t word = first_word(key, size);
@@ -72,8 +74,8 @@ bool is_intact(const Tensor& tensor, std::uint64_t key) noexcept {
   for (; at < size; ++at, word >>= 8) data[at] = static_cast<std::byte>(word);
 }
 
-[[gnu::no_sanitize_thread]] bool has_stamp(std::span<const std::byte> bytes,
-                                           std::uint64_t key) noexcept {
+[[gnu::no_sanitize_thread]] bool has_pattern(std::span<const std::byte> bytes,
+                                             std::uint64_t key) noexcept {
   const std::byte* data = bytes.data();
   const std::size_t size = bytes.size();
   std::uint64_t word = first_word(key, size);
@@ -88,20 +90,21 @@ bool is_intact(const Tensor& tensor, std::uint64_t key) noexcept {
   return difference == 0;
 }
 
-Stamped::Stamped(const Domain& domain, std::uint64_t size, std::uint64_t key, Counter& corrupt)
+CheckedTensor::CheckedTensor(const Domain& domain, std::uint64_t size, std::uint64_t key,
+                             Counter& corrupt)
     : tensor_(domain.empty({static_cast<std::int64_t>(size)}, uint8)),
       key_(key),
       corrupt_(&corrupt) {
-  stamp(bytes_of(tensor_), key_);
-  if (GpuWork::current != nullptr && key % 2 == 1) tensor_ = cuda::copy(domain, tensor_);
+  fill_pattern(bytes_of(tensor_), key_);
+  if (GpuMode::current != nullptr && key % 2 == 1) tensor_ = cuda::copy(domain, tensor_);
 }
 
-Stamped::Stamped(Tensor tensor, std::uint64_t key, Counter& corrupt) noexcept
+CheckedTensor::CheckedTensor(Tensor tensor, std::uint64_t key, Counter& corrupt) noexcept
     : tensor_(std::move(tensor)), key_(key), corrupt_(&corrupt) {
   check();
 }
 
-Stamped& Stamped::operator=(Stamped&& other) noexcept {
+CheckedTensor& CheckedTensor::operator=(CheckedTensor&& other) noexcept {
   check();
   tensor_ = std::move(other.tensor_);
   key_ = other.key_;
@@ -109,19 +112,18 @@ Stamped& Stamped::operator=(Stamped&& other) noexcept {
   return *this;
 }
 
-void Stamped::check() noexcept {
+void CheckedTensor::check() noexcept {
   if (!tensor_ || corrupt_ == nullptr) return;
-  if (tensor_.nbytes() == 0 || !is_intact(tensor_, key_)) {
-    ++*std::exchange(corrupt_, nullptr);
-  }
+  if (tensor_.nbytes() == 0 || !is_intact(tensor_, key_)) ++*std::exchange(corrupt_, nullptr);
 }
 
-Message pack(std::uint64_t id, const Cargo& cargo, std::size_t padding) {
+Message pack(std::uint64_t id, const CheckedTensors& tensors, std::size_t padding) {
   Message message;
-  for (const Stamped& item : cargo) message.add(text_of(item.key()), item.tensor());
+  for (const CheckedTensor& item : tensors) message.add(text_of(item.key()), item.tensor());
   std::string payload = text_of(id);
   payload.resize(word_size + std::max(padding, word_size));
-  stamp(std::as_writable_bytes(std::span(payload)).subspan(word_size), payload_key(id, message));
+  fill_pattern(std::as_writable_bytes(std::span(payload)).subspan(word_size),
+               payload_key(id, message));
   message.set_payload(std::move(payload));
   return message;
 }
@@ -131,14 +133,14 @@ std::optional<std::uint64_t> id_of(const Message& message) {
   if (payload.size() < 2 * word_size) return std::nullopt;
   const std::uint64_t id = word_of(payload);
   const auto padding = std::as_bytes(std::span(payload)).subspan(word_size);
-  return has_stamp(padding, payload_key(id, message)) ? std::optional(id) : std::nullopt;
+  return has_pattern(padding, payload_key(id, message)) ? std::optional(id) : std::nullopt;
 }
 
-Cargo unpack(const Message& message, Counter& corrupt) {
-  Cargo cargo;
-  cargo.reserve(message.size());
-  for (const auto& [name, tensor] : message) cargo.emplace_back(tensor, word_of(name), corrupt);
-  return cargo;
+CheckedTensors unpack(const Message& message, Counter& corrupt) {
+  CheckedTensors tensors;
+  tensors.reserve(message.size());
+  for (const auto& [name, tensor] : message) tensors.emplace_back(tensor, word_of(name), corrupt);
+  return tensors;
 }
 
 }  // namespace tensorlease::cli

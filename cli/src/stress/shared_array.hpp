@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// Memory that the processes of a storm share, outside the domain that is under test.
 #pragma once
 
 #include <sys/mman.h>
@@ -11,14 +12,15 @@
 
 namespace tensorlease::cli {
 
-/// Zeroed records that forked children share, apart from any domain. Pages count once touched.
+/// An array of zeroed records that is shared with forked children. A page takes memory only once it
+/// has been touched.
 template <typename Record>
-class Shared : public std::span<Record> {
+class SharedArray : public std::span<Record> {
  public:
-  explicit Shared(std::size_t count = 1) : std::span<Record>(map(count), count) {}
-  ~Shared() { munmap(this->data(), this->size_bytes()); }
-  Shared(const Shared&) = delete;
-  Shared& operator=(const Shared&) = delete;
+  explicit SharedArray(std::size_t count = 1) : std::span<Record>(map(count), count) {}
+  ~SharedArray() { munmap(this->data(), this->size_bytes()); }
+  SharedArray(const SharedArray&) = delete;
+  SharedArray& operator=(const SharedArray&) = delete;
 
   Record* operator->() const noexcept { return this->data(); }
 
