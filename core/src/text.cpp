@@ -1,6 +1,8 @@
 // SPDX-License-Identifier: Apache-2.0
+// Formatting for error messages, and the throwing of errors.
 #include "tensorlease/core/text.hpp"
 
+#include <boost/algorithm/hex.hpp>
 #include <boost/locale/utf.hpp>
 #include <unistd.h>
 
@@ -8,8 +10,6 @@
 #include <cerrno>
 #include <cstdio>
 #include <system_error>
-
-#include "tensorlease/error.hpp"
 
 namespace tensorlease::detail {
 
@@ -68,16 +68,7 @@ std::string format_dims(std::span<const std::int64_t> dims) {
   return text + "]";
 }
 
-std::string hex(std::string_view bytes) {
-  constexpr std::string_view digits = "0123456789abcdef";
-  std::string text;
-  for (const char c : bytes) {
-    const auto byte = static_cast<unsigned char>(c);
-    text += digits[byte >> 4];
-    text += digits[byte & 15];
-  }
-  return text;
-}
+std::string hex(std::string_view bytes) { return boost::algorithm::hex_lower(std::string(bytes)); }
 
 void throw_system_error(const std::string& what, int error) {
   if (error == EBADF) throw DomainError(cat(what, ": ", descriptors_closed));

@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// The per-thread state of waits, and the system calls that sleep and wake.
 #include "tensorlease/core/wait.hpp"
 
 #include <linux/futex.h>
@@ -32,7 +33,8 @@ Timeout read_clock(clockid_t clock) noexcept {
   return Timeout(time.tv_sec * nanoseconds_per_second + time.tv_nsec);
 }
 
-// Every sleep of a caller's thread goes through here. `sleep(timespec)` is a system call.
+// Every sleep of a caller's thread goes through this function. `sleep(timespec)` makes the system
+// call.
 template <typename Sleep>
 void observed_sleep(Timeout longest, Sleep sleep) {
   WaitObserver* observer = this_thread.observer;
@@ -45,7 +47,8 @@ void observed_sleep(Timeout longest, Sleep sleep) {
   const bool ended_by_signal = sleep(time) < 0 && errno == EINTR;
   if (observer == nullptr || this_thread.uninterruptible != 0) return;
 
-  // What the observer calls is no part of this call.
+  // Calls that the observer makes into the library must not inherit this call's deadline or
+  // observer.
   struct Restore {
     ThreadWaits waits;
     ~Restore() { this_thread = waits; }
@@ -69,7 +72,7 @@ WaitObserver::~WaitObserver() { this_thread.observer = outer_; }
 
 Timeout PeerDeadline::left() noexcept {
   constexpr Timeout suspension = 3 * WaitObserver::longest_sleep;
-  // A suspension counts for a little, so that even a starved process gets to the end.
+  // A suspension counts for a little, so that even a starved process reaches its deadline.
   constexpr Timeout suspension_credit = std::chrono::milliseconds(5);
   const Clock::time_point now = Clock::now();
   const Timeout cpu_time = read_clock(CLOCK_THREAD_CPUTIME_ID);
@@ -111,14 +114,15 @@ bool RateLimiter::due() noexcept {
 void SpinLock::wait() noexcept {
   constexpr int spins = 200;
   constexpr int longest_sleep_us = 1000;
-  // Relaxed: the load only spares the cache line until the exchange may succeed.
+  // Relaxed: the load only avoids writing to the cache line until the exchange may succeed.
   for (int attempt = 0;
        taken_.load(std::memory_order_relaxed) || taken_.exchange(true, std::memory_order_acquire);
        attempt = std::min(attempt + 1, spins + longest_sleep_us)) {
     if (attempt < spins) {
       spin_pause();
     } else {
-      // Its holder is preempted, or forking. Sleeping lets it run whatever its priority.
+      // The lock's holder is preempted, or is forking. Sleeping lets the holder run whatever its
+      // priority.
       std::this_thread::sleep_for(std::chrono::microseconds(attempt - spins + 1));
     }
   }
@@ -140,7 +144,7 @@ void EventCount::wake_some() noexcept {
 
 void EventCount::notify_all() noexcept {
   constexpr long few_sleepers = 4;
-  // Whoever clears the flags wakes everyone who had prepared.
+  // The thread that clears the flags wakes every sleeper that has called `prepare`.
   std::uint32_t seen = word_.load();
   do {
     if ((seen & sleepers) == 0) return;

@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// Adding, scanning and releasing holds. holds.hpp describes the protocol.
 #include "tensorlease/core/holds.hpp"
 
 #include "tensorlease/core/text.hpp"
@@ -21,7 +22,7 @@ SharedWord* try_add_hold(const Region& region, std::uint32_t slot, HoldWord hold
   return added;
 }
 
-// Doubles a storage's overflow. New blocks go in front, where the next search finds them soon.
+// Doubles a storage's overflow blocks. New blocks go in front, so the next search finds them soon.
 void add_overflow(Transaction& transaction, std::uint32_t slot) {
   const Region& region = transaction.region;
   std::atomic<std::uint32_t>& link = region.slots[slot].overflow;
@@ -49,7 +50,8 @@ bool start_next_generation(Slot& slot, std::uint64_t state) noexcept {
   return slot.state.compare_exchange_strong(state, generation_of(state + 1));
 }
 
-// Gives up, with no hold, if the slot is full and no longer `in_use`.
+// Adds a hold, with more overflow blocks if necessary. Returns an empty hold if the slot is full
+// and `in_use()` has become false.
 template <typename InUse>
 Hold add_hold_while(const Context& context, std::uint32_t slot, HoldWord holder, InUse in_use) {
   const Region& region = context.region;
@@ -94,7 +96,8 @@ bool is_unheld(const Region& region, std::uint32_t slot) noexcept {
            if (!seen) return false;
            if (!is_stale(region, seen)) return true;
            critical_window();
-           // A holder may have taken this word since, or a redeemer its ticket.
+           // The CAS fails if a holder has taken this word since, or a redeemer has taken its
+           // ticket.
            return !word.compare_exchange_strong(seen, HoldWord()) && seen;
          }) == nullptr;
 }
@@ -114,8 +117,8 @@ RecycleResult try_recycle(const Context& context, std::uint32_t index,
   if (generation_of(state) != generation) return RecycleResult::gone;
   if (!is_unheld(context.region, index)) return RecycleResult::still_held;
 
-  // The hold comes first, or a collector could take the new generation. By now the slot may be
-  // anybody's; then this is a passing hold that harms nobody.
+  // The hold comes first, or a collector could free the new generation. By now the slot may belong
+  // to another storage, which then has an extra hold for a moment; that is harmless.
   critical_window();
   HoldWord none;
   if (!slot.words[0].compare_exchange_strong(none, context.self)) return RecycleResult::still_held;
@@ -130,8 +133,8 @@ bool try_retire(Transaction& transaction, std::uint32_t index) noexcept {
   const std::uint64_t state = slot.state.load();
   if (!is_unheld(region, index) || !start_next_generation(slot, state)) return false;
 
-  // A slow scan may follow these links into the list of unused blocks, or another storage's. It
-  // clears only stale words there, and its CAS of the state fails.
+  // A slow scan may follow these links into the list of unused blocks, or into another storage's
+  // blocks. The scan clears only stale words there, and its CAS of the state fails.
   if (const std::uint32_t first = slot.overflow.load(); first != 0) {
     std::uint32_t last = first;
     while (const std::uint32_t next = region.overflow[last].overflow.load()) last = next;

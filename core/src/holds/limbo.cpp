@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// Remembering dropped storages, and finding one to recycle.
 #include "tensorlease/core/limbo.hpp"
 
 #include <new>
@@ -22,7 +23,7 @@ void Limbo::remember(const Entry& entry) noexcept {
     if (group->entries.size() == max_per_class) group->entries.pop_front();
     group->entries.push_back(entry);
   } catch (const std::bad_alloc&) {
-    return;  // a collector will find it
+    return;  // A collector will find the storage.
   }
 }
 
@@ -32,8 +33,8 @@ std::optional<Limbo::Entry> Limbo::recycle(const Context& context,
   if (group == nullptr) return std::nullopt;
   std::deque<Entry>& entries = group->entries;
 
-  // Storages mostly come free in the order they were dropped. Trying a few of the rest in turn gets
-  // past old ones that someone keeps.
+  // Storages mostly come free in the order in which they were dropped, so the oldest are tried
+  // first. A few of the rest are tried in rotation, to get past old storages that someone keeps.
   for (std::size_t tried = 0; tried < std::min(oldest_to_try + others_to_try, entries.size());) {
     const std::size_t index =
         tried < oldest_to_try ? tried
@@ -48,7 +49,8 @@ std::optional<Limbo::Entry> Limbo::recycle(const Context& context,
       ++tried;
       continue;
     }
-    // The oldest takes this one's place, so one that is kept for long moves back in the line.
+    // The oldest entry takes this entry's place, so a storage that is kept for long moves back in
+    // the list.
     entries[index] = entries.front();
     entries.pop_front();
     if (outcome == RecycleResult::done) return entry;

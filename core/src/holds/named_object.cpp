@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// Finding, creating, removing and ending named objects.
 #include "tensorlease/core/named_object.hpp"
 
 #include <algorithm>
@@ -22,14 +23,16 @@ bool has_name(const ObjectRecord& object, ObjectKind kind, std::string_view name
          std::equal(name.begin(), name.end(), object.name.bytes.begin());
 }
 
-// The named object of that name, or 0. One whose members are all gone is ended here rather than
-// revived, so that what a name means does not depend on when the last sweep ran.
+// Returns the id of the named object with that name, or 0. An object whose members are all gone is
+// ended here rather than revived, so that what a name means does not depend on when the last sweep
+// ran.
 std::uint32_t look_up(Transaction& transaction, ObjectKind kind, std::string_view name) noexcept {
   const Region& region = transaction.region;
   for (std::uint32_t id = 1; id < region.objects.used(); ++id) {
     const ObjectRecord& object = region.objects[id];
     if (!has_name(object, kind, name)) continue;
     if (object.permanent != 0) return id;
+    // Reap the dead holders, up to the first holder that is alive.
     find_word(region, object.control, [&region](const SharedWord& shared) {
       const HoldWord holder = shared.load();
       if (holder.kind() != HoldWord::Kind::member) return is_live(region, holder);

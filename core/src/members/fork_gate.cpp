@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// The fork gate, the fork handlers and `Fd`.
 #include "tensorlease/core/fork_gate.hpp"
 
 #include <fcntl.h>
@@ -16,19 +17,19 @@ namespace tensorlease::detail {
 
 namespace {
 
-// All of this outlives static destructors, which may still drop handles.
+// These variables are never destroyed, since static destructors may still drop handles.
 constinit std::mutex gate_mutex;
 constinit thread_local int gate_depth = 0;
 constinit Fd* first_fd = nullptr;
 constinit std::vector<ForkObserver*>* observers = nullptr;
 
-void close_gate() noexcept {
+void lock_gate() noexcept {
   if (gate_depth++ != 0) return;
   Uninterruptible::begin();
   gate_mutex.lock();
 }
 
-void open_gate() noexcept {
+void unlock_gate() noexcept {
   if (--gate_depth != 0) return;
   gate_mutex.unlock();
   Uninterruptible::end();
@@ -39,30 +40,31 @@ void notify(void (ForkObserver::*event)() noexcept) noexcept {
   for (ForkObserver* observer : *observers) (observer->*event)();
 }
 
-// At load time, since a handler registered on first use could miss a fork already under way.
+// This runs at load time, since a handler that was registered on first use could miss a fork that
+// is already under way.
 [[gnu::constructor(101)]] void register_fork_handlers() {
   pthread_atfork(
       [] {
-        close_gate();
+        lock_gate();
         notify(&ForkObserver::before_fork);
       },
       [] {
         const int fork_error = errno;
         notify(&ForkObserver::after_fork_in_parent);
-        open_gate();
+        unlock_gate();
         errno = fork_error;
       },
       [] {
         notify(&ForkObserver::after_fork_in_child);
         Fd::close_in_child();
-        open_gate();
+        unlock_gate();
       });
 }
 
 }  // namespace
 
-ForkGate::ForkGate() { close_gate(); }
-ForkGate::~ForkGate() { open_gate(); }
+ForkGate::ForkGate() { lock_gate(); }
+ForkGate::~ForkGate() { unlock_gate(); }
 
 void ForkObserver::observe_forks() {
   const ForkGate gate;
@@ -82,7 +84,8 @@ std::optional<Fd::FileId> Fd::identify(int fd) noexcept {
 }
 
 Fd::Fd(int fd) noexcept {
-  // In a process that closed its standard streams, a stray print must not land in one of these.
+  // Move away from the numbers 0 to 2. In a process that has closed its standard streams, a stray
+  // print must not be written to this file.
   if (fd >= 0 && fd <= STDERR_FILENO) {
     const int standard = std::exchange(fd, fcntl(fd, F_DUPFD_CLOEXEC, STDERR_FILENO + 1));
     const int error = errno;
@@ -91,7 +94,8 @@ Fd::Fd(int fd) noexcept {
   }
   const std::optional<FileId> file = identify(fd);
   if (!file) return;
-  // Another with this number was closed by the program, and may even be of the same file.
+  // Any other `Fd` with this number was closed by the program. Its own check could miss that, since
+  // it may have referred to the same file.
   for (Fd* other = first_fd; other != nullptr; other = other->next_) {
     if (other->fd_ != fd) continue;
     other->unlink();

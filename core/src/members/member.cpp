@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// A member's allocation and tracking of storages, and what happens to its holds in a fork.
 #include "tensorlease/core/member.hpp"
 
 #include "memory/allocator.hpp"
@@ -29,7 +30,7 @@ Storage Member::allocate(const Context& own, std::uint64_t size) {
   if (size <= region_.capacity()) {
     const std::lock_guard lock(mutex_);
     if (const auto entry = limbo_.recycle(own, Footprint(size).bytes)) {
-      // Writing the same size again would take the record out of the receivers' caches.
+      // Writing the same size again would evict the record from the receivers' caches.
       StorageRecord& record = region_.storages[entry->slot];
       if (record.size != size) record.size.overwrite(size);
       return track_locked({entry->slot, region_.slots[entry->slot].words.data()}, entry->footprint);
@@ -60,7 +61,7 @@ Storage Member::track_locked(Hold hold, std::uint64_t footprint) {
   }
 
   LocalHold& local = local_of(hold.slot);
-  // Relaxed: the mutex orders the passes through zero, and nothing else matters here.
+  // Relaxed: the mutex orders the changes to and from zero, and no other change matters here.
   if (local.handles.load(std::memory_order_relaxed) != 0) {
     local.handles.fetch_add(1, std::memory_order_relaxed);
     hold.release();
@@ -81,7 +82,7 @@ Storage Member::track_locked(Hold hold, std::uint64_t footprint) {
 
 void Member::drop(LocalHold& local) noexcept {
   Member& member = *local.member;
-  std::shared_ptr<void> owner;  // dropped last, since it may destroy the member
+  std::shared_ptr<void> owner;  // This is destroyed last, since it may destroy the member.
   std::uint32_t control = 0;
   {
     std::unique_lock lock(member.mutex_);
@@ -89,7 +90,7 @@ void Member::drop(LocalHold& local) noexcept {
     if (local.handles.fetch_sub(1, std::memory_order_acq_rel) != 1) return;
     if (--member.held_count_ == 0) owner = std::move(member.keep_alive_);
     if (!member.self_) return;
-    // Relaxed: whoever set it has dropped a handle since.
+    // Relaxed: the thread that set the field has dropped a handle since.
     if (local.device_use.load(std::memory_order_relaxed) != nullptr) [[unlikely]] {
       if (!owner) owner = member.keep_alive_;
       return member.defer_release(local, lock);
@@ -100,7 +101,7 @@ void Member::drop(LocalHold& local) noexcept {
     if (kind == StorageKind::data && local.footprint != 0) {
       member.limbo_.remember({local.generation, local.footprint, local.hold.slot});
     }
-    // Of two last holders that each see the other's hold, neither ends the named object; a sweep
+    // If the last two holders each see the other's hold, neither ends the named object, and a sweep
     // does.
     if (kind != StorageKind::control || !is_unheld(member.region_, local.hold.slot)) return;
     control = local.hold.slot;
@@ -111,7 +112,7 @@ void Member::drop(LocalHold& local) noexcept {
     Transaction transaction({member.region_, member.self_, Timeout{0}});
     collect_slot(transaction, control);
   } catch (const std::exception&) {
-    return;  // the lock's holder is stopped; a later sweep ends the named object
+    return;  // The lock's holder is stopped. A later sweep ends the named object.
   }
 }
 
@@ -169,13 +170,13 @@ void LocalHold::check_not_inherited() const {
 std::uint64_t Member::trim() { return allocator_->trim(context()); }
 
 void Member::sweep() noexcept {
-  // Whoever cannot probe must leave the sweep to a member that can.
+  // A member that cannot probe locks must leave the sweep to a member that can.
   if (!liveness_ || region_.fd() < 0) return;
   liveness_->abort_if_lost();
   try {
     allocator_->sweep({region_, self_, Timeout{0}});
   } catch (const std::exception&) {
-    return;  // the next sweep tries again
+    return;  // The next sweep tries again.
   }
 }
 
@@ -202,8 +203,8 @@ void Member::for_each_held(Visit visit) {
   }
 }
 
-// The child gets its id and its holds before it exists, because the parent may drop its own the
-// moment that fork returns. If the fork fails, the child is simply a member that died.
+// The child gets its id and its holds before it exists, because the parent may drop its own holds
+// the moment that fork returns. If the fork fails, the child is simply a member that died.
 void Member::before_fork() noexcept {
   mutex_.lock();
   region_.set_inherited(true);
@@ -240,7 +241,8 @@ void Member::after_fork_in_child() noexcept {
     note_fork_failure(error);
   }
   if (self_ && !liveness_) {
-    // Arrays point straight into the heap, and nothing keeps their bytes for this process.
+    // Inherited arrays point straight into the heap, and no hold keeps their bytes for this
+    // process.
     region_.make_heap_inaccessible();
     print_error(
         "was forked but could not be made a member of a domain, so touching a shared tensor that "

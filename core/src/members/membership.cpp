@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// Taking a member id, probing liveness locks and reaping dead members.
 #include "tensorlease/core/membership.hpp"
 
 #include <fcntl.h>
@@ -6,29 +7,30 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
 #include <cerrno>
 #include <cstdlib>
 
+#include "memory/headroom.hpp"
 #include "tensorlease/core/text.hpp"
 
 namespace tensorlease::detail {
 
 namespace {
 
-struct flock byte_lock(std::uint32_t id) noexcept {
-  struct flock lock {};
-  lock.l_type = F_WRLCK;
-  lock.l_whence = SEEK_SET;
-  lock.l_start = id;
-  lock.l_len = 1;
-  return lock;
+struct flock byte_lock(std::uint32_t byte, short type) noexcept {
+  return {.l_type = type, .l_whence = SEEK_SET, .l_start = byte, .l_len = 1, .l_pid = 0};
+}
+
+// Locks or unlocks one byte without waiting. Returns false, with errno set, if that fails.
+bool set_lock(const Fd& description, std::uint32_t byte, short type) noexcept {
+  struct flock lock = byte_lock(byte, type);
+  return fcntl(description.get(), F_OFD_SETLK, &lock) == 0;
 }
 
 enum class Probe : std::uint8_t { locked, unlocked, failed };
 
 Probe probe(const Region& region, std::uint32_t byte) noexcept {
-  struct flock lock = byte_lock(byte);
+  struct flock lock = byte_lock(byte, F_WRLCK);
   if (fcntl(region.fd(), F_OFD_GETLK, &lock) != 0) return Probe::failed;
   return lock.l_type == F_UNLCK ? Probe::unlocked : Probe::locked;
 }
@@ -38,23 +40,22 @@ Probe probe_own_lock(const Region& region) noexcept {
   return own < 0 ? Probe::failed : probe(region, own);
 }
 
-// A newcomer has no id yet, so it checks its probes against a lock on the byte after the last.
+// A newcomer has no id yet, so it checks its probes against a temporary lock on the byte after the
+// last member's.
 void reap_before_joining(const Region& region, const Fd& description) {
   if (region.own_lock.load() >= 0) return reap_dead_members(region);
-  struct flock lock = byte_lock(max_members);
-  lock.l_type = F_RDLCK;
-  fcntl(description.get(), F_OFD_SETLK, &lock);
+  set_lock(description, max_members, F_RDLCK);
   region.own_lock.store(max_members);
   reap_dead_members(region);
   region.own_lock.store(-1);
-  lock.l_type = F_UNLCK;
-  fcntl(description.get(), F_OFD_SETLK, &lock);
+  set_lock(description, max_members, F_UNLCK);
 }
 
 bool is_joined(std::uint64_t epoch) noexcept { return epoch % 2 == 1; }
 
 constexpr int quarantine_time_bits = 44;
 
+// Returns whether a dead member is still in quarantine. The first call starts the quarantine.
 bool must_wait_for_reaping(MemberRecord& record, std::uint64_t epoch) noexcept {
   const std::uint64_t alive = epoch << quarantine_time_bits;
   std::uint64_t seen = record.quarantine.load();
@@ -65,15 +66,13 @@ bool must_wait_for_reaping(MemberRecord& record, std::uint64_t epoch) noexcept {
     record.quarantine.compare_exchange_strong(seen, alive | now);
     return true;
   }
-  // A time that lies ahead is from another time namespace, and wraps to a long one.
+  // A start time in the future is from another time namespace. The difference then wraps to a large
+  // number, which ends the quarantine.
   return now - (seen ^ alive) < static_cast<std::uint64_t>(quarantine.count());
 }
 
 std::string own_command() {
-  const Fd file = Fd::from([] { return open("/proc/self/cmdline", O_RDONLY | O_CLOEXEC); });
-  std::array<char, sizeof(MemberRecord)> bytes{};
-  const ssize_t size = file ? read(file.get(), bytes.data(), bytes.size()) : 0;
-  std::string command(bytes.data(), std::max<ssize_t>(size, 0));
+  std::string command = read_kernel_file("/proc/self/cmdline").substr(0, sizeof(MemberRecord));
   std::ranges::replace(command, '\0', ' ');
   command.erase(command.find_last_not_of(' ') + 1);
   return command;
@@ -82,7 +81,7 @@ std::string own_command() {
 }  // namespace
 
 LivenessLock::LivenessLock(const Region& region) : region_(region) {
-  // Opening the file anew gives a description, and so locks, that no other process shares.
+  // Opening the file again gives a description, and so locks, that no other process shares.
   const int fd = region.fd();
   if (fd < 0) throw DomainError(descriptors_closed);
   const std::string path = cat("/proc/self/fd/", fd);
@@ -102,8 +101,7 @@ bool LivenessLock::claim_free_id() {
   for (std::uint32_t id = 0; id < max_members; ++id) {
     MemberRecord& record = region_.members[id];
     if (is_joined(record.epoch.load())) continue;
-    struct flock lock = byte_lock(id);
-    if (fcntl(description_.get(), F_OFD_SETLK, &lock) != 0) {
+    if (!set_lock(description_, id, F_WRLCK)) {
       if (errno == EAGAIN || errno == EACCES) continue;
       throw_system_error(
           "cannot take the open-file-description lock that shows a member is alive (use Linux 3.15 "
@@ -113,16 +111,15 @@ bool LivenessLock::claim_free_id() {
     critical_window();
     if (const std::uint64_t last = record.epoch.load();
         is_joined(last) && must_wait_for_reaping(record, last)) {
-      lock.l_type = F_UNLCK;
-      fcntl(description_.get(), F_OFD_SETLK, &lock);
+      set_lock(description_, id, F_UNLCK);
       continue;
     }
 
     raise_to(region_.header->members_used, id + 1);
     record.pid.overwrite(getpid());
     write_text(record.command, own_command());
-    // Another member may have lived and died here since the check above, and a slow reaper may be
-    // about to reap it: go to the next odd epoch from whatever is there.
+    // Another member may have taken this id and died since the check above, and a slow reaper may
+    // be about to reap that member. So go to the next odd epoch from whatever value is there.
     std::uint64_t epoch = record.epoch.load();
     while (!record.epoch.compare_exchange_weak(epoch, (epoch + 1) | 1)) {
     }
@@ -183,7 +180,7 @@ bool reap_if_dead(const Region& region, HoldWord member) noexcept {
   if (seen != Probe::unlocked || probe_own_lock(region) != Probe::locked) return false;
   critical_window();
   if (must_wait_for_reaping(region.members[member.id()], member.serial())) return true;
-  // If this fails, someone else has reaped it, and the id may have a new owner.
+  // If the CAS fails, another process has reaped the member, and the id may have a new owner.
   std::uint64_t epoch = member.serial();
   region.members[member.id()].epoch.compare_exchange_strong(epoch, epoch + 1);
   return true;

@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// The steps that an allocation tries in turn, its error messages, and the sweep.
 #include "memory/allocator.hpp"
 
 #include "memory/registry.hpp"
@@ -61,7 +62,7 @@ Hold Allocator::allocate(const Context& context, std::uint64_t size) {
     if (hold.word != nullptr) return hold;
 
     if (reap_limiter_.due()) reap_and_repair(context);
-    // Looking at one slot for each cache line of growth costs far less than the growth.
+    // Checking one slot for each cache line of growth costs far less than the growth.
     const bool took_from_another = collect_some(context, std::max(size, chunk_size) / cache_line);
     hold = attempt(context, size, Search::quick, Pages::may_grow);
     if (hold.word != nullptr) {
@@ -73,7 +74,7 @@ Hold Allocator::allocate(const Context& context, std::uint64_t size) {
     hold = attempt_own_pool_first(context, size);
     if (hold.word != nullptr) return hold;
   } catch (const OutOfPages&) {
-    // Free chunks elsewhere in the heap may have the pages that this place lacks.
+    // Punching free chunks elsewhere in the heap may release the pages that this allocation needs.
     trim(context);
     try {
       if (const Hold hold = attempt_own_pool_first(context, size); hold.word) return hold;
@@ -95,13 +96,13 @@ Hold Allocator::grow_instead_of_collecting(const Context& context, std::uint64_t
   try {
     hold = attempt(context, size, Search::quick, Pages::may_grow);
   } catch (const OutOfPages&) {
-    hold = {};  // collecting may still find room
+    hold = {};  // Collecting may still find room.
   }
   if (hold.word == nullptr) history_.note_refusal();
   return hold;
 }
 
-// With memory short, room in another pool's committed chunks is better than a new chunk.
+// When memory is short, room in another pool's committed chunks is better than a new chunk.
 Hold Allocator::attempt_own_pool_first(const Context& context, std::uint64_t size) {
   for (const Pages pages : {Pages::committed_only, Pages::may_grow}) {
     for (const Search search : {Search::quick, Search::anywhere}) {
@@ -127,7 +128,7 @@ Hold Allocator::attempt(const Context& context, std::uint64_t size, Search searc
     if (hold.word == nullptr) return {};
   }
   try {
-    // Refuse at once, rather than fill /dev/shm under its other users first.
+    // Refuse at once, rather than first fill /dev/shm, which other programs use too.
     if (missing > chunk_size && region.room_in_backing().value_or(missing) < missing) {
       throw OutOfPages(std::string(shm_is_full));
     }
@@ -147,7 +148,7 @@ std::uint64_t Allocator::trim(const Context& context) {
 }
 
 void Allocator::sweep(const Context& context) {
-  // Whoever finds the tick where it was a period ago does the work.
+  // The member that finds the tick unchanged since its last call does the work.
   std::atomic<std::uint32_t>& tick = context.region.header->tick;
   std::uint32_t seen = last_tick_.load();
   const bool is_my_turn = tick.compare_exchange_strong(seen, seen + 1);

@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// Reads the memory figures of the cgroups and the machine from /sys and /proc.
 #include "memory/headroom.hpp"
 
 #include <fcntl.h>
@@ -19,17 +20,6 @@ namespace {
 
 constexpr std::uint64_t min_reserve = std::uint64_t{8} << 20;
 
-// Empty if it cannot be read. The descriptor is opened outside the fork gate, which could make an
-// allocation wait. A child that inherits it is harmed by nothing in it.
-std::string read_kernel_file(const std::string& path) {
-  const int file = open(path.c_str(), O_RDONLY | O_CLOEXEC);
-  if (file < 0) return {};
-  std::array<char, 8192> bytes;  // NOLINT(cppcoreguidelines-pro-type-member-init): read fills it
-  const ssize_t size = read(file, bytes.data(), bytes.size());
-  close(file);
-  return {bytes.data(), static_cast<std::size_t>(std::max<ssize_t>(size, 0))};
-}
-
 std::optional<std::uint64_t> leading_number(std::string_view text) noexcept {
   text.remove_prefix(std::min(text.find_first_not_of(' '), text.size()));
   std::uint64_t number = 0;
@@ -37,7 +27,7 @@ std::optional<std::uint64_t> leading_number(std::string_view text) noexcept {
   return number;
 }
 
-// The number on the line that starts with `key` and a space.
+// Returns the number on the line that starts with `key` and a space.
 std::optional<std::uint64_t> number_after(std::string_view text, std::string_view key) noexcept {
   for (std::size_t at = text.find(key); at != std::string_view::npos; at = text.find(key, at + 1)) {
     const std::string_view rest = text.substr(at + key.size());
@@ -55,20 +45,18 @@ struct LimitedCgroup {
   bool unified;
   std::uint64_t limit;
 
-  [[nodiscard]] std::uint64_t read_number(const char* file) const {
-    return leading_number(read_kernel_file(folder + file)).value_or(0);
-  }
   [[nodiscard]] std::uint64_t usage() const {
-    return read_number(unified ? "/memory.current" : "/memory.usage_in_bytes");
+    return read_number(folder + (unified ? "/memory.current" : "/memory.usage_in_bytes"));
   }
-  // Shared memory is not on the lists of file pages. The older hierarchy does not say how much of
-  // the kernel's own memory is cache, so all of that counts.
+  // Returns how much cache the kernel could drop. Shared memory is not on the lists of file pages.
+  // Cgroup v1 does not say how much of the kernel's own memory is cache, so all of that memory
+  // counts.
   [[nodiscard]] std::uint64_t reclaimable() const {
     const std::string stat = read_kernel_file(folder + "/memory.stat");
     const auto field = [&stat](const char* key) { return number_after(stat, key).value_or(0); };
     return unified ? field("active_file") + field("inactive_file") + field("slab_reclaimable")
                    : field("total_active_file") + field("total_inactive_file") +
-                         read_number("/memory.kmem.usage_in_bytes");
+                         read_number(folder + "/memory.kmem.usage_in_bytes");
   }
 };
 
@@ -88,7 +76,7 @@ std::vector<LimitedCgroup> find_limited_cgroups(const std::string& root) {
       const std::string folder = mount + std::string(group);
       const std::optional<std::uint64_t> limit = leading_number(
           read_kernel_file(folder + (unified ? "/memory.max" : "/memory.limit_in_bytes")));
-      // The older hierarchy writes "no limit" as a huge number.
+      // Cgroup v1 writes "no limit" as a huge number.
       if (limit && *limit < max_capacity) found.push_back({folder, unified, *limit});
       const std::size_t slash = group.rfind('/');
       if (slash == std::string_view::npos) break;
@@ -98,7 +86,8 @@ std::vector<LimitedCgroup> find_limited_cgroups(const std::string& root) {
   return found;
 }
 
-// A small domain is not what fills a job, so the reserve starts small and grows with the domain.
+// A small domain is not the reason why a job runs out of memory, so the reserve starts small and
+// grows with the domain.
 std::uint64_t reserve_for(const Growth& growth, std::uint64_t full_reserve) noexcept {
   const std::uint64_t size = growth.domain_bytes + growth.bytes;
   return std::min(full_reserve, min_reserve + size / (growth.capacity_is_explicit ? 128 : 2));
@@ -110,6 +99,21 @@ std::string describe_shortage(const std::string& what, std::uint64_t room, std::
 }
 
 }  // namespace
+
+// This does not take the fork gate, which could make an allocation wait. A child that inherits the
+// descriptor does no harm.
+std::string read_kernel_file(const std::string& path) {
+  const int file = open(path.c_str(), O_RDONLY | O_CLOEXEC);
+  if (file < 0) return {};
+  std::array<char, 8192> bytes;  // NOLINT(cppcoreguidelines-pro-type-member-init): read fills it
+  const ssize_t size = read(file, bytes.data(), bytes.size());
+  close(file);
+  return {bytes.data(), static_cast<std::size_t>(std::max<ssize_t>(size, 0))};
+}
+
+std::uint64_t read_number(const std::string& path) {
+  return leading_number(read_kernel_file(path)).value_or(0);
+}
 
 std::optional<std::uint64_t> cgroup_memory_limit(const std::string& root) {
   const std::vector<LimitedCgroup> cgroups = find_limited_cgroups(root);
@@ -136,8 +140,8 @@ std::optional<std::string> find_memory_shortage(const Growth& growth, const std:
                              reserve);
   }
 
-  // The kernel's estimate misses some caches, such as that of ZFS. An explicit capacity overrules
-  // it.
+  // The kernel's estimate misses some caches, such as that of ZFS, so an explicit capacity
+  // overrules the estimate.
   const std::optional<std::uint64_t> available = number_after(machine, "MemAvailable:");
   if (growth.capacity_is_explicit || !available) return std::nullopt;
   const std::uint64_t room = *available * 1024 + free_swap;

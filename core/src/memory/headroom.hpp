@@ -12,6 +12,11 @@
 
 namespace tensorlease::detail {
 
+/// Returns the text of a file of /proc or /sys, or an empty string if the file cannot be read.
+std::string read_kernel_file(const std::string& path);
+/// Returns the number at the start of such a file, or 0 if there is none.
+std::uint64_t read_number(const std::string& path);
+
 /// Returns the lowest memory limit of this process's cgroup and its ancestors, in cgroup v1 or v2.
 /// `root` is put before every path that is read.
 std::optional<std::uint64_t> cgroup_memory_limit(const std::string& root = "");

@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// The free lists, and the splitting and merging of extents. heap.hpp describes the pools.
 #include "memory/heap.hpp"
 
 #include <algorithm>
@@ -11,7 +12,7 @@ namespace tensorlease::detail {
 namespace {
 
 constexpr int candidates_per_class = 8;
-// A new arena is this many times what its pool has, so that a pool's arenas are few.
+// A new arena is this many times the size of its pool, so that a pool has few arenas.
 constexpr std::uint64_t arena_growth = 4;
 constexpr std::uint64_t smallest_arena = std::uint64_t{16} << 10;
 // The heap is at least this many times an arena, unless one storage needs more.
@@ -60,7 +61,7 @@ void unlist(Transaction& transaction, std::uint32_t index) noexcept {
   transaction.set(extent.is_free, 0);
 }
 
-// Cuts an unlisted extent after `bytes`, and returns the second part.
+// Splits an extent that is on no free list after `bytes`, and returns the second part.
 std::uint32_t split(Transaction& transaction, std::uint32_t index, std::uint64_t bytes) {
   const Region& region = transaction.region;
   const std::uint32_t added = take_record(transaction, region.extents, &Extent::next_free);
@@ -81,7 +82,7 @@ std::uint32_t split(Transaction& transaction, std::uint32_t index, std::uint64_t
   return added;
 }
 
-// Joins two unlisted extents: `index` and the one after it.
+// Joins the extent `index` and the extent after it. Neither may be on a free list.
 void absorb_next(Transaction& transaction, std::uint32_t index) noexcept {
   const Region& region = transaction.region;
   Extent& first = region.extents[index];
@@ -93,7 +94,8 @@ void absorb_next(Transaction& transaction, std::uint32_t index) noexcept {
   return_record(transaction, region.extents, &Extent::next_free, removed);
 }
 
-// Joins an unlisted extent to the free neighbours in its pool, and returns the unlisted whole.
+// Joins an extent that is on no free list to the free neighbours in its pool. Returns the joined
+// extent, which is on no free list either.
 std::uint32_t merge(Transaction& transaction, std::uint32_t index) noexcept {
   const Table<Extent>& extents = transaction.region.extents;
   const auto joins = [&extents, pool = extents[index].pool.get()](std::uint32_t other) {
@@ -110,7 +112,7 @@ std::uint32_t merge(Transaction& transaction, std::uint32_t index) noexcept {
   return before;
 }
 
-// Makes an unlisted extent a free one of another pool.
+// Moves an extent that is on no free list to another pool, and lists it as free there.
 void move_to_pool(Transaction& transaction, std::uint32_t index, std::uint32_t pool) noexcept {
   const Region& region = transaction.region;
   Extent& extent = region.extents[index];
@@ -128,7 +130,8 @@ bool has_neighbour(const Region& region, const Extent& extent, Accept accept) no
          (extent.after != 0 && accept(region.extents[extent.after]));
 }
 
-// A large storage goes at the bottom of a free extent, and a small one at its top.
+// Returns the offset at which a storage fits in a free extent. A large storage goes at the bottom
+// of the extent, and a small storage at the top.
 std::optional<std::uint64_t> place_in(const Extent& extent, Footprint need) noexcept {
   const std::uint64_t lowest = round_up(extent.offset, need.alignment);
   if (lowest + need.bytes > end_of(extent)) return std::nullopt;
@@ -136,7 +139,7 @@ std::optional<std::uint64_t> place_in(const Extent& extent, Footprint need) noex
   return (end_of(extent) - need.bytes) / need.alignment * need.alignment;
 }
 
-// Calls `visit(fit)` for the extents of a class that have room, until it returns false.
+// Calls `visit(fit)` for each extent of a free list that has room, until `visit` returns false.
 template <typename Visit>
 void for_each_fit(const Region& region, std::uint32_t first, Footprint need, Search search,
                   Visit visit) {
@@ -162,7 +165,8 @@ std::optional<Fit> best_fit(const Region& region, const Pool& pool, Footprint ne
   return best;
 }
 
-// Gives the small pool for `need` the top of the main pool's highest extent that has room.
+// Gives the small pool for `need` a new arena, from the top of the main pool's highest extent that
+// has room. Returns false if no extent has room.
 bool add_arena(Transaction& transaction, Footprint need) {
   const Region& region = transaction.region;
   const Pool& main = region.header->pools[main_pool];
@@ -256,7 +260,7 @@ void merge_across_pools(Transaction& transaction) noexcept {
     for (std::uint32_t group = pool.next_occupied_class(0); group < size_classes;
          group = pool.next_occupied_class(group + 1)) {
       for (std::uint32_t next = pool.free_extents[group]; next != 0;) {
-        // A move merges only with the main pool's extents, so the rest of this list stays.
+        // A move merges only with the main pool's extents, so the rest of this list is unchanged.
         const std::uint32_t index = std::exchange(next, region.extents[next].next_free);
         if (!has_neighbour(region, region.extents[index], is_free)) continue;
         unlist(transaction, index);

@@ -1,6 +1,8 @@
 // SPDX-License-Identifier: Apache-2.0
+// Reads the machine's limits and the environment, and plans a new domain within them.
 #include "tensorlease/core/machine.hpp"
 
+#include <boost/range/irange.hpp>
 #include <linux/magic.h>
 #include <sys/random.h>
 #include <sys/resource.h>
@@ -14,22 +16,14 @@
 #include <charconv>
 #include <cmath>
 #include <cstdlib>
-#include <fstream>
 
 #include "memory/headroom.hpp"
 #include "tensorlease/core/region.hpp"
 #include "tensorlease/core/text.hpp"
-#include "tensorlease/error.hpp"
 
 namespace tensorlease::detail {
 
 namespace {
-
-std::optional<std::uint64_t> read_number(const std::string& path) {
-  std::uint64_t number = 0;
-  if (std::ifstream(path) >> number) return number;
-  return std::nullopt;
-}
 
 std::optional<std::uint64_t> soft_limit(int resource) {
   rlimit limit{};
@@ -37,23 +31,18 @@ std::optional<std::uint64_t> soft_limit(int resource) {
   return limit.rlim_cur;
 }
 
-// The largest capacity, up to `wanted`, whose file is no larger than `limit`.
+// Returns the largest capacity, up to `wanted`, whose file is no larger than `limit`.
 std::uint64_t fit_file(std::uint64_t wanted, std::uint64_t limit, const char* cause) {
   const std::uint64_t smallest = Geometry(chunk_size).file_size;
   if (smallest > limit) {
     throw DomainError(cat("the smallest domain needs ", format_bytes(smallest), ", but ", cause,
                           " allows ", format_bytes(limit)));
   }
-  std::uint64_t low = 1;
-  for (std::uint64_t high = wanted / chunk_size; low < high;) {
-    const std::uint64_t middle = (low + high + 1) / 2;
-    if (Geometry(middle * chunk_size).file_size <= limit) {
-      low = middle;
-    } else {
-      high = middle - 1;
-    }
-  }
-  return low * chunk_size;
+  const auto fits = [limit](std::uint64_t chunks) {
+    return Geometry(chunks * chunk_size).file_size <= limit;
+  };
+  const auto counts = boost::irange<std::uint64_t>(1, wanted / chunk_size + 1);
+  return (std::partition_point(counts.begin(), counts.end(), fits) - counts.begin()) * chunk_size;
 }
 
 }  // namespace
@@ -75,7 +64,7 @@ MachineLimits read_machine_limits() {
   limits.cgroup_memory = cgroup_memory_limit();
   limits.file_size = soft_limit(RLIMIT_FSIZE);
   if (const auto total = soft_limit(RLIMIT_AS)) {
-    const std::uint64_t used = read_number("/proc/self/statm").value_or(0) * page_size();
+    const std::uint64_t used = read_number("/proc/self/statm") * page_size();
     limits.address_space = *total - std::min(*total, used);
   }
   return limits;
@@ -118,11 +107,11 @@ DomainPlan plan_domain(const DomainOptions& options, const MachineLimits& limits
     plan.capacity = fit_file(plan.capacity, *limits.file_size, "RLIMIT_FSIZE (ulimit -f)");
   }
   if (limits.address_space) {
-    // The other half is left for the program.
+    // The other half of the address space is left for the program.
     plan.capacity =
         fit_file(plan.capacity, *limits.address_space / 2, "half of RLIMIT_AS (ulimit -v)");
   }
-  // A /dev/shm that could not take all that the file can grow to would give less room than none.
+  // If /dev/shm could not take the file at its largest, memfd gives the domain more room.
   const std::uint64_t reserve = options.capacity ? 0 : machine_reserve(limits.memory);
   const std::uint64_t largest =
       std::min(Geometry(plan.capacity).file_size, limits.memory - reserve);

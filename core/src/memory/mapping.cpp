@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// Maps a sparse file in a way that `mlockall`, core dumps and valgrind do not fill.
 #include "memory/mapping.hpp"
 
 #include <sys/mman.h>
@@ -38,8 +39,9 @@ void* map_inaccessible(int fd, std::uint64_t size) noexcept {
 
 bool make_writable(void* address, std::uint64_t size) noexcept {
 #ifdef RUNNING_ON_VALGRIND
-  // The leak check reads every mapping that valgrind knows to be writable. It does not see a call
-  // that runs on the real CPU, and it checks loads and stores alike in a readable mapping.
+  // The leak check reads every mapping that valgrind knows to be writable. So valgrind is told only
+  // that the mapping is readable, which lets stores through too, and the real `mprotect` runs on
+  // the real CPU, where valgrind does not see it.
   if (RUNNING_ON_VALGRIND != 0) {
     const auto untraced_mprotect = +[](long /*thread*/, void* start, std::uint64_t length) -> long {
       return mprotect(start, length, PROT_READ | PROT_WRITE);

@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// Committing and punching chunks, in steps that are safe if the member dies between any two.
 #include "memory/pages.hpp"
 
 #include <algorithm>
@@ -6,13 +7,13 @@
 #include "memory/headroom.hpp"
 #include "memory/heap.hpp"
 #include "tensorlease/core/membership.hpp"
-#include "tensorlease/core/text.hpp"
 
 namespace tensorlease::detail {
 
 namespace {
 
-// Other members may be growing too, so a long commit looks at the memory left again this often.
+// Other members may be growing too, so a long commit checks the remaining memory again after this
+// many chunks.
 constexpr std::uint64_t chunks_per_check = 4;
 
 std::uint32_t index_of(const Region& region, const Chunk& chunk) noexcept {
@@ -58,8 +59,8 @@ void commit_chunk(const Context& context, Chunk& chunk) {
   chunk.state.store(Chunk::committed);
 }
 
-// Marks the lowest suitable chunk from `first` on as being punched by the caller. Whoever allocates
-// in it afterwards waits for that to end.
+// Marks the lowest suitable chunk from `first` on as being punched by the caller, or returns null.
+// A member that allocates in the chunk afterwards waits for the punch to end.
 Chunk* claim_free_chunk(const Context& context, std::uint64_t first, std::uint32_t min_age) {
   const Region& region = context.region;
   const Transaction transaction(context);
@@ -89,8 +90,9 @@ Chunk* claim_free_chunk(const Context& context, std::uint64_t first, std::uint32
   return &region.chunks[found];
 }
 
-// Records come into use only under the cold lock. So while it is held, none beyond the committed
-// ones is, and a member that is growing the table gets at most one step further.
+// Punches the stray pages between a table's committed records and `next_part`. Records come into
+// use only under the cold lock. So while the lock is held, no record beyond the committed ones is
+// in use, and a member that is growing the table gets at most one `table_step` further.
 template <typename Record>
 std::uint64_t punch_unused_records(const Context& context, const Table<Record>& table,
                                    void* next_part) {
@@ -177,7 +179,7 @@ void Pager::prepare(const Context& context, std::uint64_t offset, std::uint64_t 
     if (chunk.state.load() != Chunk::committed) {
       if (commits++ % chunks_per_check == 0) {
         const std::uint64_t start = index_of(region, chunk) * chunk_size;
-        // Counting all that is left each time would take time in the square of the size.
+        // Counting all the remaining chunks each time would take quadratic time.
         const std::uint64_t end =
             commits == 1 ? offset + size
                          : std::min(offset + size, start + chunks_per_check * chunk_size);

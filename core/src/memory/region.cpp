@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// Creating and mapping a domain's file, and the system calls that commit and punch its pages.
 #include "tensorlease/core/region.hpp"
 
 #include <fcntl.h>
@@ -19,16 +20,16 @@ namespace tensorlease::detail {
 
 namespace {
 
-// Older C libraries lack the name.
+// Older C libraries lack `MADV_POPULATE_READ`.
 constexpr int madv_populate_read = 22;
 
-// A sandbox refuses a call that it lacks with any of these.
+// A sandbox may give any of these errors for a call that it lacks.
 bool is_unsupported(int error) noexcept {
   return error == EOPNOTSUPP || error == ENOSYS || error == EINVAL || error == EPERM ||
          error == EACCES;
 }
 
-// gVisor gives a file's size for the memory that it takes, holes and all.
+// Returns whether `st_blocks` leaves out holes. Under gVisor it covers a file's whole size.
 bool are_holes_free() {
   static constinit std::atomic<bool> are_counted{false};
   if (are_counted.load()) return false;
@@ -56,7 +57,7 @@ void commit_pages(int fd, Backing backing, std::uint64_t offset, std::uint64_t s
   if (error != 0) throw_system_error(cat("cannot commit ", format_bytes(size)), error);
 }
 
-// On overlayfs, for one, a mapping does not keep a lock, and every member would seem dead.
+// On overlayfs, for example, a mapping does not keep a lock, and every member would seem dead.
 bool is_on_tmpfs(const Fd& file) noexcept {
   struct statfs system {};
   return fstatfs(file.get(), &system) == 0 && system.f_type == TMPFS_MAGIC;
@@ -88,7 +89,7 @@ Geometry::Geometry(std::uint64_t heap_capacity) noexcept
     : capacity(heap_capacity),
       slot_count(static_cast<std::uint32_t>(std::min<std::uint64_t>(capacity / 128, max_slots))),
       overflow_count(slot_count),
-      // A free extent may lie on either side of every taken one.
+      // A free extent may lie on either side of every taken extent.
       extent_count(2 * slot_count + 2),
       object_count(std::min(slot_count / 64, max_objects)) {
   std::uint64_t end = sizeof(Header);
@@ -176,7 +177,7 @@ void Region::set_inherited(bool inherited) const noexcept {
 }
 
 void Region::make_heap_inaccessible() const noexcept {
-  // Splitting the mapping fails if the process is at its limit of them.
+  // Splitting the mapping fails if the process has reached its limit of mappings.
   if (mprotect(heap, capacity(), PROT_NONE) != 0) mprotect(base(), file_size_, PROT_NONE);
 }
 
@@ -208,7 +209,7 @@ std::optional<std::uint64_t> Region::room_in_backing() const noexcept {
 
 void Region::commit(std::byte* start, std::uint64_t size) const {
   // An interrupted fallocate takes back every page in its range that nobody has touched yet, even
-  // those from another process's call. So the pages are safe only once they have been touched.
+  // pages from another process's call. So the pages are safe only once they have been touched.
   do {
     commit_pages(fd(), backing(), offset_of(start), size);
     critical_window();
@@ -218,7 +219,7 @@ void Region::commit(std::byte* start, std::uint64_t size) const {
 bool Region::populate(std::byte* start, std::uint64_t size) noexcept {
   if (madvise(start, size, madv_populate_read) == 0) return true;
   if (errno == EFAULT) return false;
-  // Linux before 5.14, or no memory for page tables just now.
+  // Either Linux is older than 5.14, or there is no memory for page tables just now.
   for (std::uint64_t at = 0; at < size; at += page_size()) {
     static_cast<void>(*static_cast<volatile std::byte*>(start + at));
   }

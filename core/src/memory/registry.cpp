@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// Creating storages, and collecting the storages that nobody holds.
 #include "memory/registry.hpp"
 
 #include "memory/pages.hpp"
@@ -17,7 +18,8 @@ std::uint32_t take_slot(Transaction& transaction, StorageKind kind) {
   return slot;
 }
 
-// Whether only holds keep the storage. Without the lock, this is a hint.
+// Returns whether nothing but holds keeps the storage. Without the cold lock, the result is only a
+// hint.
 bool is_collectable(const Region& region, const StorageRecord& record) noexcept {
   switch (record.kind) {
     case StorageKind::unused:
@@ -37,8 +39,8 @@ bool looks_free(const Region& region, std::uint32_t slot) noexcept {
   return is_collectable(region, region.storages[slot]) && is_unheld(region, slot);
 }
 
-// The lock is taken only for slots that look free, and for one at a time.
-// Returns whether that freed a storage which another live member could have recycled.
+// Frees a storage that nobody holds. Returns true if another live member could have recycled it.
+// The cold lock is taken only for a slot that looks free, and for one slot at a time.
 bool collect(const Context& context, std::uint32_t slot) {
   if (!looks_free(context.region, slot)) return false;
   Transaction transaction(context);
@@ -49,7 +51,7 @@ bool collect(const Context& context, std::uint32_t slot) {
   return collect_slot(transaction, slot) && belongs_to_another;
 }
 
-// Visits `budget` slots, going on from where the last such call by any member stopped.
+// Visits `budget` slots, starting where the last call with this cursor, by any member, stopped.
 template <typename Visit>
 void visit_next_slots(const Region& region, Guarded<std::uint32_t>& cursor, std::uint64_t budget,
                       Visit visit) {
@@ -73,7 +75,8 @@ void format_registry(const Context& context) {
 
 void reserve_records(const Region& region) {
   constexpr std::uint32_t spare = 16;
-  // Tiny storages take several times their size in records and handles, even in committed chunks.
+  // Tiny storages take several times their size in records and handles, so the remaining memory is
+  // checked even if their chunks are committed.
   constexpr std::uint32_t slots_per_check = 4096;
   constexpr std::uint64_t bytes_per_slot = 256;
   if (const std::uint32_t used = region.slots.used();
@@ -91,7 +94,7 @@ Hold create_storage(Transaction& transaction, Fit fit, std::uint64_t size) {
   if (slot == 0) return {};
   StorageRecord& record = transaction.region.storages[slot];
   transaction.set(record.extent, take_extent(transaction, fit, Footprint(size).bytes));
-  // An unused record's other fields mean nothing, so they need no undoing.
+  // An unused record's other fields mean nothing, so these writes need no undoing.
   record.offset.overwrite(fit.offset);
   record.size.overwrite(size);
   record.owner.overwrite(transaction.self);
@@ -111,7 +114,7 @@ bool collect_slot(Transaction& transaction, std::uint32_t slot) noexcept {
     const Extent& extent = region.extents[record.extent];
     const std::uint32_t now = region.header->tick.load();
     for (Chunk& chunk : chunks_of(region, extent.offset, extent.size)) {
-      // Writing the same tick again would take the record out of the other members' caches.
+      // Writing the same tick again would evict the record from the other members' caches.
       if (chunk.freed_at != now) chunk.freed_at.overwrite(now);
     }
     free_extent(transaction, record.extent);
@@ -136,7 +139,7 @@ bool collect_some(const Context& context, std::uint64_t budget) {
 void collect_objects(const Context& context) {
   const Table<ObjectRecord>& objects = context.region.objects;
   for (std::uint32_t id = 1; id < objects.used(); ++id) {
-    // Read without the lock, this may be a link between unused named objects instead.
+    // Without the lock, this read may instead give a link between unused records.
     const std::uint32_t control = objects[id].control;
     if (objects[id].kind != ObjectKind::unused && control < context.region.slots.used()) {
       collect(context, control);

@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// The cold lock and its journal.
 #include "tensorlease/core/transaction.hpp"
 
 #include <cstdlib>
@@ -12,8 +13,8 @@ namespace {
 constexpr int lock_spins = 100;
 constexpr Timeout probe_period = std::chrono::milliseconds(2);
 
-// A process dies between two of its instructions, and all that it stored before then is seen by
-// whoever finds it dead. So only the compiler must be kept from reordering the journal's writes.
+// A process dies between two of its instructions, and the member that finds it dead sees all that
+// it stored before then. So only the compiler must be kept from reordering the journal's writes.
 void compiler_barrier() noexcept { std::atomic_signal_fence(std::memory_order_seq_cst); }
 
 }  // namespace
@@ -57,7 +58,7 @@ void Transaction::wait_for_lock(Timeout lock_timeout) {
 
 void Transaction::log_undo(std::uint64_t location, std::uint64_t value) noexcept {
   const std::uint32_t length = journal_.length.load(std::memory_order_relaxed);
-  if (length >= Journal::max_entries) std::abort();  // no transaction makes so many changes
+  if (length >= Journal::max_entries) std::abort();  // No transaction makes so many changes.
   journal_.undo[length].location.overwrite(location);
   journal_.undo[length].value.overwrite(value);
   compiler_barrier();
@@ -93,7 +94,8 @@ void Transaction::apply(const Journal::Entry& entry) noexcept {
   }
 }
 
-// Doing this twice gives the same result, so it may itself be cut short by death.
+// Undoes or finishes what the journal has. Doing this twice gives the same result, so a member may
+// die in the middle of it.
 void Transaction::recover() noexcept {
   std::uint32_t length = journal_.length.load(std::memory_order_relaxed);
   if (length == 0) return;

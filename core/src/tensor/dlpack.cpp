@@ -18,8 +18,7 @@ namespace {
 // Returns the lent storages by their first byte; host and device addresses never coincide. The fork
 // gate guards the table. It is never destroyed, since a static destructor may call a deleter.
 auto& lent_storages() {
-  static constinit std::multimap<const std::byte*, const Storage*>* table = nullptr;
-  if (table == nullptr) table = new std::remove_pointer_t<decltype(table)>;
+  static auto* const table = new std::multimap<const std::byte*, const Storage*>;
   return *table;
 }
 

@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// The validity and the names of dtypes.
 #include "tensorlease/dtype.hpp"
 
 #include "tensorlease/core/shape.hpp"

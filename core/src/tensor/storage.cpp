@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// The methods of `Storage`, and the counting of its handles.
 #include "tensorlease/storage.hpp"
 
 #include "tensorlease/core/member.hpp"

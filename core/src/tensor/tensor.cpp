@@ -1,11 +1,12 @@
 // SPDX-License-Identifier: Apache-2.0
+// The construction of tensors, and their views.
 #include "tensorlease/tensor.hpp"
 
 #include <algorithm>
+#include <numeric>
 
 #include "tensorlease/core/shape.hpp"
 #include "tensorlease/core/text.hpp"
-#include "tensorlease/error.hpp"
 
 namespace tensorlease {
 
@@ -16,6 +17,10 @@ namespace {
 
 std::vector<std::int64_t> to_vector(Dims dims) { return {dims.begin(), dims.end()}; }
 
+std::int64_t product(Dims sizes) noexcept {
+  return std::accumulate(sizes.begin(), sizes.end(), std::int64_t{1}, std::multiplies());
+}
+
 void check_dim(const Tensor& tensor, std::size_t dim, const char* operation) {
   if (dim >= tensor.ndim()) {
     throw InvalidArgument(cat("cannot ", operation, " dimension ", dim, " of a tensor of shape ",
@@ -23,7 +28,8 @@ void check_dim(const Tensor& tensor, std::size_t dim, const char* operation) {
   }
 }
 
-// The byte offset of index `index` of dimension `dim`, which must exist unless the view is empty.
+// Returns the byte offset of `index` in dimension `dim`. The index must exist unless the view is
+// empty.
 std::size_t offset_at(const Tensor& tensor, std::size_t dim, std::int64_t index, bool empty) {
   if (empty || tensor.numel() == 0) return tensor.byte_offset();
   const std::int64_t bits = index * tensor.strides()[dim] * tensor.dtype().element_bits();
@@ -59,11 +65,7 @@ Tensor::Tensor(Storage storage, DType dtype, Dims shape, Dims strides, std::size
   for (std::size_t dim = 0; dim < strides.size(); ++dim) stored[ndim_ + dim] = strides[dim];
 }
 
-std::int64_t Tensor::numel() const noexcept {
-  std::int64_t count = storage_ ? 1 : 0;
-  for (const std::int64_t size : shape()) count *= size;
-  return count;
-}
+std::int64_t Tensor::numel() const noexcept { return storage_ ? product(shape()) : 0; }
 
 std::size_t Tensor::nbytes() const noexcept { return (numel() * dtype_.element_bits() + 7) / 8; }
 
@@ -108,9 +110,7 @@ Tensor Tensor::transpose(std::size_t dim0, std::size_t dim1) const {
 Tensor Tensor::reshape(Dims shape) const {
   check_contiguous(*this, "reshape");
   detail::contiguous_bytes(shape, dtype_);
-  std::int64_t count = 1;
-  for (const std::int64_t size : shape) count *= size;
-  if (count != numel()) {
+  if (const std::int64_t count = product(shape); count != numel()) {
     throw InvalidArgument(cat("cannot reshape ", format_dims(this->shape()), " (", numel(),
                               " elements) to ", format_dims(shape), " (", count, " elements)"));
   }
@@ -118,7 +118,7 @@ Tensor Tensor::reshape(Dims shape) const {
 }
 
 Tensor Tensor::view(DType dtype) const {
-  // The constructor reports a bad dtype.
+  // The constructor throws for an invalid dtype.
   if (dtype.element_bits() == dtype_.element_bits() || !detail::is_valid(dtype)) {
     return {storage_, dtype, shape(), strides(), byte_offset_};
   }
