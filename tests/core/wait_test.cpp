@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// What every wait shares: its observer, and the time that counts against a peer.
+// Tests what all waits share: the observer, and the time that counts against another member.
 #include <functional>
 #include <thread>
 
@@ -22,7 +22,7 @@ struct Interrupter final : WaitObserver {
   bool has_waited = false;
 };
 
-// Each way for a live member to be in another's way, and a call that it is in the way of.
+// These tests cover each way in which a live member can block another, with a call that it blocks.
 struct Obstacle {
   const char* name;
   std::function<SharedWord&(Member&)> word;
@@ -112,7 +112,7 @@ INSTANTIATE_TEST_SUITE_P(
 TEST(DeclaredSender, StaysOneIfItsOldHandleEndsAfterANewOneHasBegun) {
   const Domain domain = Domain::open(unique_name(), {.capacity = small_capacity});
   Member& member = DomainState::of(domain).member();
-  // As if its last handle had been dropped, and its destructor were yet to run.
+  // Act as if the last handle had been dropped, but its destructor had not run yet.
   auto dying = std::make_unique<QueueState>(member, open_queue(member, "q", {.senders = 1}));
   dying->end().begin_sending();
   {

@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// An actor's calls on storages, queues and tickets.
 #include "proof/actor.hpp"
 
 #include <fcntl.h>
@@ -48,9 +49,9 @@ Actor::Actor(std::uint64_t capacity, const QueueOptions& options,
     : ledger_(map_ledger()) {
   std::array<int, 2> ends{};
   require(pipe(ends.data()) == 0, "cannot make a pipe");
-  heirs_wait_ = Fd::from([&] { return ends[0]; });
-  heirs_wait_.let_children_inherit();
-  heirs_go_ = Fd::from([&] { return ends[1]; });
+  children_wait_ = Fd::from([&] { return ends[0]; });
+  children_wait_.let_children_inherit();
+  children_resume_ = Fd::from([&] { return ends[1]; });
 
   DomainPlan plan{};
   plan.backing = Backing::memfd;
@@ -64,7 +65,8 @@ Actor::Actor(std::uint64_t capacity, const QueueOptions& options,
   keeps_latest_ = topic && topic->policy == TopicPolicy::latest;
   forget_entry();
 
-  // A thread remembers the last message that it coded. Replays must not depend on what that was.
+  // A thread caches the last message that it encoded. Replays must not depend on which message that
+  // was.
   make();
   require(send() && receive(), "a new queue does not work");
   drop_all();
@@ -191,13 +193,14 @@ void Actor::join_again() {
                                           detail::make_socket_pair(), false, no_wait);
 }
 
-void Actor::fork_heir() const {
+void Actor::fork_checking_child() const {
   const pid_t pid = fork();
   require(pid >= 0, "cannot fork");
   if (pid != 0) return;
   end_child_after([this] {
     char none = 0;
-    require(member().self() && ::read(heirs_wait_.get(), &none, 1) == 0, "the heir cannot wait");
+    require(member().self() && ::read(children_wait_.get(), &none, 1) == 0,
+            "the child cannot wait");
     check_held();
   });
 }
@@ -221,7 +224,7 @@ void Actor::overwrite_free_memory() const {
     try {
       while (true) std::memset(all.emplace_back(member().allocate(size)).data(), 0xee, size);
     } catch (const OutOfMemory&) {
-      continue;  // with the gaps that are left
+      continue;  // Continue with the gaps that are left.
     }
   }
 }
@@ -255,8 +258,8 @@ void Actor::check_deliveries() {
 }
 
 void Actor::finish() {
-  heirs_go_ = Fd();
-  for (int status = 0; wait(&status) > 0;) require(status == 0, "an heir's tensors are corrupt");
+  children_resume_ = Fd();
+  for (int status = 0; wait(&status) > 0;) require(status == 0, "a child's tensors are corrupt");
   drop_all();
   close_extras();
   end_logs();

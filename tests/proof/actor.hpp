@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0
-// A member that marks every tensor that it makes, and accounts for every message and ticket.
+// `Actor`, a member that marks every tensor that it makes, and accounts for every message and
+// ticket.
 #pragma once
 
 #include <array>
@@ -20,12 +21,13 @@ namespace tensorlease::test {
 /// A message with this much payload does not fit in a cell.
 inline constexpr std::size_t spilling_payload = 1000;
 
-/// What all the actors of a domain have done. It is shared between them, outside the domain, and
-/// only one of them runs at a time.
+/// Records what all the actors of a domain have done. The actors share the ledger outside the
+/// domain, and only one actor runs at a time.
 struct Ledger {
   /// A message or a ticket.
   struct Delivery {
-    bool promised;  ///< its send returned, or it was issued and its scope is sure to last
+    /// It must arrive: its send returned, or it was issued in a scope that is sure to last.
+    bool promised;
     int arrivals;
     std::uint64_t mark;
     std::size_t ticket_size;
@@ -35,13 +37,15 @@ struct Ledger {
   std::uint64_t marks;
   std::size_t count;
   std::array<Delivery, 128> deliveries;
-  int takers;  ///< how many are in the middle of receiving or redeeming, or died there
+  /// This counts the actors that are in the middle of receiving or redeeming, or died there.
+  int takers;
   bool stream_ended;
-  History history;  ///< of the topic if there is one, else of the catalog entry
+  /// This is the topic's history if there is a topic, and otherwise the catalog entry's.
+  History history;
 };
 
-/// It has no loop thread, so nothing happens in its domain but what a test does. A forked copy is a
-/// member of its own. Its checks throw `Violation`.
+/// A member with no background thread, so nothing happens in its domain but what a test does. A
+/// forked copy of an actor is a separate member. Its checks throw `Violation`.
 class Actor {
  public:
   /// Creates a domain with a queue, a scope and perhaps a topic.
@@ -56,61 +60,65 @@ class Actor {
   /// Holds `count` more tensors.
   void make(std::size_t bytes = 64, int count = 1);
   void drop_all() { held_.clear(); }
-  /// Sends all that it holds, unless the queue is full or closed.
+  /// Sends every held tensor, unless the queue is full or closed.
   bool send(std::size_t payload = 8);
-  /// Holds what it receives.
+  /// Receives a message and holds its tensors.
   bool receive();
   void receive_all();
-  /// Notes in the ledger whether the stream has ended; nothing may arrive after that.
+  /// Records in the ledger whether the stream has ended. Nothing may arrive after the end.
   void look_for_end();
 
-  /// Sends all that it holds on the topic, unless that is full or closed.
+  /// Sends every held tensor on the topic, unless the topic is full or closed.
   bool post(std::size_t payload = 8);
   void subscribe();
   void leave() { subscription_.reset(); }
-  /// Holds what its subscription receives.
+  /// Receives a message from the subscription and holds its tensors.
   bool read();
-  /// Also notes whether the stream has ended; nothing may arrive after that.
+  /// Reads every message, and records whether the stream has ended. Nothing may arrive after the
+  /// end.
   void read_to_the_end();
   [[nodiscard]] bool is_subscribed() const noexcept { return subscription_.has_value(); }
 
-  /// Makes all that it holds the catalog's one entry.
+  /// Publishes every held tensor as the catalog's only entry.
   void publish(std::size_t payload = 8);
-  /// Holds what the entry has.
+  /// Reads the entry and holds its tensors.
   void get();
   void remove_entry();
-  /// Takes a new handle of the catalog, which does not remember where the entry's log is.
+  /// Replaces the catalog's handle with a new handle, which has not cached where the entry's log
+  /// is.
   void forget_entry();
 
   /// Issues a ticket for the newest tensor.
   void issue();
-  /// The same, in a scope that only this actor has open.
+  /// Issues such a ticket in a scope that only this actor has open.
   void issue_in_own_scope();
   /// Tries each ticket in turn until one works, and holds its tensor.
   bool redeem();
 
-  /// Opens a temporary queue, and leaves all that it holds in a message there.
+  /// Opens a temporary queue, and leaves every held tensor in a message there.
   void fill_side_queue();
-  /// Closes that queue, and its own scope.
+  /// Closes the temporary queue and the actor's own scope.
   void close_extras();
   void open_permanent_queue();
   void remove_permanent_queue() const;
   void pin_first_chunk();
 
-  /// Becomes a member once more, by a mapping and a life of its own.
+  /// Joins as a second member, with its own mapping and liveness lock.
   void join_again();
   void leave_again() { second_.reset(); }
   /// Forks a child that checks what it inherited when `finish` is called.
-  void fork_heir() const;
-  /// Forks a child that does `action` and is killed in the first critical window where `now()`.
+  void fork_checking_child() const;
+  /// Forks a child that runs `action`, and is killed in the first critical window where `now()` is
+  /// true.
   void crash(const std::function<void(Actor&)>& action, const std::function<bool()>& now);
 
-  /// Takes every byte that can be had, overwrites it, and drops it.
+  /// Allocates every byte that is available, overwrites it, and drops it.
   void overwrite_free_memory() const;
   void check_held() const;
-  /// Takes all that waits, checks it against the ledger, and goes round each set of cells twice.
+  /// Takes every waiting message and ticket, checks them against the ledger, and then uses every
+  /// cell twice.
   void check_deliveries();
-  /// Ends the heirs, and drops everything.
+  /// Ends the children of `fork_checking_child`, and drops everything.
   void finish();
 
  private:
@@ -131,8 +139,8 @@ class Actor {
   void arrived(std::size_t delivery);
 
   std::unique_ptr<Ledger, Unmap> ledger_;
-  detail::Fd heirs_wait_;
-  detail::Fd heirs_go_;
+  detail::Fd children_wait_;
+  detail::Fd children_resume_;
   std::shared_ptr<detail::DomainState> domain_;
   std::unique_ptr<detail::DomainState> second_;
   std::optional<detail::QueueState> queue_;

@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// The checks of a domain's file. They do not rely on the code that they check.
 #include "proof/audit.hpp"
 
 #include <fcntl.h>
@@ -19,10 +20,10 @@ using namespace detail;
 
 namespace {
 
-// Sees to it that each record of a table is found exactly once.
-class RollCall {
+// Checks that each record of a table is found exactly once.
+class RecordChecker {
  public:
-  RollCall(const char* what, std::uint32_t used) : what_(what), found_(used) {}
+  RecordChecker(const char* what, std::uint32_t used) : what_(what), found_(used) {}
 
   void found(std::uint32_t index) {
     require(index != 0 && index < found_.size(), what_, " ", index, " is outside its table");
@@ -37,7 +38,7 @@ class RollCall {
       visit(index);
     }
   }
-  /// All that has not been found yet must be on the table's list of unused records.
+  /// Checks that every record not found yet is on the table's list of unused records.
   template <typename Record, typename Link>
   void finish(const Table<Record>& table, Link Record::*link) {
     follow(table.state->first_unused, table, link, [](std::uint32_t) {});
@@ -96,11 +97,11 @@ void audit_pools(const Region& region) {
 std::set<std::uint32_t> audit_heap(const Region& region) {
   std::set<std::uint32_t> free;
   std::set<std::uint32_t> taken;
-  RollCall roll("extent", region.extents.used());
+  RecordChecker checker("extent", region.extents.used());
   std::uint64_t end = 0;
   std::uint32_t before = 0;
-  // A merge keeps the lower record, so the first one ever made stays first.
-  roll.follow(1, region.extents, &Extent::after, [&](std::uint32_t index) {
+  // A merge keeps the lower record, so the first extent ever made stays first.
+  checker.follow(1, region.extents, &Extent::after, [&](std::uint32_t index) {
     const Extent& extent = region.extents[index];
     require(extent.offset == end && extent.size != 0 && extent.before == before, "extent ", index,
             " does not follow extent ", before);
@@ -109,15 +110,15 @@ std::set<std::uint32_t> audit_heap(const Region& region) {
     before = index;
   });
   require(end == region.capacity(), "the extents cover ", end, " of ", region.capacity(), " bytes");
-  roll.finish(region.extents, &Extent::next_free);
+  checker.finish(region.extents, &Extent::next_free);
   audit_free_lists(region, std::move(free));
   audit_pools(region);
   return taken;
 }
 
 void audit_storages(const Region& region, std::set<std::uint32_t> unowned) {
-  RollCall slots("slot", region.slots.used());
-  RollCall blocks("overflow block", region.overflow.used());
+  RecordChecker slots("slot", region.slots.used());
+  RecordChecker blocks("overflow block", region.overflow.used());
   for (std::uint32_t slot = 1; slot < region.slots.used(); ++slot) {
     const StorageRecord& record = region.storages[slot];
     const std::uint32_t overflow = region.slots[slot].overflow.load();
@@ -144,16 +145,16 @@ void audit_storages(const Region& region, std::set<std::uint32_t> unowned) {
 }
 
 void audit_objects(const Region& region) {
-  RollCall roll("named object", region.objects.used());
+  RecordChecker checker("named object", region.objects.used());
   for (std::uint32_t id = 1; id < region.objects.used(); ++id) {
     const ObjectRecord& object = region.objects[id];
     if (object.kind == ObjectKind::unused) continue;
-    roll.found(id);
+    checker.found(id);
     const StorageRecord& control = region.storages[object.control];
     require(control.kind == StorageKind::control && control.tag == id, "named object ", id,
             " has no control storage");
   }
-  roll.finish(region.objects, &ObjectRecord::control);
+  checker.finish(region.objects, &ObjectRecord::control);
 }
 
 void audit_chunks(const Region& region) {
@@ -182,7 +183,7 @@ void audit_chunks(const Region& region) {
           " to ", most);
 }
 
-// Asks the kernel, so as not to trust the code that reaps.
+// This asks the kernel, so as not to trust the code that reaps.
 bool is_alive(const Region& region, std::uint32_t id) {
   struct flock lock {};
   lock.l_type = F_WRLCK;
@@ -217,7 +218,8 @@ bool is_log(const ObjectRecord& object) {
   return object.kind == topic_kind.id || object.kind == catalog_entry_kind.id;
 }
 
-// Adds the hold words of the messages that logs keep, which must be just those still to be read.
+// Adds the hold words of the messages that logs keep, which must be exactly the messages that can
+// still be read.
 void audit_logs(const Region& region, std::set<std::uint64_t>& waiting) {
   for (std::uint32_t id = 1; id < region.objects.used(); ++id) {
     if (!is_log(region.objects[id])) continue;

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0
 // Checks a whole domain's file against the invariants of its layout. Nothing may be running in the
-// domain meanwhile. Each check throws `Violation` for the first one that it finds broken.
+// domain meanwhile. Each check throws `Violation` for the first invariant that it finds broken.
 #pragma once
 
 #include <stdexcept>
@@ -20,16 +20,16 @@ void require(bool holds, const Parts&... complaint) {
   if (!holds) throw Violation(detail::cat(complaint...));
 }
 
-/// Whether a message of any queue, topic or catalog entry holds anything.
+/// Returns whether a message of any queue, topic or catalog entry holds a storage.
 bool has_message_hold(const detail::Region& region);
-/// Whether any member has the writer word of a topic or a catalog entry.
+/// Returns whether any member has the writer word of a topic or a catalog entry.
 bool has_writer(const detail::Region& region);
 
-/// What must be true whenever the cold lock can be taken: the heap, the tables and the chunks.
+/// Checks what must be true of the heap, the tables and the chunks whenever the cold lock is free.
 void audit_structure(const detail::Context& context);
-/// What must also be true once the dead have been reaped and their named objects repaired.
+/// Also checks what must be true once the dead have been reaped and their named objects repaired.
 void audit_recovered(const detail::Context& context);
-/// What must also be true once everything has been dropped and the domain trimmed.
+/// Also checks what must be true once everything has been dropped and the domain trimmed.
 void audit_empty(const detail::Context& context);
 
 }  // namespace tensorlease::test

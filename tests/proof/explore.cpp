@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// Runs a scenario once for each point at which its victim can be killed or stopped.
 #include "proof/explore.hpp"
 
 #include <dlfcn.h>
@@ -21,7 +22,7 @@ namespace {
 bool clock_is_fake = false;
 }
 
-// A second passes with each look at the fake clock. So a run takes the same path however slowly it
+// A second passes with each read of the fake clock. So a run takes the same path however slowly it
 // is stepped, and a wait for a stopped member is soon over.
 // NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name): libc's names are reserved
 extern "C" [[gnu::visibility("default")]] int clock_gettime(clockid_t id, timespec* time) noexcept {
@@ -31,7 +32,7 @@ extern "C" [[gnu::visibility("default")]] int clock_gettime(clockid_t id, timesp
   return 0;
 }
 
-// For the same reason nobody sleeps: only one member runs at a time, so nobody could wake it.
+// Futex waits return at once: only one member runs at a time, so nobody could wake a sleeper.
 // NOLINTBEGIN(bugprone-reserved-identifier, readability-identifier-naming): the linker's names
 extern "C" long __real_syscall(long number, ...);
 extern "C" long __wrap_syscall(long number, long a, long b, long c, long d, long e, long f) {
@@ -49,10 +50,10 @@ namespace {
 constexpr unsigned seconds_per_run = 60;
 
 // Sets this process up for many short runs.
-class Stage {
+class SteppingMode {
  public:
-  Stage() {
-    prctl(PR_SET_CHILD_SUBREAPER, 1);  // the victim's heirs come to this process
+  SteppingMode() {
+    prctl(PR_SET_CHILD_SUBREAPER, 1);  // This process adopts the victim's children.
     // Tracer and tracee take turns, which is several times faster on one processor.
     sched_getaffinity(0, sizeof processors_, &processors_);
     cpu_set_t one{};
@@ -60,19 +61,19 @@ class Stage {
     sched_setaffinity(0, sizeof one, &one);
     clock_is_fake = true;
   }
-  ~Stage() {
+  ~SteppingMode() {
     clock_is_fake = false;
     alarm(0);
     sched_setaffinity(0, sizeof processors_, &processors_);
   }
-  Stage(const Stage&) = delete;
-  Stage& operator=(const Stage&) = delete;
+  SteppingMode(const SteppingMode&) = delete;
+  SteppingMode& operator=(const SteppingMode&) = delete;
 
  private:
   cpu_set_t processors_{};
 };
 
-// One performance of a scenario. It starts with the victim about to act.
+// One run of a scenario. It starts with the victim about to act.
 class Run {
  public:
   explicit Run(const Scenario& scenario)
@@ -100,7 +101,7 @@ class Run {
 
   /// Leaves recovery to the periodic sweep, with all messages and tickets still waiting.
   void recover_by_sweep() {
-    // The first may only learn that another member did the last one.
+    // The first sweep may only find out that another member did the previous sweep.
     survivor_.member().sweep();
     survivor_.member().sweep();
     audit_recovered(context());
@@ -119,7 +120,7 @@ class Run {
     }
   }
 
-  /// For a victim that has acted, and still holds what it got.
+  /// Finishes a run whose victim has acted, and still holds what it got.
   void let_victim_finish() {
     survivor_.overwrite_free_memory();
     audit_recovered(context());
@@ -152,8 +153,9 @@ class Run {
   Tracee victim;
 };
 
-// Whether the step touches only what never changes, what is only displayed, or what nobody reads
-// without the cold lock. A stop before it is then the same as a stop before the next one.
+// Returns whether the step touches only what never changes, what is only displayed, or what nobody
+// reads without the cold lock. A stop before such a step is the same as a stop before the next
+// step.
 bool is_private(const Step& step, const Geometry& geometry, bool has_log) {
   if (step.kind == Step::Kind::system_call) return false;
   const std::uint64_t at = step.detail;
@@ -171,7 +173,8 @@ bool is_private(const Step& step, const Geometry& geometry, bool has_log) {
           (at - geometry.members) % sizeof(MemberRecord) >= offsetof(MemberRecord, pid));
 }
 
-// Whether the step is in the middle of a spin. A stop there is the same as one at its start.
+// Returns whether the step is in the middle of a spin. A stop there is the same as a stop at the
+// spin's start.
 bool only_spins(std::span<const Step> steps, std::size_t index) {
   const auto rereads = [&](std::size_t other) {
     return other < steps.size() && steps[other].kind == Step::Kind::read &&
@@ -191,7 +194,7 @@ std::string describe(const Step* step) {
   return text.str();
 }
 
-// Brings a new victim to `step`, or with none to the end of its act, and calls `go_on` there.
+// Runs a new victim to `step`, or to the end of its act if `step` is null, and calls `go_on` there.
 void interrupt(const Scenario& scenario, const Step* step, const char* how,
                const std::function<void(Run&)>& go_on) {
   try {
@@ -223,8 +226,8 @@ void stop_at(const Scenario& scenario, const Step* step) {
 }  // namespace
 
 void explore(const Scenario& scenario) {
-  const Stage stage;
-  // These come first also because they fill the caches that each victim inherits.
+  const SteppingMode mode;
+  // These two runs come first because they also fill the caches that each victim inherits.
   kill_at(scenario, nullptr);
   stop_at(scenario, nullptr);
   bool has_log = false;

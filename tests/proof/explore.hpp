@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0
-// Interrupts one member at every step of an operation, each time in a new domain, and audits.
+// Interrupts one member at every step of an operation, each time in a new domain, and then audits
+// the domain.
 #pragma once
 
 #include <cstdint>
@@ -11,15 +12,15 @@ namespace tensorlease::test {
 
 using Script = std::function<void(Actor&)>;
 
-/// A play for two members, the victim and the survivor. Its scripts run in this order.
+/// The scripts of two members, the victim and the survivor, which run in this order.
 struct Scenario {
   std::uint64_t chunks = 1;
   QueueOptions queue = {.capacity = 3};
   std::optional<TopicOptions> topic = {};
-  Script prepare = [](Actor&) {};  ///< by the victim
-  Script arrange = [](Actor&) {};  ///< by the survivor
-  Script act = {};                 ///< by the victim, which is interrupted
-  Script rival = {};               ///< by the survivor, while the victim is stopped
+  Script prepare = [](Actor&) {};  ///< The victim runs this.
+  Script arrange = [](Actor&) {};  ///< The survivor runs this.
+  Script act = {};                 ///< The victim runs this, and is interrupted.
+  Script rival = {};               ///< The survivor runs this while the victim is stopped.
 };
 
 /// Kills the victim around each of its writes and system calls. Then stops it before each step that

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0
-// When each call on one topic or catalog entry began and returned, and what a read may therefore
-// give. Calls that overlap, or whose member died in them, may take effect in either order. Each
-// check throws `Violation`.
+// Records when each call on one topic or catalog entry began and returned, and checks what a read
+// may therefore return. Calls that overlap, or whose member died in them, may take effect in either
+// order. Each check throws `Violation`.
 #pragma once
 
 #include <array>
@@ -12,7 +12,7 @@
 
 namespace tensorlease::test {
 
-/// Starts as zero bytes, in memory that all the actors share.
+/// A history starts as zero bytes, in memory that all the actors share.
 class History {
  public:
   static constexpr std::size_t max_writes = 64;
@@ -20,9 +20,9 @@ class History {
   /// A write's id, or nothing.
   using Found = std::optional<std::size_t>;
 
-  /// What one subscription has had.
+  /// Records what one subscription has received.
   struct Reader {
-    Moment began = 0;  ///< of the call that subscribed
+    Moment began = 0;  ///< These two are the times of the call that subscribed.
     Moment returned = 0;
     std::bitset<max_writes> had = {};
     Found last = {};
@@ -31,32 +31,35 @@ class History {
   Moment now() noexcept { return before_all.returned + ++clock_; }
   [[nodiscard]] bool is_empty() const noexcept { return count_ == 0; }
 
-  /// A send, a publication or a removal. Returns its id.
+  /// Records the start of a send, a publication or a removal, and returns its id.
   std::size_t begin_write(bool removes = false);
   void end_write(std::size_t id, bool accepted);
-  /// A publication returned this version, or a read that began at `began` gave it.
+  /// Records that a publication returned this version, or that a read which began at `began` did.
   void note_version(std::size_t id, std::uint64_t version, Moment began);
 
-  /// For a topic that waits: no gap, no repeat, and the same order as every other subscriber's.
+  /// Checks a read of a `wait` topic: it skips no message, repeats none, and agrees with every
+  /// other subscriber's order.
   void check_next(Reader& reader, Found found, Moment began);
-  /// For a topic that keeps the latest: nothing old, no repeat, and nothing only if nothing is new.
+  /// Checks a read of a `latest` topic: it is not stale, is no repeat, and is empty only if no
+  /// message is new.
   void check_latest(Reader& reader, Found found, Moment began);
-  /// For a catalog entry: nothing old, and nothing only if it may have been removed.
+  /// Checks a read of a catalog entry: it is not stale, and is empty only if the entry may have
+  /// been removed.
   void check_entry(Found found, Moment began);
 
  private:
   struct Write {
     Moment began;
-    Moment returned;  // 0 unless it was accepted
+    Moment returned;  // This is 0 unless the write was accepted.
     bool removes;
     bool refused;
     bool was_read;
-    std::size_t successor;  // 0 until one is known, then its id plus 1
+    std::size_t successor;  // This is the next write's id plus 1, or 0 if that is not known.
     std::uint64_t version;
     Moment version_known;
   };
 
-  // Stands for the empty start.
+  // This write stands for the empty initial state.
   static constexpr Write before_all{0, 1, true, false, false, 0, 0, 0};
 
   static bool ended_before(const Write& write, Moment moment) noexcept {

@@ -1,10 +1,12 @@
 // SPDX-License-Identifier: Apache-2.0
-// The holds on one storage, after core/src/holds.cpp, roster.cpp, member.cpp and
-// ipc/src/ticket.cpp. Each access to shared memory and each system call is one step, and any member
-// may die between any two. Inlines have the names of the functions that they model.
+// A model of the holds on one storage, after core/src/holds/holds.cpp,
+// core/src/members/membership.cpp, core/src/members/member.cpp and ipc/src/ticket/ticket.cpp. Each
+// access to shared memory and each system call is one step, and any member may die between any two
+// steps. Inlines have the names of the functions that they model.
 //
-// Never early: no generation starts while a live member, a message or a valid ticket holds the
-// storage, and nobody's word is taken away. Never leaked: in the end every word is zero or stale.
+// A storage is never reused early: no generation starts while a live member, a message or a valid
+// ticket holds the storage, and nobody's word is taken away. A storage is never leaked: in the end
+// every word is zero or stale.
 
 #define WORDS 3
 #define IDS 2
@@ -14,7 +16,7 @@
 #define CHILD 2
 #define NOBODY 3
 
-// Hold words. A member's has its id and epoch.
+// These are the hold words. A member's word has its id and epoch.
 #define TICKET 1
 #define MESSAGE 2
 #define member_word(id, e) (16 * ((id) + 1) + (e))
@@ -28,13 +30,13 @@ byte version, generation;
 byte epoch[IDS];
 bool scope_ended;
 // The kernel.
-byte life[IDS];  // who has the lock on each id
+byte lock_owner[IDS];  // This says who has the liveness lock on each id.
 bool alive[3];
 // What each member knows.
 byte self[3];
-byte own[3];  // its word, plus 1, while it holds the storage
+byte own[3];  // This is the index of a member's word, plus 1, while it holds the storage.
 // In transit.
-byte message;  // its word, plus 1
+byte message;  // This is the index of the message's word, plus 1.
 bool ticket_issued, ticket_unredeemed;
 
 #define holds(p) (alive[p] && own[p] != 0)
@@ -45,7 +47,8 @@ inline check_words() {
   assert(message == 0 || words[message - 1] == MESSAGE)
 }
 
-// Leaves the word in `i`. Where the code would add an overflow block, the model gives up: WORDS.
+// Leaves the word's index in `i`. Where the code would add an overflow block, the model gives up
+// and leaves WORDS.
 inline add_hold(holder) {
   do
   :: atomic { i < WORDS -> seen = words[i] };
@@ -63,7 +66,7 @@ inline add_hold(holder) {
   od
 }
 
-// Leaves `i` at WORDS if so.
+// Leaves `i` at WORDS if the storage is unheld.
 inline is_unheld() {
   do
   :: atomic { i < WORDS && words[i] == 0 -> i++ }
@@ -101,14 +104,14 @@ inline release() {
 }
 
 // Sends a message or issues a ticket. The cell that a message passes through is in ring.pml.
-inline pass_on() {
+inline send_or_issue() {
   add_hold(self[me]);
   atomic {
     if
     :: i < WORDS && message == 0 -> words[i] = MESSAGE; message = i + 1
     :: i < WORDS && !ticket_issued ->
        words[i] = TICKET; ticket_issued = true; ticket_unredeemed = true
-    :: i < WORDS -> words[i] = 0  // the send failed
+    :: i < WORDS -> words[i] = 0  // The send failed.
     :: else
     fi;
     i = 0
@@ -156,13 +159,14 @@ inline try_recycle() {
   atomic { i = 0; seen = 0; seen_version = 0; seen_generation = 0 }
 }
 
-// The child's id is the consumer's, so this waits for that to be reaped, or for it never to join.
+// The child uses the consumer's id, so this waits until the consumer has been reaped, unless the
+// consumer never joins.
 inline claim_free_id(who) {
   epoch[1] % 2 == 0;
   if
-  :: atomic { life[1] == NOBODY -> life[1] = me };
+  :: atomic { lock_owner[1] == NOBODY -> lock_owner[1] = me };
      atomic { epoch[1] = (epoch[1] + 1) | 1; self[who] = member_word(1, epoch[1]) }
-  :: life[1] != NOBODY
+  :: lock_owner[1] != NOBODY
   fi
 }
 
@@ -173,7 +177,7 @@ inline before_fork_and_fork() {
      add_hold(self[CHILD]);
      atomic {
        if
-       :: i < WORDS -> alive[CHILD] = true; own[CHILD] = i + 1; life[1] = CHILD; check_words()
+       :: i < WORDS -> alive[CHILD] = true; own[CHILD] = i + 1; lock_owner[1] = CHILD; check_words()
        :: else -> unlock_and_reap(1)
        fi;
        i = 0
@@ -184,19 +188,20 @@ inline before_fork_and_fork() {
 
 inline unlock_and_reap(id) {
   if
-  :: life[id] == me -> life[id] = NOBODY; epoch[id] = epoch[id] + epoch[id] % 2
+  :: lock_owner[id] == me -> lock_owner[id] = NOBODY; epoch[id] = epoch[id] + epoch[id] % 2
   :: else
   fi
 }
 
-// Until it is reaped, a dead member looks the same as a stopped one. So the two are one step.
+// Until it is reaped, a dead member looks the same as a stopped member. So death and reaping are
+// one step.
 inline die() {
   unlock_and_reap(0); unlock_and_reap(1);
   own[me] = 0; self[me] = 0;
-  alive[me] = false  // last, because it ends the member's process at once
+  alive[me] = false  // This comes last, because it ends the member's process at once.
 }
 
-#define PASSES_ON 1
+#define SENDS 1
 #define FORKS 2
 #define RECYCLES 4
 
@@ -210,7 +215,7 @@ end:
     :: else
     fi;
     if
-    :: own[me] != 0 && (plan & PASSES_ON) -> pass_on()
+    :: own[me] != 0 && (plan & SENDS) -> send_or_issue()
     :: else
     fi;
     if
@@ -229,7 +234,7 @@ end:
   } unless { atomic { !alive[me] -> i = 0; seen = 0; seen_version = 0; seen_generation = 0 } }
 }
 
-proctype Fate() {
+proctype Killer() {
   byte me;
 end:
   do
@@ -240,14 +245,15 @@ end:
   od
 }
 
-// The last step of reap_if_dead, by a member so slow that another has reaped the consumer first,
-// and its id may have been taken again.
+// Models the last step of reap_if_dead, by a member so slow that another member has reaped the
+// consumer first, and the consumer's id may have been taken again.
 proctype SlowReaper() {
 end:
   atomic { epoch[1] > 1 -> epoch[1] = (epoch[1] == 1 -> 2 : epoch[1]); check_words() }
 }
 
-// try_retire. The look that `collect` takes first, without the lock, could only make it safer.
+// Models try_retire. The check that `collect` makes first, without the lock, could only make this
+// safer.
 proctype Collector() {
   byte i, seen, seen_version, seen_generation;
   read_state();
@@ -264,16 +270,16 @@ proctype Collector() {
 init {
   byte i;
   atomic {
-    life[0] = PRODUCER; life[1] = NOBODY; epoch[0] = 1;
+    lock_owner[0] = PRODUCER; lock_owner[1] = NOBODY; epoch[0] = 1;
     self[PRODUCER] = member_word(0, 1); words[0] = self[PRODUCER]; own[PRODUCER] = 1;
     alive[PRODUCER] = true; alive[CONSUMER] = true;
-    run Fate();
+    run Killer();
     if
-    :: run Member(PRODUCER, PASSES_ON); run Member(CONSUMER, PASSES_ON); run Collector()
-    :: run Member(PRODUCER, PASSES_ON | RECYCLES); run Member(CONSUMER, PASSES_ON)
-    :: run Member(PRODUCER, PASSES_ON | RECYCLES); run Member(CONSUMER, 0); run Collector()
-    :: run Member(PRODUCER, FORKS | RECYCLES); run Member(CHILD, PASSES_ON); run Collector()
-    :: run Member(PRODUCER, PASSES_ON | FORKS); run Member(CONSUMER, 0); run Member(CHILD, 0);
+    :: run Member(PRODUCER, SENDS); run Member(CONSUMER, SENDS); run Collector()
+    :: run Member(PRODUCER, SENDS | RECYCLES); run Member(CONSUMER, SENDS)
+    :: run Member(PRODUCER, SENDS | RECYCLES); run Member(CONSUMER, 0); run Collector()
+    :: run Member(PRODUCER, FORKS | RECYCLES); run Member(CHILD, SENDS); run Collector()
+    :: run Member(PRODUCER, SENDS | FORKS); run Member(CONSUMER, 0); run Member(CHILD, 0);
        run SlowReaper()
     fi
   };

@@ -1,17 +1,18 @@
 // SPDX-License-Identifier: Apache-2.0
-// A topic or a catalog entry, after ipc/src/topic/log.cpp, topic_state.cpp and subscriber.cpp. Each
-// access to shared memory is one step. A member may stop for good after any write, and die later.
-// Inlines have the names of the functions that they model. Calls do not wait: one that waits only
-// repeats them.
+// A model of a topic or a catalog entry, after ipc/src/topic/log.cpp, topic_state.cpp and
+// subscriber.cpp. Each access to shared memory is one step. A member may stop for good after any
+// write, and die later. Inlines have the names of the functions that they model. Calls do not wait,
+// since a call that waits only repeats these steps.
 //
-// A reader gets the message that was appended under its number, and holds the storage before that
-// can be reused. A subscriber that is waited for misses none, and no reader finds nothing while a
-// message is there for it. None is appended after the end of the stream was seen. Once all calls
-// have returned, and after a sweep, the log keeps just what can still be read. In the end it works.
+// A reader gets the message that was appended under its number, and holds the storage before the
+// storage can be reused. A subscriber that is waited for misses no message, and no reader finds
+// nothing while a message is there for it. No message is appended after the end of the stream was
+// seen. Once all calls have returned, and after a sweep, the log keeps only what can still be read.
+// In the end the log still works.
 
 #define MEMBERS 3
 #define SURVIVOR MEMBERS
-#define MESSAGES (2 * MEMBERS + 2)  // two for each member and one for the survivor; 0 is none
+#define MESSAGES (2 * MEMBERS + 2)  // Each member has two and the survivor one; 0 is none.
 #define CURSORS 2
 
 // A member's script is a number, whose digits from the lowest up are its calls.
@@ -36,13 +37,14 @@
 bool latest, closed;
 byte cells, head, tail, writer;
 byte encoded_messages[2];
-byte holds[MESSAGES];  // on each message's storage: 0, or one more than a number in the log
+// This is the hold on each message's storage: 0, or one more than a number in the log.
+byte holds[MESSAGES];
 byte owners[CURSORS], cursors[CURSORS];
 bool reaped[MEMBERS + 1];
 // The kernel.
 bool dead[MEMBERS + 1];
 // The ledger.
-byte appended[MESSAGES];  // by number
+byte appended[MESSAGES];  // This is indexed by a message's number in the log.
 byte running = MEMBERS;
 bool ended, cleared;
 
@@ -56,7 +58,8 @@ inline forget() {
   is_due = false; in_time = false
 }
 
-// Ends a step that writes. A death anywhere else leaves the same state as one after such a step.
+// Ends a step that writes. A death anywhere else leaves the same state as a death after such a
+// step.
 inline may_die() {
   if
   :: me != SURVIVOR -> forget(); script = 0; message = 0; subscriber = 0; goto stop
@@ -84,7 +87,7 @@ inline release() {
   od
 }
 
-// Of the dead member in `seen`.
+// Takes over the writer word of the dead member in `seen`.
 inline take_over() {
   if
   :: atomic { !is_dead(seen) || writer != seen -> goto next_call }
@@ -99,7 +102,7 @@ inline take_over() {
   fi
 }
 
-// Only the writer changes the tail, so here it need not be remembered.
+// Only the writer changes the tail, so the tail need not be remembered here.
 #define fits (tail < head + cells)
 
 inline append() {
@@ -108,7 +111,7 @@ inline append() {
   atomic { assert(!ended); appended[tail] = message; tail++; may_die() }
 }
 
-// With the writer word. The look for room before that decides nothing, and is left out.
+// The caller has the writer word. The earlier check for room decides nothing, and is left out.
 inline send() {
   if
   :: call == SEND && closed
@@ -125,7 +128,7 @@ inline send() {
   fi
 }
 
-// It reaps nobody, as if all were in quarantine.
+// This reaps nobody, as if every dead member were in quarantine.
 inline evict_dead_subscribers() {
   atomic { call == EVICT -> owners[0] = (is_dead(owners[0]) -> 0 : owners[0]); may_die() };
   atomic { owners[1] = (is_dead(owners[1]) -> 0 : owners[1]); may_die() }
@@ -140,7 +143,7 @@ inline claim_subscriber_slot() {
   atomic { cursors[subscriber] = seen; seen = 0; may_die() }
 }
 
-// `is_due` is the ledger's: there was a message to read when the call began.
+// `is_due` belongs to the ledger, and says that there was a message to read when the call began.
 inline next() {
   atomic {
     call == TAKE ->
@@ -161,7 +164,7 @@ inline copy_message() {
   :: atomic { number < head -> start_again() }
   :: atomic { number >= head -> assert(encoded == appended[number]) }
   fi;
-  in_time = is_held(encoded);  // the reader adds its hold
+  in_time = is_held(encoded);  // The reader adds its hold here.
   if
   :: atomic { number < head -> start_again() }
   :: atomic { number >= head -> assert(in_time && (me != SURVIVOR || encoded == message - 1)) }
@@ -215,8 +218,8 @@ stop:
   dead[me] = me != SURVIVOR
 }
 
-// A size of 0 keeps the latest.
-#define cast(size, a, b, c) \
+// A size of 0 means that the log keeps only the latest message.
+#define scenario(size, a, b, c) \
   latest = size == 0; cells = (latest -> 2 : size); \
   run Member(0, a); run Member(1, b); run Member(2, c)
 
@@ -224,18 +227,18 @@ init {
   byte each;
   atomic {
     if
-    :: cast(1, calls(SEND, SEND, 0), calls(SUBSCRIBE, TAKE, TAKE), 0)
-    :: cast(1, SEND, calls(SUBSCRIBE, TAKE, 0), calls(REAP, REPAIR, 0))
-    :: cast(1, SEND, calls(SUBSCRIBE, TAKE, 0), calls(SUBSCRIBE, LEAVE, 0))
-    :: cast(2, SEND, SEND, calls(SUBSCRIBE, TAKE, 0))
-    :: cast(2, SEND, SEND, calls(CLOSE, REPAIR, 0))
-    :: cast(1, SEND, SUBSCRIBE, calls(EVICT, SEND, 0))
-    :: cast(0, calls(SEND, SEND, 0), SEND, calls(SUBSCRIBE, TAKE, 0))
-    :: cast(0, calls(SEND, SEND, 0), CLEAR, calls(SUBSCRIBE, TAKE, 0))
+    :: scenario(1, calls(SEND, SEND, 0), calls(SUBSCRIBE, TAKE, TAKE), 0)
+    :: scenario(1, SEND, calls(SUBSCRIBE, TAKE, 0), calls(REAP, REPAIR, 0))
+    :: scenario(1, SEND, calls(SUBSCRIBE, TAKE, 0), calls(SUBSCRIBE, LEAVE, 0))
+    :: scenario(2, SEND, SEND, calls(SUBSCRIBE, TAKE, 0))
+    :: scenario(2, SEND, SEND, calls(CLOSE, REPAIR, 0))
+    :: scenario(1, SEND, SUBSCRIBE, calls(EVICT, SEND, 0))
+    :: scenario(0, calls(SEND, SEND, 0), SEND, calls(SUBSCRIBE, TAKE, 0))
+    :: scenario(0, calls(SEND, SEND, 0), CLEAR, calls(SUBSCRIBE, TAKE, 0))
     fi
   };
 
-  // All have died by now, some only after they were done. The survivor may sweep first.
+  // All members have died by now, some only after they were done. The survivor may sweep first.
   timeout;
   if
   :: atomic { running = 1; run Member(SURVIVOR, calls(REAP, REPAIR, 0)) };

@@ -1,7 +1,8 @@
 // SPDX-License-Identifier: Apache-2.0
-// A bounded queue, after ipc/src/ring.cpp and queue_state.cpp. Each access to shared memory is one
-// step, and members may die between any two. Inlines have the names of the functions that they
-// model. Calls do not wait: one that waits only repeats them.
+// A model of a bounded queue, after ipc/src/queue/ring.cpp and queue_state.cpp. Each access to
+// shared memory is one step, and members may die between any two steps. Inlines have the names of
+// the functions that they model. Calls do not wait, since a call that waits only repeats these
+// steps.
 //
 // A message whose send returned arrives once, in its sender's order and with its hold, unless its
 // receiver died with it. None arrives after the end of the stream was seen. In the end the queue
@@ -9,7 +10,8 @@
 
 #define MEMBERS 3
 #define SURVIVOR MEMBERS
-#define MESSAGES (2 * MEMBERS + 3)  // two for each member and the survivor; 0 is none
+// Each member and the survivor have two messages; 0 is no message.
+#define MESSAGES (2 * MEMBERS + 3)
 
 #define EMPTY 0
 #define WRITING 1
@@ -29,7 +31,7 @@ mtype = { claimed, none, busy, sender, receiver, closer, sweeper };
 // The file.
 byte cells, head, tail;
 byte stamps[2], encoded_messages[2];
-byte holds[2];  // the message whose storage the cell's word holds
+byte holds[2];  // This is the message whose storage the cell's word holds.
 bool closed;
 // The kernel.
 bool dead[MEMBERS + 1];
@@ -37,11 +39,11 @@ bool dead[MEMBERS + 1];
 bool sent[MESSAGES], taken[MESSAGES];
 bool ended;
 
-inline pass(end) {
+inline advance_past(end) {
   atomic { end = (end == position -> position + 1 : end); position = 0; stamp = 0 }
 }
 
-// The probe comes after `stamp` was read. Sets `outcome` if its member lives.
+// The probe comes after `stamp` was read. This sets `outcome` if the stamp's member is alive.
 inline repair() {
   if
   :: atomic { !dead[member_of(stamp)] -> outcome = busy }
@@ -68,7 +70,7 @@ inline claim_to_write() {
      if
      :: outcome != 0
      :: outcome == 0 && lap_of(stamp) < LAP -> repair()
-     :: lap_of(stamp) >= LAP && stamp != make_stamp(LAP, EMPTY, 0) -> pass(tail)
+     :: lap_of(stamp) >= LAP && stamp != make_stamp(LAP, EMPTY, 0) -> advance_past(tail)
      :: atomic {
           stamp == make_stamp(LAP, EMPTY, 0) ->
           if
@@ -95,7 +97,7 @@ inline find_message() {
      if
      :: outcome != 0
      :: outcome == 0 && lap_of(stamp) == LAP && state_of(stamp) == WRITING -> repair()
-     :: else -> pass(head)
+     :: else -> advance_past(head)
      fi
   :: else -> break
   od
@@ -114,9 +116,9 @@ inline send(message) {
      :: outcome == claimed && !closed ->
         atomic { assert(holds[CELL] == 0); holds[CELL] = message };
         encoded_messages[CELL] = message;
-        // From here on it must arrive, even if the send does not live to return.
+        // From here on the message must arrive, even if the sender dies before the send returns.
         atomic { stamps[CELL] = make_stamp(LAP, FULL, 0); sent[message] = true };
-        pass(tail)
+        advance_past(tail)
      fi
   fi;
   forget()
@@ -140,7 +142,7 @@ inline receive() {
         };
         atomic { assert(encoded_messages[CELL] == encoded && holds[CELL] == encoded); holds[CELL] = 0 };
         stamps[CELL] = make_stamp(LAP + 1, EMPTY, 0);
-        pass(head);
+        advance_past(head);
         break
      fi
   od
@@ -154,7 +156,7 @@ inline look_for_end() {
   forget()
 }
 
-// What `repair_all` does in a large queue: it finds cells by their holds.
+// Models `repair_all` in a large queue, where it finds cells by their holds.
 inline repair_cells_with_holds() {
   do
   :: atomic { position < cells && holds[CELL] == 0 -> position++ }
@@ -203,7 +205,7 @@ proctype Member(byte me; mtype role; byte rounds) {
   round = 0
 }
 
-proctype Fate() {
+proctype Killer() {
 end:
   do
   :: atomic { !dead[0] -> dead[0] = true }
@@ -212,7 +214,7 @@ end:
   od
 }
 
-#define cast(size, a, rounds_a, b, rounds_b, c, rounds_c) \
+#define scenario(size, a, rounds_a, b, rounds_b, c, rounds_c) \
   cells = size; run Member(0, a, rounds_a); run Member(1, b, rounds_b); run Member(2, c, rounds_c)
 
 init {
@@ -220,19 +222,19 @@ init {
   byte position, stamp, encoded, round;
   mtype outcome;
   atomic {
-    run Fate();
+    run Killer();
     if
-    :: cast(2, sender, 2, sender, 1, receiver, 2)
-    :: cast(1, sender, 2, sender, 1, receiver, 2)
-    :: cast(2, sender, 2, receiver, 1, receiver, 2)
-    :: cast(1, sender, 2, receiver, 1, receiver, 2)
-    :: cast(2, sender, 2, receiver, 1, closer, 1)
-    :: cast(2, sender, 1, sender, 1, closer, 1)
-    :: cast(1, sender, 2, receiver, 1, sweeper, 1)
+    :: scenario(2, sender, 2, sender, 1, receiver, 2)
+    :: scenario(1, sender, 2, sender, 1, receiver, 2)
+    :: scenario(2, sender, 2, receiver, 1, receiver, 2)
+    :: scenario(1, sender, 2, receiver, 1, receiver, 2)
+    :: scenario(2, sender, 2, receiver, 1, closer, 1)
+    :: scenario(2, sender, 1, sender, 1, closer, 1)
+    :: scenario(1, sender, 2, receiver, 1, sweeper, 1)
     fi
   };
 
-  // All have died by now, some only after they were done. The survivor may sweep first.
+  // All members have died by now, some only after they were done. The survivor may sweep first.
   timeout;
   atomic {
     if

@@ -275,7 +275,7 @@ TEST(SlowSteps, ForkWhileHolding) {
   explore({.prepare = [](Actor& victim) { victim.make(64, 2); },
            .act =
                [](Actor& victim) {
-                 victim.fork_heir();
+                 victim.fork_checking_child();
                  victim.drop_all();
                },
            .rival = collect_and_allocate});
@@ -366,10 +366,10 @@ TEST(SlowSteps, FinishADeadMembersCommit) {
 
 TEST(SlowSteps, RepairADeadSendersCell) {
   explore({.arrange = leave_dead_sender, .act = receive_one, .rival = [](Actor& survivor) {
-             // The heir takes the dead member's id, once that has been reaped.
+             // The child takes the dead member's id, once that has been reaped.
              survivor.make();
              use_everything(survivor);
-             survivor.fork_heir();
+             survivor.fork_checking_child();
              survivor.drop_all();
            }});
 }

@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// The ptrace calls that step, break and resume a child.
 #include "proof/tracee.hpp"
 
 #include <sys/mman.h>
@@ -16,7 +17,7 @@
 
 #include "proof/audit.hpp"
 
-// Where the child is sent to make a system call on the tracer's behalf.
+// The child is sent here to make a system call on the tracer's behalf.
 extern "C" void tensorlease_lone_system_call();
 asm(".pushsection .text\ntensorlease_lone_system_call: syscall\nud2\n.popsection");
 
@@ -162,7 +163,8 @@ Recording Tracee::record() {
     Step step{Step::Kind::system_call, now.rip, instruction.hits - 1, now.rax, false};
     if (instruction.is_system_call) {
       if (step_through_system_call(now) == pause_signal) return recording;
-      // When malloc asks for memory differs from run to run, and is nobody else's concern.
+      // The moment at which malloc asks for memory differs from run to run, and affects no other
+      // process.
       if (now.rax != SYS_brk) recording.steps.push_back(step);
     } else if (const int signal = resume(PTRACE_SINGLESTEP); signal != SIGTRAP) {
       expect_signal(signal, SIGSEGV);

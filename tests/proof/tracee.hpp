@@ -3,7 +3,7 @@
 //
 // Stepping is too slow to repeat for every point. So a stretch of code is stepped once, with the
 // domain's mappings protected so that the processor reports every access to them. Later runs reach
-// any one of those at full speed, by a hardware breakpoint and a count of its hits.
+// any of those accesses at full speed, with a hardware breakpoint and a count of its hits.
 #pragma once
 
 #include <sys/types.h>
@@ -24,8 +24,8 @@ struct Step {
 
   Kind kind;
   std::uint64_t address;
-  std::uint32_t earlier_hits;  ///< of that instruction, since the last pause
-  std::uint64_t detail;        ///< the offset in the file, or the number of the call
+  std::uint32_t earlier_hits;  ///< This counts the instruction's hits since the last pause.
+  std::uint64_t detail;        ///< This is the offset in the file, or the system call's number.
   bool in_first_mapping;
 };
 
@@ -34,7 +34,8 @@ struct Recording {
   std::uint64_t instructions = 0;
 };
 
-/// Its calls throw `Violation` if the child does anything but what they wait for.
+/// A traced child. Each method throws `Violation` if the child does anything but what the method
+/// waits for.
 class Tracee {
  public:
   /// Forks a child that runs `body` up to its first pause. `mapping` is the domain's whole file.
@@ -43,7 +44,7 @@ class Tracee {
   Tracee(const Tracee&) = delete;
   Tracee& operator=(const Tracee&) = delete;
 
-  /// For the child: waits until it is told to go on.
+  /// The child calls this to wait until the tracer resumes it.
   static void pause();
 
   /// Goes to the next pause one instruction at a time.

@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0
-// Memory is reused neither before its last holder lets go nor long after, however that happens.
+// Tests that memory is reused neither before its last holder releases it nor long after, whether
+// that holder drops it, exits or is killed.
 #include <unistd.h>
 
 #include "support/in_domain.hpp"
@@ -8,7 +9,7 @@ namespace tensorlease::test {
 namespace {
 
 struct Holds : InSmallDomain {
-  // Promise: reusable within a second.
+  // The guarantee is that the memory can be reused within a second.
   [[nodiscard]] bool reusable() const {
     return eventually(1s, [&] { return fits(domain, most); });
   }
@@ -46,7 +47,7 @@ TEST_F(NeverEarly, WhileOnlyASliceIsLeft) {
 TEST_F(NeverEarly, WhileTheHolderIsStopped) {
   auto holder = start_holder(domain);
   holder.stop();
-  // Long enough for several rounds of reaping.
+  // This is long enough for several rounds of reaping.
   EXPECT_FALSE(eventually(1200ms, [&] { return fits(domain, most); }));
   scribble(domain);
   EXPECT_EQ(domain.stats().members.size(), 2U);

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// A forked child is a member from birth, with holds of its own.
+// Tests that a forked child is a member from its start, with holds of its own.
 #include <unistd.h>
 
 #include <atomic>
@@ -64,7 +64,7 @@ TEST_F(Fork, ParentAndChildNeverRecycleTheSameStorage) {
     for (Tensor& tensor : tensors) tensor = filled(domain, 4 * kib, mark);
     return tensors;
   };
-  take(1);  // dropped, and ready to be recycled on both sides
+  take(1);  // The tensor is dropped, so both processes could recycle it.
   auto child = Child::fork([&](Parent& parent) {
     const auto tensors = take(2);
     parent.ask();
@@ -81,7 +81,8 @@ TEST_F(Fork, AnOrphanKeepsItsOwnHoldsAndNotItsParents) {
   const auto leave_orphan = [](Parent& parent) {
     const Domain joined = Domain::join(parent.arg(0));
     const Tensor inherited = filled(joined, mib, 7);
-    // A bare fork, since a Child would die with this process. It ends within one deadline.
+    // This uses a plain fork, since a `Child` would die with this process. The forked process ends
+    // within one deadline.
     if (checked(::fork(), "fork") == 0) {
       parent.await();
       parent.post(is_filled(inherited, 7) ? "intact" : "overwritten");

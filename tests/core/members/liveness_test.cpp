@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0
-// A live member is never taken for dead, and a process with no holds never reads the heap.
+// Tests that a live member is never taken for dead, and that a process with no holds never reads
+// the heap.
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/mount.h>
@@ -32,7 +33,8 @@ struct ClosedDescriptors : InSmallDomain {
 
 constexpr auto two_sweeps = 600ms;
 
-// The descriptors that are open now, which a test leaves alone when it closes the library's.
+// Returns the descriptors that are open now, which a test leaves alone when it closes the library's
+// descriptors.
 std::vector<int> open_descriptors() {
   std::vector<int> open;
   for (int fd = 0; fd < 256; ++fd) {
@@ -41,7 +43,7 @@ std::vector<int> open_descriptors() {
   return open;
 }
 
-// Does as a daemon does: closes the newer descriptors, and gets their numbers for files of its own.
+// Acts like a daemon: closes the newer descriptors, and reuses their numbers for files of its own.
 std::vector<int> replace_descriptors(const std::vector<int>& kept) {
   std::vector<int> replaced = open_descriptors();
   std::erase_if(replaced, [&](int fd) { return std::ranges::count(kept, fd) != 0; });
@@ -69,7 +71,7 @@ std::pair<int, std::string> run_in_child(const std::function<pid_t()>& start,
   checked(dup2(errors.get(), STDERR_FILENO), "dup2");
   const pid_t pid = start();
   if (pid == 0) {
-    signal(SIGSEGV, SIG_DFL);  // a sanitizer would report it, and exit
+    signal(SIGSEGV, SIG_DFL);  // A sanitizer's handler would report the fault and exit.
     alarm(30);
     body();
     _exit(0);

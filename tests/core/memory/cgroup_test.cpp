@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// Under a real cgroup's memory limit, the exception comes before the OOM killer.
+// Tests that, under a real cgroup's memory limit, an allocation throws before the OOM killer acts.
 #include <sys/stat.h>
 #include <unistd.h>
 

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// Running out of memory, of any kind, is an exception at the call and never a signal.
+// Tests that running out of memory of any kind is an exception at the call, and never a signal.
 #include <sys/resource.h>
 
 #include <fstream>
@@ -147,7 +147,7 @@ TEST_F(ErrorsNotSignals, TheFileSizeLimitLowersTheCapacity) {
 TEST_F(ErrorsNotSignals, AJoinerHasALowerFileSizeLimitThanTheCreator) {
   const auto body = [](Parent& parent) {
     set_limit(RLIMIT_FSIZE, 64 * kib);
-    // It may succeed or throw. It must not die of SIGXFSZ.
+    // The call may succeed or throw, but the process must not die of SIGXFSZ.
     try {
       EXPECT_TRUE(is_filled(filled(Domain::join(parent.arg(0)), most, 7), 7));
     } catch (const Error& error) {

@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0
-// The cold path from the inside: the heap against a model, its lock, and its pages.
+// Tests the slow path through its private headers: the heap against a model, the cold lock, and the
+// heap's pages.
 #include "memory/heap.hpp"
 
 #include <sys/resource.h>
@@ -24,9 +25,9 @@ struct Inside : InSmallDomain {
   const Region& region = member.region();
 };
 
-using Ranges = std::map<std::uint64_t, std::uint64_t>;  // offset to size
+using Ranges = std::map<std::uint64_t, std::uint64_t>;  // This maps an offset to a size.
 
-// The model is just what is taken. Everything between is free.
+// The model is only the taken ranges. Everything between them is free.
 Ranges gaps(const Ranges& taken) {
   Ranges free;
   std::uint64_t at = 0;
@@ -195,7 +196,7 @@ TEST_F(Inside, APinnedChunkIsNotPunchedUntilItsPinnerLetsGoOrDies) {
   });
   other.await();
   storage.reset();
-  EXPECT_EQ(heap_bytes(), 3 * chunk);  // the child inherited the storage
+  EXPECT_EQ(heap_bytes(), 3 * chunk);  // The child inherited the storage.
   other.kill();
   EXPECT_EQ(heap_bytes(), chunk);
   mine.release();
@@ -216,7 +217,7 @@ TEST_F(Inside, ASteadyStreamTakesNoLockAndNoPageFault) {
   getrusage(RUSAGE_THREAD, &before);
   for (int i = 0; i < 100; ++i) hand_off();
   getrusage(RUSAGE_THREAD, &after);
-  // Fresh memory would take 256 faults a message. Sanitizers take some of their own.
+  // Fresh memory would take 256 faults for each message. Sanitizers cause some faults of their own.
   EXPECT_LE(after.ru_minflt - before.ru_minflt, sanitized ? 200 : 2);
 }
 

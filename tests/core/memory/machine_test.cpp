@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// What a domain plans to take of a machine, and when it stops growing.
+// Tests how much of a machine a domain plans to take, and when the domain stops growing.
 #include "tensorlease/core/machine.hpp"
 
 #include <filesystem>

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// Allocation, handles, giving memory back, and the statistics that show it.
+// Tests allocation, handles, giving memory back, and the statistics of all three.
 #include <unistd.h>
 
 #include <algorithm>
@@ -24,7 +24,7 @@ std::uint64_t heap_bytes(const Domain& domain) {
   return stats.committed_bytes - stats.registry_bytes;
 }
 
-// The one item whose `field` equals `key`.
+// Returns the only item whose `field` equals `key`.
 template <typename Item, typename Key>
 Item only(const std::vector<Item>& items, Key Item::*field, const std::type_identity_t<Key>& key) {
   const auto matches = [&](const Item& item) { return item.*field == key; };
@@ -99,7 +99,8 @@ TEST(Handles, MayBeDestroyedInAnyOrder) {
 
 TEST(Handles, MayOutliveMain) {
   Child::exec([](Parent&) {
-    static std::optional<Message> kept;  // made before the library's own state, so destroyed after
+    // This is constructed before the library's own state, so it is destroyed after that state.
+    static std::optional<Message> kept;
     const Domain domain = Domain::open(unique_name());
     static const Queue queue = domain.queue("q");
     put(queue, numbered(domain, 1));
@@ -126,7 +127,8 @@ TEST_F(Memory, ThreadsAllocateCopyAndDropAtOnce) {
   for (std::uint8_t mark = 1; mark <= 4; ++mark) {
     threads.push_back(std::async(std::launch::async, work, mark));
   }
-  for (auto& thread : threads) thread.get();  // drops them in another thread than made them
+  // This drops the storages in a thread that did not make them.
+  for (auto& thread : threads) thread.get();
   EXPECT_EQ(domain.stats().held, (Usage{1, 64}));
 }
 
@@ -153,7 +155,7 @@ TEST_F(Recycling, FreedPiecesMergeAndSplit) {
   }
 }
 
-TEST_F(Recycling, StoragesOfAnyOneSizeFillTheHeapToTheBrim) {
+TEST_F(Recycling, StoragesOfAnyOneSizeFillTheWholeHeap) {
   for (const std::size_t size : {1024 * kib, 320 * kib, 12 * kib, std::size_t{960}}) {
     std::vector<Storage> pieces(small_capacity / size);
     for (Storage& piece : pieces) piece = domain.allocate(size);
@@ -203,7 +205,8 @@ TEST_F(Recycling, TwoMembersThatAnswerEachOtherEndUpWithAnExtentEach) {
   if (sanitized) GTEST_SKIP() << "sanitizers slow the exchange until the cold path does not matter";
   const Queue there = domain.queue("there");
   const Queue back = domain.queue("back");
-  // The word to go on comes after the storage is dropped, so the other can always collect it.
+  // The signal to continue comes after the storage is dropped, so the other member can always
+  // collect the storage.
   const auto take_turn = [this](const Queue& queue) {
     const auto address = reinterpret_cast<std::uintptr_t>(domain.allocate(4 * mib).data());
     put(queue, {{}, std::to_string(address)});

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0
-// A domain works, or says why not, where system calls are missing and under tools that read all
-// of a mapping.
+// Tests that a domain works, or says why it cannot, where system calls are missing and under tools
+// that read all of a mapping.
 #include "support/sandbox.hpp"
 
 #include <fcntl.h>
@@ -135,7 +135,7 @@ TEST_F(SparseFile, TrimGivesBackWhatAReaderOfTheWholeMappingCommitted) {
   EXPECT_GT(domain.trim(), filled_up - before - mib);
   EXPECT_LT(domain.stats().committed_bytes, before + mib);
   EXPECT_TRUE(is_filled(kept, 7));
-  // So many storages make the tables grow into what was punched.
+  // This many storages make the tables grow into the pages that were punched.
   for (int n = 0; n < 5000; ++n) put(queue, numbered(domain, n));
   for (int n = -1; n < 5000; ++n) ASSERT_EQ(number_of(next(queue)), n);
 }

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// What a process pays as tensors and members multiply, and the stated limits.
+// Tests a process's costs as tensors and members multiply, and the stated limits.
 #include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
@@ -19,18 +19,19 @@ using SlowLimits = InDomain;
 // A process's own allocator maps a little as its handles multiply, and a sanitizer's does more.
 constexpr std::size_t mapping_slack = sanitized ? 100 : 8;
 
-// Forked members. Unlike a Child, each costs the parent no descriptor.
-class Crowd {
+// A group of forked members. Unlike a `Child`, such a member costs the parent no descriptor.
+class ForkedMembers {
  public:
-  Crowd() = default;
-  Crowd(const Crowd&) = delete;
-  Crowd& operator=(const Crowd&) = delete;
-  ~Crowd() {
+  ForkedMembers() = default;
+  ForkedMembers(const ForkedMembers&) = delete;
+  ForkedMembers& operator=(const ForkedMembers&) = delete;
+  ~ForkedMembers() {
     for (const pid_t pid : pids_) ::kill(pid, SIGKILL);
     for (const pid_t pid : pids_) ::waitpid(pid, nullptr, 0);
   }
 
-  // Adds members that run `body` and then wait to be killed. False if the system refuses a process.
+  // Adds members that run `body` and then wait to be killed. Returns false if the system refuses a
+  // process.
   bool add(std::size_t count, const std::function<void()>& body) noexcept {
     for (; count > 0; --count) {
       const pid_t pid = ::fork();
@@ -107,7 +108,7 @@ TEST_F(FlatCost, ASteadyStreamTakesNoPageFaultsAndNoMoreMemory) {
   faults_in(10);
   const std::uint64_t committed = domain.stats().committed_bytes;
   const auto faults = faults_in(200);
-  // One fresh storage would take 256. A sanitizer takes faults of its own.
+  // One fresh storage would take 256 faults. A sanitizer causes faults of its own.
   EXPECT_TRUE(sanitized || faults < 32) << faults;
   EXPECT_EQ(domain.stats().committed_bytes, committed);
 }
@@ -117,8 +118,8 @@ TEST_F(SlowLimits, ADomainHas1024Members) {
   const Queue queue = domain.queue("q", {.capacity = Queue::unbounded});
   const Tensor common = filled(domain, 64, 7);
   {
-    Crowd crowd;
-    ASSERT_TRUE(crowd.add(others, [&] {
+    ForkedMembers members;
+    ASSERT_TRUE(members.add(others, [&] {
       put(queue, {{"t", common}, {"u", domain.copy(common)}});
     }));
     for (std::size_t n = 0; n < others; ++n) ASSERT_TRUE(is_filled(next(queue).at("u"), 7));
@@ -133,8 +134,8 @@ TEST_F(SlowLimits, AMemberBeyond4096GetsAnError) {
   if (sanitized) GTEST_SKIP() << "so many sanitized processes take too much memory";
   const Tensor tensor = filled(domain, 64, 7);
   {
-    Crowd crowd;
-    if (!crowd.add(4095, [] {})) GTEST_SKIP() << "the system refuses 4,096 processes";
+    ForkedMembers members;
+    if (!members.add(4095, [] {})) GTEST_SKIP() << "the system refuses 4,096 processes";
     Child::exec(
         [](Parent& parent) { EXPECT_ERROR(Domain::join(parent.arg(0)), LimitError, "4096"); },
         {domain.name()})

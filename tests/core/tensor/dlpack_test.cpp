@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// Tests the DLPack conversions with the system's `dlpack.h`, not the library's copy.
 #include "tensorlease/dlpack.hpp"
 
 #include <dlpack/dlpack.h>

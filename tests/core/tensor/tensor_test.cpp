@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// Tensors as views: dtypes, shapes, strides and their checks.
+// Tests tensors as views: dtypes, shapes, strides and their checks.
 #include <array>
 #include <complex>
 #include <limits>
@@ -16,7 +16,7 @@ using Sizes = std::vector<std::int64_t>;
 constexpr std::int64_t int64_max = std::numeric_limits<std::int64_t>::max();
 constexpr std::int64_t int64_min = std::numeric_limits<std::int64_t>::min();
 
-// The elements in row-major order, found from the shape and strides alone.
+// Returns the elements in row-major order, found from the shape and strides alone.
 Values values(const Tensor& tensor) {
   Values found;
   for (std::int64_t flat = 0; flat < tensor.numel(); ++flat) {
@@ -195,7 +195,7 @@ TEST_F(Tensors, ElementsNarrowerThanAByteArePacked) {
   EXPECT_EQ(std::memcmp(five.data(), packed.data(), 3), 0);
   EXPECT_EQ(five.slice(0, 2, 4).byte_offset(), 1U);
   EXPECT_TRUE(is_filled(domain.copy(five.slice(0, 2, 4)), 0x43));
-  EXPECT_ERROR(five.slice(0, 1, 3), InvalidArgument);  // it would start inside a byte
+  EXPECT_ERROR(five.slice(0, 1, 3), InvalidArgument);  // The slice would start inside a byte.
   EXPECT_EQ(Tensor(five.storage(), float4_e2m1fn, {6}).nbytes(), 3U);
   EXPECT_ERROR(Tensor(five.storage(), float4_e2m1fn, {7}), InvalidArgument);
   EXPECT_EQ(domain.empty({3}, float6_e2m3fn).nbytes(), 3U);
@@ -226,7 +226,7 @@ TEST_F(Tensors, RefuseANegativeOrOverflowingShape) {
   EXPECT_ERROR(domain.empty({2, -3}, int32), InvalidArgument, "-3");
   EXPECT_ERROR(domain.zeros({-1, -1}, int32), InvalidArgument, "-1");
   EXPECT_ERROR(domain.empty({0, -1}, int32), InvalidArgument, "-1");
-  // Each of these is small once it has wrapped round.
+  // Each of these sizes is small once it has overflowed.
   constexpr std::int64_t two_32 = std::int64_t{1} << 32;
   EXPECT_ERROR(domain.empty({two_32, two_32}, uint8), InvalidArgument, "4294967296");
   EXPECT_ERROR(domain.empty({int64_max / 4 + 1}, float64), InvalidArgument);
