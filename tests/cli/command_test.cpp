@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// The command, as a user runs it.
+// Tests the command by running it as a user does.
 #include <fcntl.h>
 #include <gmock/gmock.h>
 #include <nlohmann/json.hpp>
@@ -156,7 +156,7 @@ TEST(Ls, SaysWhichDomainsAreStoppedAbsentOrMisnamed) {
   EXPECT_THAT(Command({"ls", "--timeout", "20", name}).text(), HasSubstr("batches"));
 }
 
-// In a network namespace of its own, the test sees only the domains that it makes.
+// The child has a network namespace of its own, so it sees only the domains that it makes.
 TEST(Ls, FindsEveryDomainAndKeepsOddNamesHarmless) {
   Child child = Child::fork([](Parent& parent) {
     const std::string user = std::to_string(geteuid());
@@ -237,7 +237,7 @@ TEST(Doctor, FailsWithTheCauseAndItsRemedy) {
   }).join();
 }
 
-// Returns each check's status, what the check found, and its remedy.
+// Returns each check's status and finding, with its remedy.
 std::map<std::string, std::string> doctor_results(int status) {
   std::map<std::string, std::string> results;
   const Json report = Command({"doctor", "--json"}).json(status);
@@ -323,7 +323,7 @@ Queue busy_queue_of(const Domain& domain) {
   return domain.queue("bounded");
 }
 
-// Recovery is timed by long storms on a quiet machine, so these allow for a busy one.
+// Long storms on a quiet machine check the recovery time, so these tests allow for a busy one.
 TEST(SlowStress, PassesWhereHolesCannotBePunchedAndSaysSo) {
   Child::fork([](Parent&) {
     refuse_hole_punching();

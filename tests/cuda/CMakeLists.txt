@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 tensorlease_add_test(cuda_absent_test SOURCES absent_test.cpp)
 target_compile_definitions(cuda_absent_test PRIVATE HAS_CUDA=$<BOOL:${TENSORLEASE_HAS_CUDA}>)
+tensorlease_add_test(fd_store_test INTERNAL SOURCES fd_store_test.cpp)
 
 if(TENSORLEASE_HAS_CUDA)
   tensorlease_add_gpu_test(cuda_test SOURCES

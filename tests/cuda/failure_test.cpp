@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// Deaths, forks and driver errors.
+// Tests GPU tensors under deaths, forks and driver errors.
 #include <cstdlib>
 #include <filesystem>
 #include <fstream>
@@ -16,8 +16,8 @@ using SimulatedDeath = OnGpu;
 using Fork = OnGpu;
 using SlowSimulatedErrors = OnGpu;
 
-// Descriptors that wait in this process's sockets, which is where the pool's are deposited.
-int deposits() {
+// Counts the descriptors that wait in this process's sockets, which is the descriptor store.
+int stored_fds() {
   int count = 0;
   for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fdinfo")) {
     std::ifstream info(entry.path());
@@ -85,10 +85,10 @@ TEST_F(Death, PoolTensorsOutliveTheirProducerAndThenLeaveNothing) {
   Child latecomer = start_consumer();
   latecomer.ask("take 1");
   dismiss(latecomer);
-  EXPECT_TRUE(stays([] { return deposits() == 1; }) && stays([] { return deposits() == 1; }));
+  EXPECT_TRUE(stays([] { return stored_fds() == 1; }) && stays([] { return stored_fds() == 1; }));
   EXPECT_TRUE(holds(receive(), 2));
   EXPECT_TRUE(
-      eventually([&] { return deposits() == 0 && domain.stats().device_mapped == Usage(); }));
+      eventually([&] { return stored_fds() == 0 && domain.stats().device_mapped == Usage(); }));
 }
 
 TEST_F(Death, AProducerThatExitsLetsItsWorkFinishFirst) {
@@ -102,7 +102,7 @@ TEST_F(Death, AProducerThatExitsLetsItsWorkFinishFirst) {
   producer.join();
 }
 
-TEST_F(Death, OtherPeoplesMemoryEndsWithItsProducerButTheMessageDoesNot) {
+TEST_F(Death, ForeignMemoryEndsWithItsProducerButTheMessageDoesNot) {
   Child producer = start([](Parent& parent) {
     const Side side(parent);
     const auto memory = allocate<Memory>(2 * mib);
@@ -167,7 +167,7 @@ TEST_F(Fork, AChildOfACudaProcessIsToldToSpawnAndHoldsUpNobody) {
     EXPECT_ERROR(send(tensor), DeviceError, "inherited");
     EXPECT_ERROR(domain.ticket(tensor), DeviceError, "inherited");
     EXPECT_TRUE(is_filled(host, 2));
-    // What it receives, it does hold and can pass on.
+    // The child does hold a tensor that it receives, and can pass that tensor on.
     send(receive());
     parent.ask();
     tensor = {};
@@ -203,7 +203,7 @@ TEST(SimulatedDevices, AreCountedAsTheDriverCountsThem) {
   }).join();
 }
 
-// Every route, as sender and as receiver. With its calls failing, it must throw `Error` or work.
+// Sends and receives every kind of memory. If a driver call fails, it must throw `Error` or work.
 void use_everything(const Side& side, const std::shared_ptr<Memory>& memory,
                     const std::shared_ptr<Segment>& segment, const Message& received) {
   cuda::use_on(received, side.stream.get());
@@ -223,7 +223,7 @@ void use_everything(const Side& side, const std::shared_ptr<Memory>& memory,
   EXPECT_EQ(back.data<std::uint8_t>()[5], gpu::pattern(3, 5));
 }
 
-// A new process for each call, so that first uses fail too. It says whether its call was reached.
+// Each call fails in a new process, so that first uses fail too. It posts whether the call ran.
 void fail_one_call(Parent& parent) {
   const std::string& order = parent.arg(1);
   set_environment("TENSORLEASE_CUDA_FENCE", order.substr(0, order.find(' ')));

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// What the tests of GPU tensors share.
+// The fixture and the helpers of the tests of GPU tensors.
 #pragma once
 
 #include <atomic>
@@ -31,7 +31,7 @@ struct Side {
     const auto elements = static_cast<std::int64_t>(size);
     return fill(cuda::empty(domain, {elements}, uint8, device, stream.get()), seed);
   }
-  /// Part of a `gpu::Memory` or a `gpu::Segment`, which the tensor keeps alive.
+  /// Shares a part of a `gpu::Memory` or a `gpu::Segment`, which the tensor keeps alive.
   template <typename Memory>
   [[nodiscard]] Tensor shared(const std::shared_ptr<Memory>& memory, std::uint32_t seed,
                               std::size_t offset = 0, std::size_t size = bytes) const {
@@ -57,7 +57,7 @@ struct Side {
 
 struct OnGpu : ::testing::Test, Side {
   OnGpu() : Side(unique_name()) {}
-  // So that the next test of a run starts with the driver's counts at rest.
+  // Collect everything, so that the next test starts with the driver's counts at rest.
   void TearDown() override { cuda::collect(domain); }
 
   template <typename Body>
@@ -65,9 +65,9 @@ struct OnGpu : ::testing::Test, Side {
     return Child::exec(body, {domain.name(), argument});
   }
 
-  /// A process that takes orders: "take N" receives a tensor, expects pattern N and keeps it, and
-  /// "check N" does that for the last again. "drop" drops all, and "leave" ends it. It answers
-  /// each with how many blocks it has opened, if the simulation counts them.
+  /// Starts a process that takes commands: "take N" receives a tensor, expects pattern N and keeps
+  /// the tensor; "check N" checks the last tensor again; "drop" drops all tensors; "leave" ends the
+  /// process. Each answer is the number of blocks it has opened, if the simulation counts them.
   [[nodiscard]] Child start_consumer(const std::string& visible_devices = "") const {
     const auto consume = [](Parent& parent) {
       if (!parent.arg(1).empty()) set_environment("CUDA_VISIBLE_DEVICES", parent.arg(1));
@@ -102,7 +102,7 @@ std::shared_ptr<Memory> allocate(std::size_t size) {
           }};
 }
 
-/// Whether `predicate` stays true for much longer than the runtime takes to notice anything.
+/// Returns whether `predicate` stays true for much longer than the runtime takes to react.
 inline bool stays(const std::function<bool()>& predicate) {
   return !eventually(150ms, [&] { return !predicate(); });
 }

@@ -14,7 +14,7 @@ struct Ordering : OnGpu, ::testing::WithParamInterface<const char*> {
 
   static bool by_counter() { return GetParam() == std::string("counter"); }
 
-  // A process that sends a tensor of pattern 1 whose kernel waits for the first post.
+  // Starts a process that sends a tensor of pattern 1, whose kernel waits for the first post.
   [[nodiscard]] Child start_slow_producer() const {
     return start([](Parent& parent) {
       const Side side(parent);
@@ -174,7 +174,7 @@ TEST_F(SimulatedOrdering, ADriverThatCannotRegisterTheHeapFallsBackOnEvents) {
       gpu::delay(5ms, side.stream.get());
       side.send(side.pooled(seed));
     }
-    // They are reused.
+    // The events are reused, so only one batch of them is ever exported.
     EXPECT_EQ(sim::calls("cuIpcGetEventHandle"), 20);
     EXPECT_EQ(sim::calls("cuStreamSynchronize"), 1);
   });
@@ -185,7 +185,7 @@ TEST_F(SimulatedOrdering, ADriverThatCannotRegisterTheHeapFallsBackOnEvents) {
   dismiss(producer);
 }
 
-// The other process's fence follows ours, so our stream must not wait for it before it writes ours.
+// The other process's fence point follows ours, so our stream must write ours before it waits.
 TEST_F(SimulatedOrdering, ThreadsThatSendAndReceiveOnOneStreamCannotDeadlockIt) {
   Child other = start([](Parent& parent) {
     const Side side(parent);
@@ -213,7 +213,7 @@ TEST_F(SimulatedOrdering, ThreadsThatSendAndReceiveOnOneStreamCannotDeadlockIt) 
   dismiss(other);
 }
 
-TEST_F(SimulatedOrdering, ADriverWithoutContextEventsStillOutlastsEveryStream) {
+TEST_F(SimulatedOrdering, ADriverWithoutContextEventsStillWaitsForEveryStream) {
   start([](Parent& parent) {
     sim::set("driver_version", 12020);
     const Side side(parent);

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// GPU tensors in topics and the catalog.
+// Tests GPU tensors in topics and the catalog.
 #include "on_gpu.hpp"
 
 namespace tensorlease::test {

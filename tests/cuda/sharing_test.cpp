@@ -67,7 +67,7 @@ TEST_F(Sharing, AKeepAliveWaitsInLimboForEveryConsumer) {
   EXPECT_EQ(domain.stats().held, Usage());
   second.ask("check 1");
 
-  // Nobody calls collect. The simulation aborts if the block is freed while either has it open.
+  // Nobody calls collect. The simulation aborts if the block is freed while a consumer has it open.
   second.ask("drop");
   EXPECT_TRUE(eventually([&] { return alive.expired(); }));
   EXPECT_TRUE(eventually([&] { return domain.stats().device_mapped == Usage(); }));
@@ -105,7 +105,7 @@ TEST_F(Sharing, AReusedAddressIsNeverAStaleMapping) {
   dismiss(consumer);
 }
 
-// Its owner frees each block while the consumer has it open, as PyTorch may.
+// The owner frees each block while the consumer has it open, as PyTorch may.
 TEST_F(SimulatedSharing, ABlockFreedBehindTheCacheIsReplaced) {
   sim::set("free_imported");
   sim::set("chunk_buffer_ids", 0);
@@ -130,7 +130,7 @@ TEST_F(SimulatedSharing, ABlockFreedBehindTheCacheIsReplaced) {
   sim::set("chunk_buffer_ids", 1);
 }
 
-TEST_F(Sharing, SomeonesVmmChunksTravelAsDescriptors) {
+TEST_F(Sharing, ForeignVmmAllocationsTravelAsDescriptors) {
   const auto segment = allocate<Segment>(20);
   const std::size_t step = segment->chunk_size();
   Child consumer = start_consumer();
@@ -144,7 +144,7 @@ TEST_F(Sharing, SomeonesVmmChunksTravelAsDescriptors) {
   dismiss(consumer);
 }
 
-TEST_F(Sharing, ChunksReachAMemberOfADomainThatIsNamedByAPath) {
+TEST_F(Sharing, VmmAllocationsReachAMemberOfADomainThatIsNamedByAPath) {
   const ScratchFolder folder;
   const auto produce = [](Parent& parent) {
     {
@@ -209,7 +209,7 @@ TEST_F(Sharing, SendingToYourselfAndForwardingCopyNothing) {
   EXPECT_TRUE(holds(tensor, 1));
   EXPECT_EQ(address_of(tensor), address);
 
-  // It gets the storage back from its bare address, as a framework's wrapper would.
+  // The child gets the storage back from its bare address, as a framework's wrapper would.
   send(tensor);
   start([](Parent& parent) {
     const Side side(parent);

@@ -490,7 +490,7 @@ GPU_TEST(SimulatedCalls, FailOnDemandAndAreCounted) {
   EXPECT_EQ(sim::calls("cuMemAlloc"), calls + 3);
   EXPECT_EQ(sim::live("allocations"), allocations + 2);
 
-  // A failure that is due comes before any look at the arguments.
+  // An injected failure takes effect before the arguments are checked.
   for (int i = 0; const char* name = sim::call_name(i); ++i) {
     void* function = nullptr;
     CU(cuGetProcAddress(name, &function, 13000, 0, nullptr));

@@ -13,7 +13,7 @@ namespace {
 
 constexpr std::chrono::seconds deadline{20};
 
-// An experiment posts a subject and then its finding, any number of times, and last of all one of:
+// An experiment posts pairs of a subject and its finding, and ends with one of these words.
 constexpr std::string_view finished = "\nfinished";
 constexpr std::string_view failed = "\nfailed";
 Parent* reporter = nullptr;

@@ -7,7 +7,7 @@
 
 namespace tensorlease::test::probe {
 
-/// Runs in a process of its own, in which CUDA is not initialised yet.
+/// An experiment runs in a process of its own, in which CUDA is not initialised yet.
 using Experiment = std::function<void()>;
 
 struct Question {

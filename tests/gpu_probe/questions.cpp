@@ -44,7 +44,7 @@ void drop_chunk(CUdeviceptr address) {
   CU(cuMemAddressFree(address, block));
 }
 
-// A fault would spoil every later finding, so what is most likely to cause one comes last.
+// A fault would spoil every later finding, so the step most likely to cause a fault comes last.
 void after_the_exporters_end(bool killed) {
   Exporter opened;
   Exporter unopened;
@@ -58,7 +58,7 @@ void after_the_exporters_end(bool killed) {
     if (!killed) exporter->ask("exit");
     killed ? exporter->kill() : exporter->join();
   }
-  // If their memory has been freed, this may well get it.
+  // If the exporter's memory has been freed, this allocation may well reuse it.
   std::this_thread::sleep_for(100ms);
   const Memory other(32 * mib);
   CU(cuMemsetD8(other.get(), 0, 32 * mib));
@@ -349,7 +349,7 @@ void registered_pages() {
   observe("unregistering then", [&] { return describe(cuMemHostUnregister(pages.data)); });
 }
 
-// The entry of CUDA_VISIBLE_DEVICES that would stand for each device that is visible now.
+// Returns the entry of CUDA_VISIBLE_DEVICES that would select each device that is visible now.
 std::string visible_name(int ordinal) {
   const char* const chosen = std::getenv("CUDA_VISIBLE_DEVICES");
   if (chosen == nullptr) return std::to_string(ordinal);

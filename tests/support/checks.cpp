@@ -12,7 +12,7 @@ using Clock = std::chrono::steady_clock;
 bool eventually(std::chrono::nanoseconds deadline, const std::function<bool()>& predicate) {
   const auto end = Clock::now() + deadline;
   for (auto pause = 100us;; pause = std::min(2 * pause, 10'000us)) {
-    // Read first, so that a slow machine cannot make the last try an early one.
+    // Read the clock first, so that the last try always comes after the deadline.
     const bool late = Clock::now() >= end;
     if (predicate()) return true;
     if (late) return false;
@@ -22,7 +22,7 @@ bool eventually(std::chrono::nanoseconds deadline, const std::function<bool()>& 
 
 ::testing::AssertionResult lasts(std::chrono::milliseconds timeout,
                                  const std::function<void()>& call) {
-  constexpr auto slack = 3s;  // for a busy machine
+  constexpr auto slack = 3s;  // This allows for a busy machine.
   const auto start = Clock::now();
   call();
   const auto taken = Clock::now() - start;

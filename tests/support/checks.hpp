@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// Predicates for EXPECT_TRUE: about time, and about errors.
+// Predicates about time and about errors, for use in EXPECT_TRUE.
 #pragma once
 
 #include <gtest/gtest.h>
@@ -13,21 +13,21 @@
 
 namespace tensorlease::test {
 
-/// Polls until `predicate` holds. False if it still does not after `deadline`.
+/// Polls until `predicate` holds. Returns false if it still does not hold after `deadline`.
 [[nodiscard]] bool eventually(std::chrono::nanoseconds deadline,
                               const std::function<bool()>& predicate);
 [[nodiscard]] inline bool eventually(const std::function<bool()>& predicate) {
   return eventually(patience, predicate);
 }
 
-/// Whether `call` takes as long as `timeout`, and not so much longer that it cannot have kept it.
+/// Checks that `call` takes at least `timeout`, and not so long that it must have ignored it.
 ::testing::AssertionResult lasts(std::chrono::milliseconds timeout,
                                  const std::function<void()>& call);
 
-/// Whether `text` contains all the `words`.
+/// Checks that `text` contains all the `words`.
 ::testing::AssertionResult mentions(const std::string& text, const std::vector<std::string>& words);
 
-/// Whether `call` throws an `Expected` whose message contains all the `words`.
+/// Checks that `call` throws an `Expected` whose message contains all the `words`.
 template <typename Expected>
 ::testing::AssertionResult throws(const std::function<void()>& call,
                                   const std::vector<std::string>& words = {}) {

@@ -183,7 +183,7 @@ void Child::stop() const {
 void Child::resume() const { send_signal(SIGCONT); }
 
 void Child::send_signal(int signal) const {
-  // Once reaped, the pid may be another process's.
+  // Once the child has been waited for, its pid may be another process's.
   EXPECT_TRUE(!reaped_ && ::kill(pid_, signal) == 0) << "child " << pid_ << " has ended";
 }
 

@@ -26,13 +26,13 @@
 
 namespace tensorlease::test {
 
-/// A child's end of the line to its parent.
+/// A child's end of the connection to its parent.
 class Parent : public Peer {
  public:
   Parent(Peer peer, std::vector<std::string> args) noexcept
       : Peer(std::move(peer)), args_(std::move(args)) {}
 
-  /// One of the arguments given to `Child::exec`.
+  /// Returns one of the arguments given to `Child::exec`.
   [[nodiscard]] const std::string& arg(std::size_t index) const { return args_.at(index); }
   /// Posts, then keeps everything that this process has until the parent kills it.
   [[noreturn]] void post_and_linger(std::string_view bytes = {});
@@ -61,7 +61,7 @@ class Child : public Peer {
     return exec_registered(registered<Lambda>, args, isolation);
   }
 
-  /// For `main`: if `exec` started this process, runs its body and returns true.
+  /// `main` calls this. If `exec` started this process, it runs the child's body and returns true.
   static bool run_if_requested(int argc, char** argv);
 
   Child(Child&& other) noexcept;

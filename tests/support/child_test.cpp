@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// The harness itself: every other test relies on a child's failure being seen.
+// Tests the harness itself, since every other test relies on a child's failure being seen.
 #include "support/child.hpp"
 
 #include <gtest/gtest-spi.h>
@@ -19,7 +19,7 @@ using namespace std::chrono_literals;
 constexpr auto fail = [](Parent&) { ADD_FAILURE() << "planted"; };
 constexpr auto linger = [](Parent& parent) { parent.post_and_linger(); };
 
-// The letter that `ps` shows, or '-' if there is no such process.
+// Returns the letter that `ps` shows for a process's state, or '-' if there is no such process.
 char state_of(pid_t pid) {
   std::string skipped;
   char state = '-';

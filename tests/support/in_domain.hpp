@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// What the tests of the public API share. Header-only, as the harness does not link the library.
+// Helpers for tests of the public API. They are inline, as the harness does not link the library.
 #pragma once
 
 #include <gtest/gtest.h>
@@ -28,8 +28,8 @@ namespace test {
 /// Committed memory moves in steps of this size.
 inline constexpr std::size_t chunk = 2 * mib;
 inline constexpr std::size_t small_capacity = 16 * mib;
-/// Only one storage of this size fits in `small_capacity`, so a second shows that the first is
-/// free.
+/// Only one storage of this size fits in `small_capacity`, so allocating a second storage shows
+/// that the first is free.
 inline constexpr std::size_t most = 10 * mib;
 
 /// A fixture with a new domain.
@@ -40,27 +40,27 @@ struct WithCapacity : ::testing::Test {
 using InDomain = WithCapacity<512 * mib>;
 using InSmallDomain = WithCapacity<small_capacity>;
 
-/// A tensor of `size` bytes that all equal `value`.
+/// Returns a tensor of `size` bytes that all equal `value`.
 inline Tensor filled(const Domain& domain, std::size_t size, std::uint8_t value) {
   Tensor tensor = domain.empty({static_cast<std::int64_t>(size)}, uint8);
   std::memset(tensor.data(), value, size);
   return tensor;
 }
 
-/// Whether a contiguous tensor has bytes, and they all equal `value`.
+/// Returns whether a contiguous tensor has bytes, and they all equal `value`.
 inline bool is_filled(const Tensor& tensor, std::uint8_t value) {
   const auto* bytes = static_cast<const std::uint8_t*>(tensor.data());
   return tensor.nbytes() > 0 && bytes[0] == value &&
          std::memcmp(bytes, bytes + 1, tensor.nbytes() - 1) == 0;
 }
 
-/// Whether `size` bytes can be allocated now.
+/// Returns whether `size` bytes can be allocated now.
 inline bool fits(const Domain& domain, std::size_t size) {
   return !throws<OutOfMemory>([&] { static_cast<void>(domain.allocate(size)); });
 }
 
-/// Overwrites all the memory that a small domain takes for free, in storages of `size` bytes and
-/// then of smaller ones, and gives it back to the machine.
+/// Overwrites all the memory that a small domain considers free, in storages of `size` bytes and
+/// then in smaller storages, and gives that memory back to the machine.
 inline void scribble(const Domain& domain, std::size_t size = most) {
   std::vector<Tensor> taken;
   for (; size >= 4 * kib; size /= 2) {
@@ -73,7 +73,7 @@ inline void scribble(const Domain& domain, std::size_t size = most) {
   domain.trim();
 }
 
-/// A message whose tensor "n" and whose payload both say `number`.
+/// Returns a message whose tensor "n" and whose payload both say `number`.
 inline Message numbered(const Domain& domain, std::int64_t number) {
   return {{{"n", domain.copy(&number, {}, int64)}}, std::to_string(number)};
 }
@@ -84,7 +84,7 @@ inline std::int64_t number_of(const Message& message) {
   return number;
 }
 
-/// The next message of a queue or a subscription. Throws if none comes.
+/// Returns the next message of a queue or a subscription. Throws if none comes.
 template <typename Source>
 Message next(const Source& source) {
   auto message = source.receive(patience);

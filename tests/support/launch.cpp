@@ -29,7 +29,7 @@ std::string identity_map(unsigned id) {
   return std::to_string(id) + " " + std::to_string(id) + " 1";
 }
 
-// Everything is worked out beforehand: the copy of a process that has threads must not allocate.
+// The constructor prepares everything, since the child of a process with threads must not allocate.
 class Namespaces {
  public:
   explicit Namespaces(const Isolation& isolation)

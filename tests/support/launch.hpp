@@ -13,13 +13,13 @@ namespace tensorlease::test {
 
 /// What a child and its descendants do not share with the machine. Their user stays the same.
 struct Isolation {
-  /// An empty /dev/shm of this many bytes or, if 0, no /dev/shm at all.
+  /// If set, the child has an empty /dev/shm of this many bytes or, if 0, no /dev/shm at all.
   std::optional<std::size_t> dev_shm = std::nullopt;
-  /// A pid namespace, in which the child is process 1.
+  /// If set, the child is process 1 of a new pid namespace.
   bool pids = false;
 };
 
-/// Why the kernel refuses `isolation` here, or empty if it does not.
+/// Returns why the kernel refuses `isolation` here, or an empty string if it does not.
 std::string refusal(const Isolation& isolation);
 
 /// Runs this program with `arguments` and the descriptors in `kept`. No fork handler runs, so the

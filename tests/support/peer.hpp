@@ -13,21 +13,21 @@ namespace tensorlease::test {
 /// The deadline for what should happen at once. Only a failing test waits this long.
 inline constexpr std::chrono::seconds patience{30};
 
-/// One end of the line over which a parent and its child step each other.
+/// One end of the connection over which a parent and its child take turns.
 class Peer {
  public:
   explicit Peer(Descriptor socket) noexcept : socket_(std::move(socket)) {}
 
   /// Lets one `await` at the other end return `bytes`.
   void post(std::string_view bytes = {});
-  /// The next post. Throws if the other end has gone, or is silent for `deadline`.
+  /// Returns the next post. Throws if the other end has gone, or is silent for `deadline`.
   std::string await(std::chrono::milliseconds deadline = patience);
   /// Posts, then awaits the answer.
   std::string ask(std::string_view bytes = {}) {
     post(bytes);
     return await();
   }
-  /// True if `await` would not wait.
+  /// Returns true if `await` would not wait.
   [[nodiscard]] bool has_posted() const { return readable(std::chrono::milliseconds(0)); }
 
  private:

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// Stands in for a sandbox that lacks system calls. Only for a child: nothing here can be undone.
+// Imitates a sandbox that lacks system calls. Use it only in a child, since it cannot be undone.
 #pragma once
 
 #include <cstdint>

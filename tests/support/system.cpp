@@ -34,7 +34,7 @@ ScratchFolder::~ScratchFolder() {
 }
 
 std::string unique_name() {
-  // Random, because pids repeat across pid namespaces.
+  // The name is random, because pids repeat across pid namespaces.
   std::random_device random;
   return "test-" + std::to_string(random()) + "-" + std::to_string(random());
 }

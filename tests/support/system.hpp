@@ -14,7 +14,7 @@ inline constexpr std::size_t kib = std::size_t{1} << 10;
 inline constexpr std::size_t mib = std::size_t{1} << 20;
 inline constexpr std::size_t gib = std::size_t{1} << 30;
 
-// GCC says so with a macro, and Clang with a feature.
+// GCC reports a sanitizer with a macro, and Clang with a feature.
 #if defined(__has_feature)
 #define TENSORLEASE_HAS_FEATURE(name) __has_feature(name)
 #else
@@ -65,12 +65,12 @@ class ScratchFolder {
   std::string path_ = "/tmp/tensorlease-XXXXXX";
 };
 
-/// A domain name that no other test has, even one that runs at the same time.
+/// Returns a domain name that no other test has, even a test that runs at the same time.
 std::string unique_name();
 
-/// Sets an environment variable. Only for a child, before it starts a thread.
+/// Sets an environment variable. Call this only in a child, before it starts a thread.
 void set_environment(const std::string& name, const std::string& value);
-/// Lowers one of this process's soft limits, such as `RLIMIT_FSIZE`. Only for a child.
+/// Lowers one of this process's soft limits, such as `RLIMIT_FSIZE`. Call this only in a child.
 void set_limit(int resource, std::uint64_t value);
 
 /// Runs `work` in this thread and in another at once.
@@ -79,12 +79,12 @@ void in_two_threads(const std::function<void()>& work);
 std::size_t descriptor_count();
 std::size_t mapping_count();
 std::size_t thread_count();
-/// The threads that are not asleep, the caller among them.
+/// Counts the threads that are not asleep, including the caller.
 std::size_t awake_thread_count();
 std::size_t address_space_bytes();
-/// Zero if there is no such folder.
+/// Counts the entries of a folder, or returns zero if there is no such folder.
 std::size_t entry_count(const std::string& folder);
-/// The used bytes of the file system at /dev/shm.
+/// Returns the used bytes of the file system at /dev/shm.
 std::size_t dev_shm_used();
 
 }  // namespace tensorlease::test

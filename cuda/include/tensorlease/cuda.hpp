@@ -62,13 +62,11 @@ struct DriverInfo {
 /// What destroying a keep-alive may do to the block that its memory lies in.
 enum class Owner : std::uint8_t {
   /// Destroying the keep-alive may free the block. So the block's last keep-alive also waits until
-  /// every other process has
-  /// closed the block.
+  /// every other process has closed the block.
   frees,
   /// Destroying the keep-alive only returns the memory to a caching allocator, such as PyTorch's,
-  /// so it
-  /// need not wait for other processes to close the block. Call `collect` before the allocator
-  /// gives blocks back to the driver.
+  /// so it need not wait for other processes to close the block. Call `collect` before the
+  /// allocator gives blocks back to the driver.
   caches,
 };
 

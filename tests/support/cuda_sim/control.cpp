@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// Switches, counts and injected failures: the other end of control.hpp.
+// The switches, counts and injected failures that control.hpp gives access to.
 #include <fcntl.h>
 #include <pthread.h>
 #include <unistd.h>
@@ -48,7 +48,7 @@ void fail_if_due(Call& call) {
   throw Refusal{call.error};
 }
 
-// No caller can do anything about a failure of these.
+// Failures are not injected into these calls, since no caller could do anything about them.
 bool is_exempt(std::string_view name) {
   return name.starts_with("cuGetError") || name == "cuCtxPopCurrent";
 }
@@ -101,7 +101,7 @@ bool alive(pid_t pid) {
 }
 
 int open_theirs(pid_t pid, int fd) {
-  // The number may have been reused, and opening some other kinds of file has effects.
+  // The descriptor's number may have been reused, and opening some other kinds of file has effects.
   const std::string path = "/proc/" + std::to_string(pid) + "/fd/" + std::to_string(fd);
   std::array<char, 32> target{};
   if (::readlink(path.c_str(), target.data(), target.size() - 1) < 0) return -1;

@@ -16,9 +16,9 @@
 
 namespace tensorlease::test::sim {
 
-/// What device memory holds before it is written, and after it is freed.
+/// Device memory holds this byte before it is written, and after it is freed.
 inline constexpr std::uint8_t poison = 0xA5;
-/// What a dead process's queued writes leave behind.
+/// A dead process's queued writes leave this byte behind.
 inline constexpr std::uint8_t late_byte = 0xDE;
 
 namespace detail {
@@ -37,7 +37,7 @@ Result call(const char* name, Args... args) {
 
 }  // namespace detail
 
-/// Whether libcuda.so.1 is the simulation. If not, the other functions throw.
+/// Returns whether libcuda.so.1 is the simulation. If it is not, the other functions throw.
 inline bool active() { return detail::find("cuda_sim_set") != nullptr; }
 
 /// Sets one of the switches in switches.hpp. A fork inherits it, and an exec does not.
@@ -53,16 +53,16 @@ inline void fail(const char* call, CUresult error, std::int64_t skip = 0, std::i
 /// Withdraws every failure that has not happened yet, and returns how many have happened.
 inline std::int64_t stop_failing() { return detail::call<std::int64_t>("cuda_sim_stop_failing"); }
 
-/// How often `call` has been made. With "*", all calls together.
+/// Returns how often `call` has been made. With "*", it counts all calls together.
 inline std::int64_t calls(const char* call = "*") {
   return detail::call<std::int64_t>("cuda_sim_calls", call);
 }
-/// The name of the simulation's call number `index`, or null past the last.
+/// Returns the name of the simulation's call number `index`, or null past the last call.
 inline const char* call_name(int index) {
   return detail::call<const char*>("cuda_sim_call_name", index);
 }
 
-/// How many of these exist: "allocations", "imports", "handles", "mappings", "reservations",
+/// Counts the objects of a kind: "allocations", "imports", "handles", "mappings", "reservations",
 /// "registrations", "events" (created here), "imported_events", "streams", "bytes" (of device
 /// memory allocated here) or "work" (queued operations).
 inline std::int64_t live(const char* kind) {

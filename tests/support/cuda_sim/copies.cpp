@@ -67,7 +67,7 @@ View end_of_copy(CUdeviceptr address, std::size_t size, Access access, Side side
 }
 
 // As on a real driver, a pageable source is read before the call returns, a pageable target makes
-// it wait, and a copy between devices never does.
+// the call wait, and a copy between devices never waits.
 void copy(CUdeviceptr to, Side to_side, CUdeviceptr from, Side from_side, std::size_t size,
           CUstream handle, Returns returns) {
   const auto stream = find_stream(handle);

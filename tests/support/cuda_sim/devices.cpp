@@ -15,7 +15,7 @@
 namespace cuda_sim {
 namespace {
 
-// Trivial, so that calls from a thread's destructors still find it.
+// The stack has no destructor, so that calls from a thread's destructors can still use it.
 thread_local std::array<CUcontext, 32> stack;
 thread_local std::size_t depth = 0;
 
@@ -31,7 +31,7 @@ int device_named(std::string_view name) {
   return -1;
 }
 
-// The list ends at the first entry that names no device.
+// CUDA_VISIBLE_DEVICES ends at the first entry that names no device.
 void find_visible_devices() {
   const char* const chosen = std::getenv("CUDA_VISIBLE_DEVICES");
   std::string_view rest = chosen == nullptr ? "0,1,2,3,4,5,6,7" : chosen;

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// The simulated driver's state, and the way into every call.
+// The simulated driver's state, and the wrapper through which every call enters.
 //
 // One mutex guards everything. Calls hold it, and so does queued work while it runs. Processes
 // share nothing but anonymous files, which a peer opens through /proc or receives as descriptors,
@@ -38,7 +38,7 @@ struct Switches {
 /// A primary context. Inside the simulation, a device is its number in the machine, not an ordinal.
 struct Context {
   int retains = 0;
-  unsigned peers = 0;  // a bit for each device whose memory this one may use
+  unsigned peers = 0;  // This has a bit for each device whose memory this context may use.
 };
 
 struct Driver {
@@ -49,7 +49,7 @@ struct Driver {
   CUresult sticky = CUDA_SUCCESS;
   pid_t pid = 0;
   std::uint64_t last_id = 0;
-  std::uint64_t incarnation = 0;  // differs between processes, even with one pid
+  std::uint64_t incarnation = 0;  // This differs between processes, even if they have one pid.
   int visible_count = 0;
   std::array<int, max_devices> visible{};
   std::array<Context, max_devices> contexts;
@@ -58,7 +58,7 @@ struct Driver {
 extern Driver driver;
 extern thread_local bool in_host_function;
 
-/// What makes a call fail.
+/// The exception that makes a call fail.
 struct Refusal {
   CUresult error;
 };
@@ -70,43 +70,43 @@ inline void expect(bool condition, CUresult error = CUDA_ERROR_INVALID_VALUE) {
 /// Reports undefined behaviour, and aborts.
 [[noreturn]] __attribute__((format(printf, 1, 2))) void diagnose(const char* format, ...);
 
-/// Never repeats within a process.
+/// Returns a number that never repeats within a process.
 inline std::uint64_t new_id() { return ++driver.last_id; }
-/// A handle that is no valid pointer, and none of the special streams.
+/// Makes a handle that is neither a valid pointer nor one of the special streams.
 template <typename Handle>
 Handle new_handle() {
   return reinterpret_cast<Handle>(new_id() << 4);
 }
 
-/// False from the moment that the process starts to close its files.
+/// Returns false from the moment that the process starts to close its files.
 bool alive(pid_t pid);
-/// A descriptor for what another process has open as `fd`, or -1.
+/// Returns a descriptor for the file that another process has open as `fd`, or -1.
 int open_theirs(pid_t pid, int fd);
 
 int device_of(CUdevice ordinal);
 int device_of(CUcontext context);
-/// -1 for a hidden device.
+/// Returns a device's ordinal, or -1 for a hidden device.
 CUdevice ordinal_of(int device);
 CUcontext context_of(int device);
 int current_device();
 
 struct Call {
   const char* name;
-  int since;    // the first driver version with this name
-  int current;  // the version from which `function` is the answer
+  int since;    // The first driver version that has this name.
+  int current;  // The version from which a lookup gives `function`.
   void (*function)();
-  void (*obsolete)();  // the answer before that
+  void (*obsolete)();  // What a lookup gives for an earlier version.
   std::int64_t count = 0;
   CUresult error = CUDA_SUCCESS;
   std::int64_t skip = 0;
   std::int64_t times = 0;
 };
 
-/// Null past the last.
+/// Returns the call with this index, or null past the last call.
 Call* call_at(std::size_t index);
 Call& call_named(std::string_view name);
 
-/// Each includes those before it.
+/// What a call requires. Each value includes the values before it.
 enum class Needs { nothing, init, no_fault, context };
 
 /// Counts a call, and refuses it if a failure is due or its needs are not met.
@@ -131,7 +131,7 @@ CUresult api(Needs needs, Body body, const char* name = __builtin_FUNCTION()) no
   }
 }
 
-/// Where a call puts its result.
+/// Returns the place where a call puts its result.
 template <typename T>
 T& out(T* pointer) {
   expect(pointer != nullptr);
@@ -145,7 +145,7 @@ T& lasting() {
   return object;
 }
 
-// Each part counts its own objects, for `sim::live`, and returns -1 for another's kind.
+// Each part of the simulation counts its objects for `sim::live`, and returns -1 for other kinds.
 std::int64_t count_memory(std::string_view kind);
 std::int64_t count_handles(std::string_view kind);
 std::int64_t count_imports(std::string_view kind);

@@ -20,7 +20,7 @@ struct Records {
   }
   static std::uint64_t mask(std::uint64_t number) { return std::uint64_t{1} << number % 64; }
   bool is_marked(std::uint64_t number) { return (word(number) & mask(number)) != 0; }
-  // A record is not made until the one a window before it is complete.
+  // A record is made only once the record `window` numbers before it is complete.
   bool is_complete(std::uint64_t number) { return !is_marked(number) || latest - number >= window; }
 
   std::atomic<std::uint64_t> generation;
@@ -101,7 +101,7 @@ const Event& find_usable(CUevent handle) {
   return event;
 }
 
-// A test of whether the event's latest record, as of now, is complete.
+// Returns a predicate that says whether the event's latest record, as of now, is complete.
 auto completion(const Event& event) {
   return [records = event.records, number = event.records->latest.load(),
           exporter = event.imported ? event.handle.pid : 0] {

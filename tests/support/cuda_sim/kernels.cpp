@@ -16,7 +16,7 @@ using tensorlease::test::gpu::pattern;
 // Queues one launch, or returns false if it would touch memory that it may not.
 using Kernel = bool (*)(Stream& stream, void** parameters);
 
-// Of the launch that is being queued.
+// The number of threads of the launch that is being queued.
 std::uint64_t threads = 0;
 
 struct Module {
@@ -132,7 +132,7 @@ TOUCHES_SHARED_MEMORY void write_numbers(const View& view, std::uint32_t first) 
   }
 }
 
-// The example's: each thread writes `first` plus its index to its own 32 bits.
+// The example program's kernel: each thread writes `first` plus its index to its own 32 bits.
 bool number(Stream& stream, void** parameters) {
   const auto data = view_of(parameter(parameters, 0), threads * 4, Access::write, stream.device);
   if (!data) return false;

@@ -52,7 +52,7 @@ flock apply_lock(const Block& block, int command, short type, std::uint64_t buff
   return lock;
 }
 
-// Another process that has this role, or 0.
+// Returns another process that has this role, or 0.
 pid_t holder(const Block& block, std::uint64_t buffer_id, Role role) {
   const flock lock = apply_lock(block, F_GETLK, F_WRLCK, buffer_id, role);
   return lock.l_type != F_UNLCK && alive(lock.l_pid) ? lock.l_pid : 0;
@@ -71,7 +71,7 @@ std::shared_ptr<Block> open_block(const IpcHandle& handle) {
     expect(block->header().id == handle.block_id);
     return block;
   } catch (const Refusal&) {
-    // The number now names another block, whose locks have just been dropped.
+    // The descriptor's number now names another block, whose locks have just been dropped.
     for (const Import& it : imports()) {
       apply_lock(*existing_range_at(it.block_base).block, F_SETLK, F_RDLCK, it.handle.buffer_id,
                  Role::importer);

@@ -33,7 +33,7 @@ CUdeviceptr block_base(const Range& range) {
   return range.base - (range.data - range.block->data());
 }
 
-// Room after an allocation of the same kind, or before the first, in a block that they would share.
+// Finds room beside an allocation of the same kind, in a block that the two would share.
 std::optional<Range> room_beside_others(Kind kind, int device, std::size_t size) {
   for (const auto& [base, other] : ranges()) {
     if (other.kind != kind || other.device != device || other.size > block_size / 2) continue;
@@ -94,7 +94,7 @@ void free_now(CUdeviceptr base, std::initializer_list<Kind> kinds, const char* c
   deallocate(range);
 }
 
-// With a null `range`, the values that mean "unknown".
+// If `range` is null, this function writes the value that means "unknown".
 void get_attribute(void* to, CUpointer_attribute which, const Range* range, CUdeviceptr address) {
   const auto put = [&](auto value) { out(static_cast<decltype(value)*>(to)) = value; };
   const Range unknown{Kind::host, 0, 0, nullptr, 0, nullptr, 0, 0, 0, 0};

@@ -63,7 +63,7 @@ struct Block {
   };
   static_assert(sizeof(Header) <= page_size);
 
-  /// Allocates.
+  /// Allocates a new block.
   Block(int device, std::size_t size);
   /// Takes over a descriptor of a block that exists.
   explicit Block(int fd);
@@ -88,14 +88,14 @@ struct Range {
   std::size_t size;
   std::uint8_t* data;
   int device;
-  std::shared_ptr<Block> block = nullptr;  // null for host memory
-  unsigned readers = ~0U;                  // a bit for each device
+  std::shared_ptr<Block> block = nullptr;  // This is null for host memory.
+  unsigned readers = ~0U;                  // These two fields have a bit for each device.
   unsigned writers = ~0U;
-  std::uint64_t link = 0;  // a mapping's handle, or the base of a registration's other range
+  std::uint64_t link = 0;  // A mapping's handle, or the base of a registration's other range.
   std::uint64_t buffer_id = new_id();
 };
 
-/// Device addresses that are spoken for.
+/// A range of device addresses that is reserved.
 struct Reservation {
   std::size_t size;
   bool by_caller;
@@ -104,7 +104,7 @@ struct Reservation {
 std::map<CUdeviceptr, Range>& ranges();
 std::map<CUdeviceptr, Reservation>& reservations();
 
-/// The entry of either map that contains `address`, or null.
+/// Returns the entry of a map of ranges or reservations that contains `address`, or null.
 template <typename Map>
 typename Map::value_type* entry_at(Map& map, CUdeviceptr address) {
   auto after = map.upper_bound(address);
@@ -114,7 +114,7 @@ typename Map::value_type* entry_at(Map& map, CUdeviceptr address) {
 }
 
 Range* range_at(CUdeviceptr address);
-/// Refuses the call if there is none.
+/// Returns the range that contains `address`, and refuses the call if there is none.
 Range& existing_range_at(CUdeviceptr address);
 Range& add_range(Range range);
 bool overlaps_a_range(CUdeviceptr base, std::size_t size);

@@ -22,9 +22,9 @@ using Kind = Range::Kind;
 
 // What /proc/self/maps says about some addresses.
 struct Mapping {
-  bool readable = true;  // all of them, as with `writable`
+  bool readable = true;  // This and `writable` are true if they hold for all the addresses.
   bool writable = true;
-  bool shared = false;  // at the first address, as with the rest
+  bool shared = false;  // This and the later fields describe the first address.
   unsigned long inode = 0;
   unsigned long long offset = 0;
 
@@ -64,7 +64,7 @@ Mapping describe(CUdeviceptr base, std::size_t size) {
   return mapping;
 }
 
-// System calls, because the sanitizers would otherwise count these as the program's accesses.
+// This makes raw system calls, or the sanitizers would count them as the program's accesses.
 void add_witness(Registration& registration, CUdeviceptr base, std::size_t size) {
   const std::size_t bytes = round_up(base % page_size + size, page_size);
   const long witness = ::syscall(SYS_mremap, base - base % page_size, 0L, bytes, MREMAP_MAYMOVE);

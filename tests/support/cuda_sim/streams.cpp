@@ -65,7 +65,7 @@ bool run_ready_work() {
   return any;
 }
 
-// It polls for a while after its last work, so that a steady flow costs no wake-ups.
+// The device's thread polls for a while after its last work, so a steady flow costs no wake-ups.
 [[noreturn]] void run_device() {
   driver.mutex.lock();
   for (int idle = 0;; idle = std::min(idle + 1, 100)) {
@@ -308,7 +308,7 @@ CUresult cuStreamAddCallback(CUstream stream, CUstreamCallback function, void* d
   });
 }
 
-// Capture goes only as far as its effect on other calls: captured work is dropped.
+// Only a capture's effect on other calls is simulated: captured work is dropped.
 
 CUresult cuStreamBeginCapture(CUstream handle, CUstreamCaptureMode /*mode*/) {
   return api(Needs::no_fault, [&] {

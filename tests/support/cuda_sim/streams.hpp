@@ -15,7 +15,7 @@ namespace cuda_sim {
 struct Range;
 
 struct Work {
-  /// Tried until it returns true.
+  /// The step is tried until it returns true.
   std::function<bool()> step;
   std::vector<const Range*> uses = {};
   bool runs_after_fault = false;
@@ -38,10 +38,10 @@ void start_device();
 void wake_device();
 
 std::shared_ptr<Stream> find_stream(CUstream handle);
-/// A new stream that starts when all that is now queued on the device has run.
+/// Returns a new stream that starts when all that is now queued on the device has run.
 std::shared_ptr<Stream> after_all(int device);
 
-/// Whether work that is queued now would have nothing to wait for.
+/// Returns whether work that is queued now would have nothing to wait for.
 bool is_clear(const Stream& stream);
 void enqueue(Stream& stream, Work work);
 /// Runs what can run now.

@@ -116,7 +116,7 @@ auto erased(Function* function) {
   return reinterpret_cast<void (*)()>(function);
 }
 
-// Later versions of these take other parameters, under the same name.
+// Later versions of these calls take other parameters, under the same name.
 auto successor(std::string_view name, int version) -> void (*)() {
   if (name == "cuCtxGetDevice" && version >= 13000) return erased(cuCtxGetDevice_v2);
   if (name == "cuCtxSynchronize" && version >= 13000) return erased(cuCtxSynchronize_v2);

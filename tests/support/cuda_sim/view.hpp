@@ -14,7 +14,7 @@ namespace cuda_sim {
 
 /// Bytes that lie side by side in the host's memory, stored XORed with `mask`.
 struct Piece {
-  const Range* range;  // null for pageable memory
+  const Range* range;  // This is null for pageable memory.
   std::uint8_t* data;
   std::size_t size;
   std::uint8_t mask;
@@ -29,7 +29,7 @@ enum class Access { read, write };
 /// The copy engine reaches every device's memory, and registered memory by its host address.
 inline constexpr int copy_engine = -1;
 
-/// Empty unless `device` has this access to all the bytes.
+/// Returns nothing unless `device` has this access to all the bytes.
 std::optional<View> view_of(CUdeviceptr address, std::size_t size, Access access, int device);
 
 /// Queues `step`, which uses the views.

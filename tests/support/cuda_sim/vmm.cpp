@@ -44,7 +44,7 @@ int device_for(const CUmemAllocationProp* properties) {
   return device_at(properties->location);
 }
 
-// The mappings that make up exactly these addresses.
+// Returns the mappings that make up exactly these addresses.
 std::vector<Range*> whole_mappings(CUdeviceptr base, std::size_t size) {
   std::vector<Range*> found;
   CUdeviceptr at = base;

@@ -42,7 +42,7 @@ void prepare(Kit& kit) {
   constexpr std::size_t bytes = ring_size * sizeof(std::uint64_t);
   CU(cuMemHostAlloc(reinterpret_cast<void**>(&kit.flags), bytes,
                     CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP));
-  // A whole block, so that no test's allocation shares it.
+  // Allocate a whole block, so that no test's allocation shares it.
   CU(cuMemAlloc(&kit.checker_counts, std::size_t{2} << 20));
   kit.results = kit.checker_counts + bytes;
   CU(cuMemsetD8Async(kit.checker_counts, 0, bytes, CU_STREAM_PER_THREAD));

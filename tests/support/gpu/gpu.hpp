@@ -21,7 +21,7 @@
 
 namespace tensorlease::test::gpu {
 
-/// As in "CUDA_ERROR_NOT_READY (600)".
+/// Returns a text such as "CUDA_ERROR_NOT_READY (600)".
 std::string describe(CUresult result);
 /// Throws `std::runtime_error` unless `result` is success.
 void require(CUresult result, const char* call);
@@ -79,8 +79,8 @@ class Segment {
   std::size_t chunks_;
 };
 
-/// Holds up the work that is queued on a stream after it, until it is opened or destroyed, or for
-/// a minute at most. On hardware, freeing or closing memory may wait for it.
+/// Holds up the work that is queued on a stream after the gate, until the gate is opened or
+/// destroyed, or for a minute at most. On hardware, freeing or closing memory may wait for a gate.
 class Gate {
  public:
   explicit Gate(CUstream stream);
@@ -112,7 +112,7 @@ void fill(CUdeviceptr data, std::size_t size, std::uint32_t seed, CUstream strea
 /// Queues a kernel that runs for `time`.
 void delay(std::chrono::nanoseconds time, CUstream stream);
 
-// These wait for `stream`, and for no other.
+// The next functions wait for `stream`, and for no other stream.
 [[nodiscard]] bool holds_pattern(CUdeviceptr data, std::size_t size, std::uint32_t seed,
                                  CUstream stream);
 [[nodiscard]] std::uint64_t sum(CUdeviceptr data, std::size_t size, CUstream stream);

@@ -11,7 +11,7 @@
 
 namespace tensorlease::test::gpu {
 
-/// The size of everything here, and the usual VMM granularity.
+/// The size of every allocation in this file, and the usual VMM granularity.
 inline constexpr std::size_t block = 2 * mib;
 inline constexpr unsigned ipc_event = CU_EVENT_INTERPROCESS | CU_EVENT_DISABLE_TIMING;
 
@@ -32,7 +32,7 @@ CUresult try_open(const std::string& handle, CUdeviceptr* address = nullptr);
 CUdeviceptr open_memory(const std::string& handle);
 CUevent open_event(const std::string& handle);
 
-/// A descriptor of the VMM chunk at `address`, or -1 if the driver refuses.
+/// Returns a descriptor of the VMM chunk at `address`, or -1 if the driver refuses.
 int export_chunk(CUdeviceptr address);
 /// Imports and maps a chunk, without access.
 CUdeviceptr map_chunk(int fd);
@@ -47,9 +47,9 @@ bool becomes_idle(const Stream& stream, std::chrono::milliseconds deadline);
 struct SharedPages {
   explicit SharedPages(std::size_t bytes = block);
 
-  /// Registers it, and returns its device address.
+  /// Registers the mapping, and returns its device address.
   [[nodiscard]] CUdeviceptr pin() const;
-  /// Punches out its first page.
+  /// Punches out the first page of the mapping.
   void punch() const;
 
   Descriptor file;
@@ -72,7 +72,7 @@ class Exporter {
 
   std::string ask(std::string_view order) { return process_.ask(order); }
   void tell(std::initializer_list<const char*> orders);
-  /// A new descriptor of its chunk, which an exec inherits.
+  /// Returns a new descriptor of the exporter's VMM chunk, which an exec inherits.
   int chunk();
   void kill() { process_.kill(); }
   void join() { process_.join(); }
