@@ -21,7 +21,6 @@ def _load_numpy() -> dict[str, object]:
 
 
 def _load_torch() -> dict[str, object]:
-    """Loads the support for torch. Lower layers trigger this with `_native._load_torch`."""
     _threads.import_uninterrupted("tensorlease._torch.tensors")
     from tensorlease._torch import tensors
 
@@ -37,7 +36,7 @@ def _load_torch() -> dict[str, object]:
 
 
 def _load_torch_cuda() -> dict[str, object]:
-    _native._load_torch()
+    _load_torch()
     from tensorlease._torch import cuda
 
     return {

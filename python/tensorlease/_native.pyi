@@ -546,9 +546,6 @@ def _register_callbacks(**objects: object) -> None: ...
 def _docstring(name: str, /) -> str:
     """Returns the docstring that this file has for a name such as "Queue.get"."""
 
-def _load_torch() -> None:
-    """Imports torch and the package's support for it, unless that has been done."""
-
 def _send_again() -> None:
     """Puts the messages that this process received and gave back at the end of their queues."""
 

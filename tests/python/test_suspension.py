@@ -145,7 +145,7 @@ def test_a_servers_patience(domain):
     finish(server)
 
 
-def test_a_relays_meeting_and_heartbeats(domain, tmp_path, flags):
+def test_a_relays_rendezvous_and_heartbeats(domain, tmp_path, flags):
     source = domain.queue("queue", temporary=True)
     sink = tensorlease.Domain(f"{domain.name}-far").queue("queue", temporary=True)
 

@@ -40,33 +40,27 @@ struct PyScope {
 /// Returns the docstring that _native.pyi has for a name such as "Queue.get", or an empty string.
 const char* docstring(const std::string& name);
 
-/// Defines a public class as `nb::class_` does, and gives it and its members their docstrings.
+/// An `nb::class_` that gives a public class, its methods and its properties their docstrings.
 template <typename T>
-class PublicClass {
+class PublicClass : public nb::class_<T> {
  public:
   template <typename... Extra>
   PublicClass(nb::module_& module, const char* name, const Extra&... extra)
-      : type_(module, name, docstring(name), nb::is_final(), extra...), name_(name) {
-    type_.attr("__module__") = "tensorlease";
+      : nb::class_<T>(module, name, docstring(name), nb::is_final(), extra...), name_(name) {
+    this->attr("__module__") = "tensorlease";
   }
   template <typename Function, typename... Extra>
   PublicClass& def(const char* name, Function function, const Extra&... extra) {
-    type_.def(name, function, extra..., docstring(name_ + '.' + name));
-    return *this;
-  }
-  template <typename Function, typename... Extra>
-  PublicClass& def_static(const char* name, Function function, const Extra&... extra) {
-    type_.def_static(name, function, extra..., docstring(name_ + '.' + name));
+    nb::class_<T>::def(name, function, extra..., docstring(name_ + '.' + name));
     return *this;
   }
   template <typename Getter>
   PublicClass& def_prop_ro(const char* name, Getter getter) {
-    type_.def_prop_ro(name, getter, docstring(name_ + '.' + name));
+    nb::class_<T>::def_prop_ro(name, getter, docstring(name_ + '.' + name));
     return *this;
   }
 
  private:
-  nb::class_<T> type_;
   std::string name_;
 };
 

@@ -46,8 +46,6 @@ Domain default_domain() {
   return *chosen_default;
 }
 
-bool is_same(const Domain& self, const Domain& other) { return self == other; }
-
 bool is_default(const Domain& self) { return chosen_default != nullptr && *chosen_default == self; }
 
 nb::str describe(const Domain& self) {
@@ -210,7 +208,6 @@ void bind_domain(nb::module_& module) {
   PublicClass<Domain>(module, "Domain")
       .def("__init__", open_domain, "name"_a = nb::none(), nb::kw_only(), "backing"_a = nb::none(),
            "capacity"_a = nb::none(), "timeout"_a.none() = default_seconds)
-      .def_static("join", join_domain, "name"_a, "timeout"_a.none() = default_seconds)
       .def_prop_ro("name", [](Self self) { return decode_name(self.name()); })
       .def("empty", empty, "shape"_a, "dtype"_a, nb::kw_only(), "device"_a = nb::none())
       .def("zeros", zeros, "shape"_a, "dtype"_a)
@@ -231,13 +228,15 @@ void bind_domain(nb::module_& module) {
       .def("trim", [](Self self) { return without_gil([&] { return self.trim(); }); })
       .def("check_no_leaks", check_no_leaks, "timeout"_a = 1.)
       .def("stats", stats)
-      .def("__eq__", is_same, nb::is_operator())
+      .def("__eq__", std::equal_to<Domain>(), nb::is_operator())
       .def("__hash__", [](Self self) { return std::hash<std::string>{}(self.name()) >> 1; })
       .def("__repr__", describe)
       .def("_is_default", is_default)
       .def("_may_have_queue", detail::may_have_queue, "name"_a)
       .def("_adopt_as_default", adopt_default)
-      .def("_copy_bytes", copy_bytes, "address"_a, "size"_a);
+      .def("_copy_bytes", copy_bytes, "address"_a, "size"_a)
+      .def_static("join", join_domain, "name"_a, "timeout"_a.none() = default_seconds,
+                  docstring("Domain.join"));
 
   module.def("redeem", redeem_ticket, "ticket"_a, "timeout"_a.none() = default_seconds);
   module.def("_default_domain", default_domain);

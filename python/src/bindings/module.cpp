@@ -1,5 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0
 // The module's entry point, its docstrings, and the translation of C++ errors.
+#include <map>
+
 #include "bindings/bindings.hpp"
 
 namespace tensorlease::python {
@@ -39,13 +41,10 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
 }  // namespace
 
 const char* docstring(const std::string& name) {
-  static constexpr std::pair<std::string_view, const char*> docstrings[] = {
-  // NOLINT(*-c-arrays)
+  static const std::map<std::string_view, const char*> docstrings{
 #include "docstrings.inc"
   };
-  const auto* found =
-      std::ranges::find(docstrings, name, [](const auto& row) { return row.first; });
-  return found == std::end(docstrings) ? "" : found->second;
+  return docstrings.contains(name) ? docstrings.at(name) : "";
 }
 
 }  // namespace tensorlease::python
@@ -61,7 +60,6 @@ NB_MODULE(_native, module) {
     python::Callback::register_all(nullptr, objects);
   });
   module.def("_docstring", [](const char* name) { return python::docstring(name); });
-  module.def("_load_torch", [] { python::callbacks::torch_module.get(); });
   python::bind_tensor(module);
   python::bind_transfers(module);
   python::bind_queue(module);

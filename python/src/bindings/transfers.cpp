@@ -22,29 +22,20 @@ PyObject* call_by_subscript(PyObject* /*self*/, PyObject* call) noexcept {
 
 }  // namespace
 
-bool is_member_timeout() {
-  try {
-    throw;
-  } catch (const nb::python_error& error) {
-    return error.matches(callbacks::errors.get().attr("DeadlineError")) &&
-           error.value().attr("_is_from_member").is(Py_True);
-  } catch (const std::exception& error) {
-    return dynamic_cast<const TimeoutError*>(&error) != nullptr;
-  }
+bool is_member_timeout(const std::exception& error) {
+  const auto* raised = dynamic_cast<const nb::python_error*>(&error);
+  if (raised == nullptr) return dynamic_cast<const TimeoutError*>(&error) != nullptr;
+  return raised->matches(callbacks::errors.get().attr("DeadlineError")) &&
+         raised->value().attr("_is_from_member").is(Py_True);
 }
 
-bool is_interruption() {
-  const auto raised_by_handler = [] {
-    try {
-      throw;
-    } catch (const nb::python_error& error) {
-      return callbacks::is_from_handler(error.value()).is(Py_True);
-    } catch (const std::exception&) {
+bool is_interruption(const std::exception& error) {
+  const auto* raised = dynamic_cast<const nb::python_error*>(&error);
+  try {
+    if (!is_member_timeout(error) &&
+        (raised == nullptr || !callbacks::is_from_handler(raised->value()).is(Py_True))) {
       return false;
     }
-  };
-  try {
-    if (!is_member_timeout() && !raised_by_handler()) return false;
     callbacks::send_again_at_exit();
   } catch (const nb::python_error&) {
     // A second handler has raised. Its exception is dropped, so that the first exception propagates

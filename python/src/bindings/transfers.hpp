@@ -14,11 +14,11 @@ namespace tensorlease::python {
 
 using detail::CallDeadline;
 
-/// Returns whether the exception being handled says that a stopped member was in the way.
-bool is_member_timeout();
-/// Returns whether the exception being handled, which came from decoding a message, is a timeout or
-/// a signal handler's. The message itself is then not at fault.
-bool is_interruption();
+/// Returns whether `error` says that a stopped member was in the way.
+bool is_member_timeout(const std::exception& error);
+/// Returns whether an `error` from decoding a message is a timeout or came from a signal handler.
+/// The message itself is then not at fault.
+bool is_interruption(const std::exception& error);
 
 /// Calls `make_message` once and sends its result. Raises `queue.Full` if the call and the wait for
 /// room together take longer than `timeout`.
@@ -32,8 +32,8 @@ void send_or_raise(const Sink& sink, Timeout timeout, MakeMessage make_message) 
     if (PyErr_CheckSignals() != 0) throw nb::python_error();
     const WithoutGil unlocked(should_release_gil(message.payload().size()));
     if (sink.send(message, CallDeadline::left())) return;
-  } catch (const std::exception&) {
-    if (!CallDeadline::passed() || !is_member_timeout()) throw;
+  } catch (const std::exception& error) {
+    if (!CallDeadline::passed() || !is_member_timeout(error)) throw;
   }
   raise_error(callbacks::queue_full.get());
 }
@@ -61,10 +61,10 @@ nb::object receive_object(const Source& source, Timeout timeout, Writability wri
   if (!message) return {};
   try {
     return decode(*message, writability);
-  } catch (const std::exception&) {
-    if (!is_interruption()) throw;
+  } catch (const std::exception& error) {
+    if (!is_interruption(error)) throw;
     detail::Redelivery::give_back(source, *std::move(message));
-    if (!CallDeadline::passed() || !is_member_timeout()) throw;
+    if (!CallDeadline::passed() || !is_member_timeout(error)) throw;
   }
   raise_error(callbacks::queue_empty.get());
 }

@@ -118,7 +118,7 @@ class _Server:
 
     def open_status_topic(self) -> None:
         name = protocol.status_topic_name(self._name)
-        # The trainers of an earlier server may still have its board.
+        # The trainers of an earlier server may still have its status topic.
         self._domain.remove_topic(name)
         self.status_topic = self._domain.topic(name, policy="latest", senders=1, temporary=True)
 
