@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// Filling the table of callbacks.
+// The registration and the lazy loading of callbacks.
 #include "callbacks.hpp"
 
 namespace tensorlease::python {

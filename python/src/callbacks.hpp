@@ -47,7 +47,7 @@ class Callback {
 
 namespace callbacks {
 
-// The module that defines the exception classes, whose names are public.
+// `errors` and `stats_types` are modules, whose classes are looked up by their public names.
 inline Callback errors{"errors"};
 inline Callback queue_full{"queue_full"};
 inline Callback queue_empty{"queue_empty"};

@@ -104,8 +104,8 @@ DTypeArgument parse_dtype(nb::handle dtype);
 /// Returns whether Python code can ask for this dtype by name.
 bool is_named(DType dtype) noexcept;
 
-/// Convert between a dtype and its format in the buffer protocol. They return null or nothing if
-/// there is no counterpart.
+/// These two convert between a dtype and its format in the buffer protocol. They return null or
+/// nothing if there is no counterpart.
 const char* buffer_format_of(DType dtype) noexcept;
 std::optional<DType> dtype_of_buffer_format(std::string_view format) noexcept;
 

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// What the files that define the module `_native` share. The module is documented in _native.pyi.
+// The declarations that the bindings share. The module `_native` is documented in _native.pyi.
 #pragma once
 
 #include "codec/array_table.hpp"

@@ -62,10 +62,9 @@ nb::object export_dlpack(const PyTensor& self, std::optional<std::intptr_t> stre
                  : domain.copy(tensor);
   }
   if (max_version && max_version->first >= 1) {
-    return make_capsule(std::move(tensor),
-                        (read_only ? DLPACK_FLAG_BITMASK_READ_ONLY : 0) |
-                            (copied ? DLPACK_FLAG_BITMASK_IS_COPIED : 0),
-                        stream);
+    const std::uint64_t flags = (read_only ? DLPACK_FLAG_BITMASK_READ_ONLY : 0) |
+                                (copied ? DLPACK_FLAG_BITMASK_IS_COPIED : 0);
+    return make_capsule(std::move(tensor), flags, stream);
   }
   if (read_only) throw nb::buffer_error("DLPack before 1.0 cannot mark a tensor read-only");
   return make_capsule(std::move(tensor), std::nullopt, stream);

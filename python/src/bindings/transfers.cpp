@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// What keeps a send or a receive whole when a signal handler raises.
+// The helpers that keep a send or a receive from losing its message when a signal handler raises.
 #include "bindings/transfers.hpp"
 
 #include <array>
