@@ -122,6 +122,8 @@ def run_uninterrupted(work: Callable[[], object]) -> None:
 
 def import_uninterrupted(name: str) -> ModuleType:
     """Imports a module. Torch and numpy cannot be imported again after an interrupted attempt."""
-    if name not in sys.modules:
+    # An unfinished import is in `sys.modules` already. This thread must not wait for it inside
+    # importlib, where a handler that raises can leave the global import lock held.
+    if _unfinished or name not in sys.modules:
         run_uninterrupted(lambda: importlib.import_module(name))
     return importlib.import_module(name)
