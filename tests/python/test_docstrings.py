@@ -11,7 +11,7 @@ import pytest
 
 import tensorlease
 
-MODULES = ["", ".torch", ".multiprocessing", ".distributed"]
+MODULES = ["", ".torch", ".multiprocessing", ".multiprocessing", ".distributed"]
 
 
 def is_ours(value):

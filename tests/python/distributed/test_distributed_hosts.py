@@ -92,7 +92,7 @@ def receive_until_broken(match, flowing):
     queue.domain.remove_queue("batches")
 
 
-def test_a_silent_link_is_an_error_on_both_sides(hosts, tmp_path):
+def test_a_silent_network_is_an_error_on_both_sides(hosts, tmp_path):
     flowing = fork.Event()
 
     def receive():
