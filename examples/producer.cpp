@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// Fills 20 batches in shared memory, and sends them without a copy.
 #include <tensorlease/tensorlease.hpp>
 
 #include <algorithm>
@@ -8,7 +9,7 @@ int main(int argc, char** argv) {
   auto queue = domain.queue("batches", {.capacity = 8, .senders = 1});
   for (int step = 0; step < 20; ++step) {
     auto images = domain.empty({64, 3, 32, 32}, tensorlease::float32);
-    std::fill_n(images.data<float>(), images.numel(), step);  // written in shared memory
-    queue.send({{"images", images}});                         // no copy; waits if 8 are unread
+    std::fill_n(images.data<float>(), images.numel(), step);
+    queue.send({{"images", images}});  // This waits while 8 batches are unread.
   }
 }

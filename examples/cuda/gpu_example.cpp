@@ -21,7 +21,7 @@ constexpr int rows = 64;
 constexpr int columns = 256;
 constexpr tl::QueueOptions options{.capacity = steps, .senders = 1};
 
-// __global__ void number(int* data, int first) { int i = ...; data[i] = first + i; }
+// The kernel is: __global__ void number(int* data, int first) { int i = ...; data[i] = first + i; }
 constexpr const char* ptx = R"(
 .version 6.3
 .target sm_52
@@ -71,7 +71,7 @@ void produce(const tl::Domain& domain) {
     void* data = batch.data();
     std::array<void*, 2> arguments{&data, &step};
     check(cuLaunchKernel(kernel, rows, 1, 1, columns, 1, 1, 0, stream, arguments.data(), nullptr));
-    for (const tl::Queue& queue : queues) queue.send({{"batch", batch}});  // no copy, and no wait
+    for (const tl::Queue& queue : queues) queue.send({{"batch", batch}});  // This does not wait.
   }
 }
 
@@ -81,7 +81,7 @@ bool consume(const tl::Domain& domain, const char* name) {
   constexpr long count = rows * columns;
   int right = 0;
   for (long step = 0; const auto message = queue.receive(30s); ++step) {
-    tl::cuda::use_on(*message, stream);  // work on this stream now follows the producer's kernel
+    tl::cuda::use_on(*message, stream);  // The stream will wait for the producer's kernel.
     const auto batch = tl::cuda::to_host(domain, message->at("batch"), stream);
     const long sum = std::accumulate(batch.data<int>(), batch.data<int>() + count, 0L);
     if (sum == count * step + count * (count - 1) / 2) ++right;

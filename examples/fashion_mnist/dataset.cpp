@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0
 //
-// An IDX file of bytes is 0, 0, 8, the number of dimensions, a big-endian 32-bit size for each
-// dimension, and then the elements.
+// Reads IDX files. Such a file has the bytes 0, 0 and 8, the number of dimensions, a big-endian
+// 32-bit size for each dimension, and then the elements.
 #include "dataset.hpp"
 
 #include <zlib.h>
@@ -57,7 +57,7 @@ class IdxFile {
     throw std::runtime_error(path_ + ": " + fault);
   }
 
-  /// Up to `size` bytes. It grows as it reads, so that a wrong header cannot exhaust memory.
+  /// Reads up to `size` bytes. The buffer grows gradually, so a wrong header cannot exhaust memory.
   Bytes read(std::size_t size) {
     constexpr std::size_t chunk = 1 << 20;
     Bytes bytes;
@@ -67,7 +67,7 @@ class IdxFile {
       bytes.resize(start + gzfread(&bytes[start], 1, bytes.size() - start, file_.get()));
 
       int code = Z_OK;
-      const char* message = gzerror(file_.get(), &code);  // begins with the path
+      const char* message = gzerror(file_.get(), &code);  // zlib's message begins with the path
       if (code == Z_BUF_ERROR) fail("truncated: the gzip stream ends early");
       if (code == Z_DATA_ERROR) throw std::runtime_error(message + std::string(" (damaged gzip)"));
       if (code != Z_OK) throw std::runtime_error(message);

@@ -1,4 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0
+//
+// Declares the reader of the Fashion-MNIST files.
 #pragma once
 
 #include <cstdint>
@@ -12,10 +14,10 @@ inline constexpr std::int64_t side = 28;
 inline constexpr std::int64_t pixels = side * side;
 inline constexpr std::int64_t classes = 10;
 
-/// The training set or the test set, as stored.
+/// A split is the training set or the test set, as the files store it.
 struct Split {
   std::vector<std::uint8_t> images;  ///< `pixels` bytes for each label
-  std::vector<std::uint8_t> labels;  ///< each below `classes`
+  std::vector<std::uint8_t> labels;  ///< each label is below `classes`
 };
 
 /// Reads PREFIX-images-idx3-ubyte and PREFIX-labels-idx1-ubyte, each with or without ".gz". Throws

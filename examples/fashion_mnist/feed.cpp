@@ -1,4 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0
+//
+// Implements the trainer's and the loaders' ends of the queues that feed.hpp describes.
 #include "feed.hpp"
 
 #include <array>
@@ -13,7 +15,7 @@ tensorlease::Queue jobs_queue(const tensorlease::Domain& domain) {
   return domain.queue("jobs", {.capacity = tensorlease::Queue::unbounded, .senders = 1});
 }
 
-/// Its stream ends when every loader has finished or died.
+/// Opens a queue whose stream ends when every loader has finished or died.
 tensorlease::Queue batch_queue(const tensorlease::Domain& domain, const char* name,
                                const Plan& plan) {
   return domain.queue(name, {.capacity = 16, .senders = plan.loaders});

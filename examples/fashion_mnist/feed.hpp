@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0
 //
-// How batches get from the loaders to the trainer. They may start in any order:
+// Three queues connect the trainer and the loaders, which may start in any order:
 //
 //   trainer --- "jobs" ---> each loader     one job each: which share of the batches to make
 //   trainer <-- "test" ---- each loader     the test set, once
@@ -21,7 +21,7 @@ namespace fashion_mnist {
 
 inline constexpr std::chrono::seconds default_patience{60};
 
-/// What the trainer asks of its loaders.
+/// A plan says what the trainer asks of its loaders.
 struct Plan {
   std::int64_t loaders = 2;
   std::int64_t epochs = 10;
@@ -34,18 +34,18 @@ struct Batch {
   tensorlease::Tensor indices;  ///< int64 [n]: where each sample is in its file
 };
 
-/// The trainer's end of one queue of batches.
+/// Receives the batches of one queue in the trainer.
 class BatchReceiver {
  public:
   BatchReceiver(const tensorlease::Queue& queue, std::chrono::seconds patience)
       : queue_(queue), patience_(patience) {}
 
-  /// The next batch, or nothing after the last. Throws if a loader ended early, or if no batch
-  /// comes in time.
+  /// Returns the next batch, or nothing after the last batch. Throws if a loader ended early, or if
+  /// no batch comes in time.
   std::optional<Batch> next();
 
   [[nodiscard]] std::int64_t received() const { return received_; }
-  /// How many samples all the loaders will send. It is known from the first batch on.
+  /// Returns how many samples all the loaders will send, which is known from the first batch on.
   [[nodiscard]] std::int64_t expected() const { return expected_; }
 
  private:
@@ -55,17 +55,17 @@ class BatchReceiver {
   std::int64_t expected_ = 0;
 };
 
-/// The trainer's end. Receive all of `test`, then `train`.
+/// A feed is the trainer's end of the queues. Receive all of `test` before `train`.
 struct Feed {
   /// Opens the domain and posts a job for each loader.
   static Feed open(const std::string& domain_name, const Plan& plan, std::chrono::seconds patience);
 
-  tensorlease::Queue jobs;  ///< its end tells the loaders that the trainer is gone
+  tensorlease::Queue jobs;  ///< the end of this stream tells the loaders that the trainer is gone
   BatchReceiver test;
   BatchReceiver train;
 };
 
-/// A loader's end.
+/// A job is a loader's end of the queues, and its part of the plan.
 struct Job {
   /// Waits for a job from the domain's trainer, and throws if none comes.
   static Job take(const tensorlease::Domain& domain);
@@ -74,7 +74,7 @@ struct Job {
   void send(const tensorlease::Queue& queue, const Batch& batch, std::int64_t total) const;
 
   Plan plan;
-  std::int64_t share;  ///< from 0, below `plan.loaders`
+  std::int64_t share;  ///< this loader's number, from 0 to `plan.loaders - 1`
   tensorlease::Queue jobs;
   tensorlease::Queue test;
   tensorlease::Queue train;

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0
 //
-// Reads Fashion-MNIST, and normalises its share of the batches straight into shared memory.
+// A loader reads Fashion-MNIST, and normalises its share of the batches into shared memory.
 #include <tensorlease/tensorlease.hpp>
 
 #include <algorithm>
@@ -46,7 +46,7 @@ void send_share(const tensorlease::Domain& domain, const Job& job, const tensorl
   const std::int64_t size = job.plan.batch_size;
   std::vector<std::int64_t> order(samples);
   std::iota(order.begin(), order.end(), 0);
-  // Every loader shuffles alike and takes its turn at the batches, so no two take the same sample.
+  // All loaders shuffle in the same way and take turns at the batches, so no sample is sent twice.
   std::mt19937 random;
   for (std::int64_t epoch = 0; epoch < epochs; ++epoch) {
     std::shuffle(order.begin(), order.end(), random);

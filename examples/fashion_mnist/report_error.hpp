@@ -1,4 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0
+//
+// Defines how the loader and the trainer print an error.
 #pragma once
 
 #include <algorithm>

@@ -1,4 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0
+//
+// Implements the classifier's gradient descent and its predictions.
 #include "softmax.hpp"
 
 #include <algorithm>
@@ -24,7 +26,7 @@ double SoftmaxClassifier::fit(const Batch& batch, float learning_rate) {
   const auto* labels = batch.labels.data<const std::uint8_t>();
   const std::int64_t size = batch.labels.numel();
 
-  // The gradient of a sample's loss by its logits: the probabilities, less 1 for the true class.
+  // The gradient of a sample's loss by its logits is the probabilities, less 1 for the true class.
   std::vector<Scores> gradients(size);
   double loss = 0;
   for (std::int64_t sample = 0; sample < size; ++sample) {

@@ -1,4 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0
+//
+// Declares the model that the trainer fits.
 #pragma once
 
 #include <array>
@@ -9,7 +11,7 @@
 
 namespace fashion_mnist {
 
-/// Multinomial logistic regression. It reads each batch where the loader wrote it.
+/// This multinomial logistic regression reads each batch where the loader wrote it.
 class SoftmaxClassifier {
  public:
   /// Takes one step of gradient descent, and returns the sum of the batch's cross-entropies.

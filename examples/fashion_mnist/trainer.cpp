@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0
 //
-// Fits a softmax classifier to the batches that loader processes put in shared memory.
+// The trainer fits a softmax classifier to the batches that loader processes put in shared memory.
 #include <CLI/App.hpp>
 #include <CLI/Config.hpp>
 #include <CLI/Formatter.hpp>
@@ -22,7 +22,7 @@ namespace {
 using Clock = std::chrono::steady_clock;
 using Seconds = std::chrono::duration<double>;
 
-/// What some stretch of training did. Its time leaves out testing.
+/// Records the totals of a period of training. The time excludes testing.
 struct Tally {
   double samples = 0;
   double bytes = 0;
@@ -39,7 +39,7 @@ struct Tally {
   }
 };
 
-/// A bar on the terminal's last line. A pipe or a file gets nothing.
+/// Draws a progress bar on a terminal's last line, and nothing in a pipe or a file.
 class ProgressBar {
  public:
   ~ProgressBar() { erase(); }
@@ -73,11 +73,11 @@ double percent_correct(const SoftmaxClassifier& model, const std::vector<Batch>&
   return 100 * static_cast<double>(correct) / static_cast<double>(samples);
 }
 
-/// Trains until `epoch` epochs' worth of samples has arrived. The loaders drift apart, so that may
-/// include a few batches of the next epoch.
+/// Trains until `epoch` epochs' worth of samples has arrived. The loaders drift apart, so this call
+/// may include a few batches of the next epoch.
 Tally train_epoch(SoftmaxClassifier& model, BatchReceiver& batches, std::int64_t epoch,
                   std::int64_t epochs) {
-  constexpr double first_learning_rate = 0.05;  // it falls to 0 with the last batch
+  constexpr double first_learning_rate = 0.05;  // the rate falls to 0 with the last batch
   ProgressBar bar;
   Tally tally;
   do {

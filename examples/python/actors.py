@@ -23,7 +23,7 @@ WALKERS, STEPS, STRIDE = 64, 12, 0.2
 
 
 def make_policy():
-    """From (position, goal) to the logits of left, stay and right."""
+    """Returns a network that maps (position, goal) to the logits of left, stay and right."""
     return nn.Sequential(nn.Linear(2, 32), nn.Tanh(), nn.Linear(32, 3))
 
 
@@ -48,10 +48,10 @@ def act(rank, rollouts):
     catalog = rollouts.domain.catalog()
     policy = make_policy()
     version = load_state_dict(catalog, "policy", policy)
-    with contextlib.suppress(tensorlease.ClosedError):  # the learner has finished
+    with contextlib.suppress(tensorlease.ClosedError):  # The learner closes the queue at its end.
         while True:
             if catalog.version("policy") > version:
-                version = load_state_dict(catalog, "policy", policy)  # no copy
+                version = load_state_dict(catalog, "policy", policy)  # This copies nothing.
             rollouts.put(roll_out(policy) | {"version": version}, timeout=60)
 
 
@@ -70,7 +70,7 @@ def learn(rollouts):
         optimizer.zero_grad()
         (-ratio * (rollout["reward"] - rollout["reward"].mean())).mean().backward()
         optimizer.step()
-        publish_state_dict(catalog, "policy", policy)  # a snapshot, which training leaves alone
+        publish_state_dict(catalog, "policy", policy)  # Training does not change this copy.
 
 
 if __name__ == "__main__":

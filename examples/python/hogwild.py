@@ -9,11 +9,11 @@ import sys
 import torch
 from torch import nn
 
-import tensorlease.multiprocessing as mp  # in place of torch.multiprocessing
+import tensorlease.multiprocessing as mp  # This replaces torch.multiprocessing.
 
 
 def make_batch(size):
-    """Points in a square, labelled by whether they lie in a disc."""
+    """Returns points in a square, labelled by whether they lie in a disc."""
     points = 2 * torch.rand(size, 2) - 1
     return points, (points.norm(dim=1) < 0.8).long()
 
@@ -31,7 +31,7 @@ def train(rank, model):
         points, labels = make_batch(64)
         optimizer.zero_grad()
         nn.functional.cross_entropy(model(points), labels).backward()
-        optimizer.step()  # writes the weights that every process reads
+        optimizer.step()  # This writes the weights that every process reads.
 
 
 if __name__ == "__main__":
@@ -41,4 +41,4 @@ if __name__ == "__main__":
     print(f"accuracy before: {accuracy(model):.3f}")
     method = sys.argv[1] if len(sys.argv) > 1 else "spawn"
     mp.start_processes(train, args=(model,), nprocs=2, start_method=method)
-    print(f"accuracy after: {accuracy(model):.3f}")  # this process never trained
+    print(f"accuracy after: {accuracy(model):.3f}")  # Only the children trained.

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""A sweep over learning rates, in which each batch is loaded once for all the trainers.
+"""Trains at several learning rates, and loads each batch once for all the trainers.
 
 Usage: python sweep.py [fork|spawn|forkserver]    starts a server and three trainers
        python sweep.py serve DOMAIN TRAINERS       or start them yourself, in any order
@@ -22,7 +22,7 @@ RATES = 0.001, 0.03, 1.0
 
 
 class Stripes(Dataset):
-    """Noisy images, labelled by which of their rows is a little brighter."""
+    """Each sample is a noisy image, whose label says which row is a little brighter."""
 
     def __len__(self):
         return 1024
@@ -49,7 +49,7 @@ def train(domain_name, rate):
     with tensorlease.ServedLoader(tensorlease.Domain(domain_name), "stripes") as loader:
         for _ in range(EPOCHS):
             total = 0.0
-            for images, labels in loader:  # the other trainers read the same memory
+            for images, labels in loader:  # The other trainers read the same memory.
                 loss = nn.functional.cross_entropy(model(images), labels)
                 optimizer.zero_grad()
                 loss.backward()

@@ -17,13 +17,13 @@ def load(batches: tensorlease.Queue) -> None:
     points = torch.randn(4096, 20)
     dataset = torch.utils.data.TensorDataset(points, (points.sum(dim=1) > 0).long())
     for batch in DataLoader(dataset, batch_size=64, shuffle=True, num_workers=2):
-        batches.put(batch)  # waits while the trainer is behind
+        batches.put(batch)  # This waits while the trainer is behind.
     batches.close()
 
 
 def train(batches: tensorlease.Queue) -> None:
     model = torch.nn.Linear(20, 2)
-    for step, (points, labels) in enumerate(batches, 1):  # in this host's shared memory
+    for step, (points, labels) in enumerate(batches, 1):  # The batch is in shared memory.
         loss = torch.nn.functional.cross_entropy(model(points), labels)
         model.zero_grad()
         loss.backward()
@@ -36,7 +36,7 @@ def train(batches: tensorlease.Queue) -> None:
 def main() -> None:
     torch.manual_seed(0)
     dist.init_process_group("gloo")
-    # The loader puts its batches in the default domain, so that no put copies one.
+    # The loader puts its batches in the default domain, so that put copies nothing.
     batches = tensorlease.Domain().queue("batches", capacity=4)
     with relay(batches, src=0):
         if dist.get_rank() == 0:

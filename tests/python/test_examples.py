@@ -1,7 +1,9 @@
 # SPDX-License-Identifier: Apache-2.0
-"""The examples, and messages between C++ and Python."""
+"""Runs the examples, and checks messages between C++ and Python."""
 
 import collections
+import multiprocessing
+import re
 import runpy
 import subprocess
 import sys
@@ -25,9 +27,34 @@ needs_programs = pytest.mark.skipif(
 def run_example(name, *arguments):
     def main():
         sys.argv = [name, *arguments]
+        multiprocessing.set_start_method("fork", force=True)  # This saves importing torch again.
         runpy.run_path(str(EXAMPLES / name), run_name="__main__")
 
     run(main)
+
+
+OUTPUTS = {
+    "first_message.py": "tensor(1.)\n",
+    "data_loader.py": "(64, 3, 64, 64) 64 True\n" * 4,
+    "drop_in.py": "[0, 1, 2]\n",
+    "pipeline.py": "y = 3.00 x + 1.00\n",
+    "kill_senders.py": "10 senders were killed, and nothing was damaged or leaked.\n",
+}
+
+
+@pytest.mark.parametrize("name", OUTPUTS)
+def test_a_program_of_the_manual_prints_its_result(name, capfd):
+    run_example(name)
+    assert capfd.readouterr() == (OUTPUTS[name], "")
+
+
+@pytest.mark.skipif(not (PROGRAMS / "tensorlease").exists(), reason="the command is not built")
+def test_the_commands_of_the_stress_guide_succeed():
+    guide = (EXAMPLES.parents[1] / "docs/guides/stress-testing.md").read_text()
+    commands = re.findall(r"(?m)^tensorlease ([^#\n]+)", guide)
+    assert len(commands) == 2
+    for command in commands:
+        subprocess.run([PROGRAMS / "tensorlease", *command.split()], check=True, timeout=PATIENCE)
 
 
 def test_hogwild_trains_the_parents_model(capfd):
