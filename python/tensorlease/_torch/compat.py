@@ -10,7 +10,6 @@ To support a new version of torch or Python, run tests/python/torch/test_compat.
 names that it reports here. That test also fails if a module uses a name that is not declared here.
 """
 
-import inspect
 import pkgutil
 import sys
 from typing import Any
@@ -41,14 +40,13 @@ ALIASES = {
     "pop_function_mode": "torch._C:_pop_torch_function_stack",
     "cuda_has_primary_context": "torch._C:_cuda_hasPrimaryContext",
     # The standard library.
-    "ApplyResult": "multiprocessing.pool:ApplyResult",
     "IMapIterator": "multiprocessing.pool:IMapIterator",
     "RLock": "_thread:RLock",
     "forking_reducers": "multiprocessing.reduction:ForkingPickler._extra_reducers",
 }
 
 # The private members that the package reads, writes, overrides or imitates, for each class or
-# module. A module that uses them calls `require` for the owner, or gets the owner by its alias.
+# module. Only the tests check this list, so that a missing member stops nothing but its own use.
 MEMBERS = {
     # python/src/arrays/torch.cpp also reads `_cdata`, to find a tensor's `TensorImpl`.
     "torch:Tensor": """_cdata _indices _is_zerotensor _make_subclass _reduce_ex_internal _use_count
@@ -74,38 +72,16 @@ MEMBERS = {
     "_thread:RLock": "_at_fork_reinit",
 }
 
-# The package works without these members, which older versions of torch lack.
-OPTIONAL = {"_swap_data_ptr_"}
-
-
-def _has_member(owner: object, name: str) -> bool:
-    """An attribute of instances counts as present if a method of the class mentions it."""
-    values = (value for base in getattr(owner, "__mro__", ()) for value in vars(base).values())
-    methods = (inspect.unwrap(value) for value in values if inspect.isfunction(value))
-    codes = (method.__code__ for method in methods if inspect.isfunction(method))
-    return hasattr(owner, name) or any(name in code.co_names for code in codes)
-
-
-def _missing(name: str) -> ImportError:
-    version = f"Python {sys.version.split()[0]}"
-    if name.startswith("torch"):
-        version = f"torch {pkgutil.resolve_name('torch:__version__')}"
-    return ImportError(f"tensorlease needs {name.replace(':', '.')}, which {version} does not have")
-
 
 def require(path: str) -> Any:
-    """Returns the object at `path`, and checks that it has the members that are declared for it.
-
-    Raises an `ImportError` that gives the missing name and the version of torch or Python.
-    """
+    """Returns the object at `path`, or raises an `ImportError` with its name and the version."""
     try:
-        owner = pkgutil.resolve_name(path)
+        return pkgutil.resolve_name(path)
     except (ImportError, AttributeError) as error:
-        raise _missing(path) from error
-    for name in MEMBERS.get(path, "").split():
-        if name not in OPTIONAL and not _has_member(owner, name):
-            raise _missing(f"{path}.{name}")
-    return owner
+        name, version = path.replace(":", "."), f"Python {sys.version.split()[0]}"
+        if name.startswith("torch"):
+            version = f"torch {pkgutil.resolve_name('torch:__version__')}"
+        raise ImportError(f"tensorlease needs {name}, which {version} does not have") from error
 
 
 def __getattr__(alias: str) -> Any:

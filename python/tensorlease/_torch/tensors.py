@@ -308,7 +308,6 @@ def _keeping_shape(resize: Callable[..., Any]) -> Callable[..., Any]:
     return resize_or_keep
 
 
-# Applying these patches also checks the private members of `Storage` and `torch.Tensor`.
 patches.STORAGE_IS_SHARED.apply(_is_shared)
 patches.STORAGE_SHARE_MEMORY.apply(_share_memory_)
 patches.STORAGE_REDUCER.apply(_reduce_storage)

@@ -11,7 +11,6 @@ from torch.distributed import Store  # type: ignore[attr-defined]
 
 from tensorlease import _timeouts
 from tensorlease._native import Tensor
-from tensorlease._torch import compat
 
 
 class NcclConnection:
@@ -25,7 +24,6 @@ class NcclConnection:
         torch.cuda.set_device(self._device)
         # This thread has a stream of its own, so that no transfer waits for the trainer's kernels.
         torch.cuda.set_stream(torch.cuda.Stream())  # type: ignore[no-untyped-call]
-        compat.require("torch._C._distributed_c10d:Backend.Options")
         options = dist.ProcessGroupNCCL.Options()
         # Torch may end the process at its own timeout, so the relay's timeout must come first.
         options._timeout = timedelta(days=1, seconds=self._timeout)

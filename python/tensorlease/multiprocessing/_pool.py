@@ -11,11 +11,8 @@ from typing import Any
 
 from tensorlease._errors import ClosedError
 from tensorlease._native import _call
-from tensorlease._torch import compat
 from tensorlease.multiprocessing import _results
 from tensorlease.multiprocessing._queues import Queue
-
-compat.require("multiprocessing.pool:Pool")
 
 # Like a full pipe, this limit keeps `imap` from running far ahead of the workers.
 _MAX_QUEUED_TASKS = 64

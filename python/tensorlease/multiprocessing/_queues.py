@@ -8,11 +8,8 @@ from typing import Any
 from tensorlease import _native
 from tensorlease._native import _call
 from tensorlease._serialization import transport
-from tensorlease._torch import compat
 from tensorlease.multiprocessing._handle import ChannelHandle
 from tensorlease.multiprocessing._selectable import Selectable
-
-compat.require("multiprocessing.queues:SimpleQueue")
 
 # A queue takes 256 bytes for each message that it can hold, so a larger `maxsize` means no bound.
 _MAX_CAPACITY = 1 << 20

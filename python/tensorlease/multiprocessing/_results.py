@@ -106,8 +106,8 @@ class _Unchunked:
 
 def make_interruptible(job: Any, result: object) -> Any:
     """Converts a job that no thread has seen yet. Returns `result`, or its replacement."""
-    if isinstance(job, compat.ApplyResult):
-        job._event = Latch()
+    if isinstance(job, pool.ApplyResult):
+        job._event = Latch()  # type: ignore[attr-defined]
         return result
     job.__class__ = _Unordered if isinstance(job, pool.IMapUnorderedIterator) else _Ordered
     job._cond = _ResultCondition()

@@ -19,6 +19,16 @@ from tensorlease._torch import compat, tensors
 DECLARED = {name for names in compat.MEMBERS.values() for name in names.split()}
 # These names start with an underscore but are documented, or they belong to numpy.
 ALLOWED = {"_thread", "_typeshed", "_asdict", "_fields", "_replace", "_ARRAY_API"}
+# The package works without these members, which older versions of torch lack.
+OPTIONAL = {"_swap_data_ptr_"}
+
+
+def has_member(owner, name):
+    """An attribute of instances counts as present if a method of the class mentions it."""
+    values = (value for base in getattr(owner, "__mro__", ()) for value in vars(base).values())
+    methods = (inspect.unwrap(value) for value in values if inspect.isfunction(value))
+    codes = (method.__code__ for method in methods if inspect.isfunction(method))
+    return hasattr(owner, name) or any(name in code.co_names for code in codes)
 
 
 def is_private(name):
@@ -60,19 +70,39 @@ def undeclared_names(tree, own_names):
 def test_a_declared_name_exists(path):
     if "_cuda_" in path and torch.version.cuda is None:
         pytest.skip("this build of torch has no CUDA")
-    compat.require(path)
+    owner, members = compat.require(path), set(compat.MEMBERS.get(path, "").split())
+    assert {name for name in members - OPTIONAL if not has_member(owner, name)} == set()
+
+
+def test_a_missing_member_is_found():
+    assert has_member(torch.nn.Module, "_buffers")
+    assert not has_member(torch.nn.Module, "_gone")
 
 
 def test_a_missing_name_is_reported_with_the_version(monkeypatch):
     monkeypatch.setitem(compat.ALIASES, "gone", "torch._C:_gone")
-    monkeypatch.setitem(compat.MEMBERS, "torch.nn:Module", "_buffers _gone")
     version = re.escape(f"torch {torch.__version__}")
     with pytest.raises(ImportError, match=rf"torch\._C\._gone, which {version} does not have"):
         compat.gone  # noqa: B018
-    with pytest.raises(ImportError, match=rf"torch\.nn\.Module\._gone, which {version}"):
-        compat.require("torch.nn:Module")
     with pytest.raises(ImportError, match=r"threading\._gone, which Python 3\."):
         compat.require("threading:_gone")
+
+
+def test_a_missing_name_stops_only_the_feature_that_uses_it():
+    run_script("""
+        import torch
+        from tensorlease._torch import compat
+        for path in compat.MEMBERS:
+            compat.MEMBERS[path] += " _gone"
+        for alias in "nested_view_from_buffer", "push_function_mode", "pop_function_mode":
+            compat.ALIASES[alias] += "_gone"
+
+        import tensorlease.multiprocessing, tensorlease.torch
+        queue = tensorlease.multiprocessing.Queue()
+        queue.put(torch.ones(2))
+        assert queue.get().tolist() == [1, 1]
+        assert len(list(tensorlease.torch.DataLoader(range(3), num_workers=1))) == 3
+    """)
 
 
 def test_the_standard_librarys_names_need_no_torch():
@@ -120,7 +150,7 @@ def test_subclasses_declare_the_private_members_that_they_share_with_a_foreign_b
             undeclared |= {
                 f"{node.name}.{name}"
                 for name in names
-                if any(compat._has_member(base, name) for base in bases)
+                if any(has_member(base, name) for base in bases)
             }
     assert undeclared == set()
 

@@ -6,12 +6,12 @@ from typing import Any, TypeVar
 
 from torch.utils import data
 
-from tensorlease._torch import compat, patches
+from tensorlease._torch import patches
 from tensorlease.torch._loader.iterator import WorkerIterator
 
 _T_co = TypeVar("_T_co", covariant=True)
 
-_stock_get_iterator = compat.require("torch.utils.data:DataLoader")._get_iterator
+_stock_get_iterator = data.DataLoader._get_iterator
 _stock_iter = data.DataLoader.__iter__
 
 

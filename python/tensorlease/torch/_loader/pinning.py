@@ -10,7 +10,6 @@ from torch.utils.dlpack import from_dlpack
 
 from tensorlease import _native
 from tensorlease._torch import compat, tensors
-from tensorlease._torch.compat import pop_function_mode, push_function_mode
 
 
 def _devices_in_use() -> list[int]:
@@ -41,11 +40,12 @@ def pin(batch: Any) -> Any:
     """Pins the tensors that torch would pin, and copies only those that are not plain or shared."""
     if devices := _devices_in_use():
         mode = _PinInPlace(devices)
-        # A signal handler could raise inside a `with` statement's calls, and leave the mode on. For
-        # the same reason, the two functions are resolved at import and not here.
+        # A signal handler could raise inside a `with` statement's calls, and leave the mode on. It
+        # could also raise while an alias is resolved, so both are resolved before the mode is on.
+        push, pop = compat.push_function_mode, compat.pop_function_mode
         try:
-            push_function_mode(mode)
+            push(mode)
             return compat.pin_memory(batch)
         finally:
-            pop_function_mode()
+            pop()
     return compat.pin_memory(batch)

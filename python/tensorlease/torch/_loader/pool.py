@@ -20,10 +20,7 @@ from tensorlease._native import Domain, Queue, Tensor, _call
 from tensorlease._serialization import transport
 from tensorlease._serving import server
 from tensorlease._signals import is_interrupted
-from tensorlease._torch import compat
 from tensorlease.torch._loader import endpoint, parent_death
-
-compat.require("multiprocessing.process:BaseProcess")
 
 # A worker gets this long to finish its batch and exit, as in torch.
 _SECONDS_TO_EXIT = 5.0

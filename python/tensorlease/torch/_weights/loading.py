@@ -9,10 +9,7 @@ import torch
 from torch.nn import Module, Parameter
 from torch.nn.parameter import is_lazy
 
-from tensorlease._torch import compat
 from tensorlease.torch._weights.snapshot import snapshot
-
-compat.require("torch.nn:Module")
 
 # This attribute marks a model's tensor that lies in an entry's memory. Its value says whether the
 # tensor was trainable before.
