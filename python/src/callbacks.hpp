@@ -69,16 +69,13 @@ inline Callback numpy_asarray{"numpy_asarray", &load_numpy};
 inline Callback load_torch{"load_torch"};
 inline Callback torch_module{"torch_module", &load_torch};
 inline Callback sample_tensor{"sample_tensor", &load_torch};
-inline Callback exchange_api{"exchange_api", &load_torch};
 inline Callback fits_its_storage{"fits_its_storage", &load_torch};
 inline Callback check_exportable{"check_exportable", &load_torch};
 inline Callback share_tensor{"share_tensor", &load_torch};
 inline Callback rebuild_shared_tensor{"rebuild_shared_tensor", &load_torch};
-
-inline Callback load_torch_cuda{"load_torch_cuda"};
-inline Callback current_stream{"current_stream", &load_torch_cuda};
-inline Callback copy_to_pool{"copy_to_pool", &load_torch_cuda};
-inline Callback lend_gpu_tensor{"lend_gpu_tensor", &load_torch_cuda};
+inline Callback current_stream{"current_stream", &load_torch};
+inline Callback copy_to_pool{"copy_to_pool", &load_torch};
+inline Callback lend_gpu_tensor{"lend_gpu_tensor", &load_torch};
 
 }  // namespace callbacks
 

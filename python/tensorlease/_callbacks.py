@@ -21,25 +21,17 @@ def _load_numpy() -> dict[str, object]:
 
 
 def _load_torch() -> dict[str, object]:
-    _threads.import_uninterrupted("tensorlease._torch.tensors")
-    from tensorlease._torch import tensors
+    # The reducers import the other modules, and the pickle of a tensor may name any of the three.
+    _threads.import_uninterrupted("tensorlease._torch.reducers")
+    from tensorlease._torch import cuda, tensors
 
     return {
         "torch_module": importlib.import_module("torch"),
         "sample_tensor": tensors.sample_tensor,
-        "exchange_api": tensors.exchange_api,
         "fits_its_storage": tensors.fits_its_storage,
         "check_exportable": tensors.check_exportable,
         "share_tensor": tensors.share_tensor,
         "rebuild_shared_tensor": tensors.rebuild_shared_tensor,
-    }
-
-
-def _load_torch_cuda() -> dict[str, object]:
-    _load_torch()
-    from tensorlease._torch import cuda
-
-    return {
         "current_stream": cuda.current_stream,
         "copy_to_pool": cuda.copy_to_pool,
         "lend_gpu_tensor": cuda.lend,
@@ -61,7 +53,6 @@ CALLBACKS: dict[str, object] = {
     "load_pickle": pickling.load,
     "load_numpy": _load_numpy,
     "load_torch": _load_torch,
-    "load_torch_cuda": _load_torch_cuda,
 }
 _native._register_callbacks(**CALLBACKS)
 handles.register_reducers()

@@ -34,8 +34,8 @@ struct TorchApi {
       if (nb::hasattr(tensor_type, name)) not_plain_checks.push_back(tensor_type.attr(name));
     }
     constexpr const char* exchange_name = "dlpack_exchange_api";
-    if (const nb::object capsule = callbacks::exchange_api();
-        PyCapsule_IsValid(capsule.ptr(), exchange_name) != 0) {
+    const nb::object capsule = nb::getattr(tensor_type, "__dlpack_c_exchange_api__", nb::none());
+    if (PyCapsule_IsValid(capsule.ptr(), exchange_name) != 0) {
       const auto* header = static_cast<const DLPackExchangeAPIHeader*>(
           PyCapsule_GetPointer(capsule.ptr(), exchange_name));
       while (header != nullptr && header->version.major != 1) header = header->prev_api;

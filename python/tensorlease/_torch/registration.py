@@ -8,6 +8,7 @@ import functools
 import sys
 from typing import Any
 
+from tensorlease import _threads
 from tensorlease._serialization import pickling
 
 
@@ -21,10 +22,13 @@ def _types_of(torch: Any) -> tuple[type, ...]:
     return torch.Tensor, torch.UntypedStorage, torch.TypedStorage, torch.Event, torch.cuda.Event
 
 
-def _reduce_by_copy(obj: object) -> Any:
-    from tensorlease._torch import reducers
+@functools.cache
+def _load_reducers() -> Any:
+    return _threads.import_uninterrupted("tensorlease._torch.reducers")
 
-    return reducers.reduce_by_copy(obj)
+
+def _reduce_by_copy(obj: object) -> Any:
+    return _load_reducers().reduce_by_copy(obj)
 
 
 pickling.register_copy_reducer(_find_types, _reduce_by_copy)

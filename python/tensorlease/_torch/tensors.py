@@ -46,11 +46,6 @@ _move_lock = compat.RLock()
 os.register_at_fork(after_in_child=_move_lock._at_fork_reinit)
 
 
-def exchange_api() -> object:
-    """Returns the capsule of DLPack's C functions for the native module, if torch has one."""
-    return getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
-
-
 def sample_tensor() -> torch.Tensor:
     """Returns a tensor from which the native module learns the layout of the Python object."""
     with compat.DisableTorchFunction(), compat.DisableTorchDispatch():
