@@ -45,6 +45,16 @@ class Callback {
   PyObject* object_ = nullptr;
 };
 
+/// Returns the process's `Api`, which is made on first use and never destroyed. Its constructor may
+/// import a library and so give up the GIL, on which the guard of an ordinary static would
+/// deadlock.
+template <typename Api>
+const Api& load_once() {
+  static constinit const Api* loaded = nullptr;
+  if (loaded == nullptr) loaded = new Api;
+  return *loaded;
+}
+
 namespace callbacks {
 
 // `errors` and `stats_types` are modules, whose classes are looked up by their public names.

@@ -71,28 +71,28 @@ std::optional<Library> library_of(nb::handle object) {
   return std::nullopt;
 }
 
-std::optional<Elements> plain_elements(nb::handle array, Library library) {
-  if (library == Library::torch) return plain_torch_elements(array);
-  if (library == Library::numpy) {
-    std::optional<NdarrayElements> found = ndarray_elements(array);
-    if (!found || found->is_bytes) return std::nullopt;
-    return std::move(found->elements);
+std::optional<PlainArray> plain_elements(nb::handle array, Library library) {
+  if (library == Library::numpy) return ndarray_elements(array);
+  if (library == Library::torch) {
+    std::optional<Elements> elements = plain_torch_elements(array);
+    if (!elements) return std::nullopt;
+    return PlainArray{*std::move(elements)};
   }
   const PyTensor& own = as_py_tensor(array);
   const Tensor& tensor = own.tensor();
-  return Elements{
-      static_cast<std::byte*>(tensor.data()),
-      tensor.dtype(),
-      {tensor.shape().begin(), tensor.shape().end()},
-      {tensor.strides().begin(), tensor.strides().end()},
-      own.read_only,
-      tensor.storage().on_device() ? std::optional(cuda::device_of(tensor)) : std::nullopt};
+  return PlainArray{
+      {static_cast<std::byte*>(tensor.data()),
+       tensor.dtype(),
+       {tensor.shape().begin(), tensor.shape().end()},
+       {tensor.strides().begin(), tensor.strides().end()},
+       own.read_only,
+       tensor.storage().on_device() ? std::optional(cuda::device_of(tensor)) : std::nullopt}};
 }
 
 std::pair<Elements, nb::object> foreign_elements(nb::handle array) {
   if (const std::optional<Library> library = library_of(array)) {
-    if (std::optional<Elements> plain = plain_elements(array, *library)) {
-      return {*std::move(plain), nb::borrow(array)};
+    if (auto plain = plain_elements(array, *library); plain && !plain->is_bytes) {
+      return {std::move(plain->elements), nb::borrow(array)};
     }
   }
   std::optional<Elements> elements;
@@ -123,9 +123,8 @@ std::pair<Elements, nb::object> foreign_elements(nb::handle array) {
       throw nb::buffer_error(("this " + type_name_of(array) + " is not made of numbers").c_str());
     }
   } else {
-    throw nb::type_error(
-        ("expected an array with DLPack or the buffer protocol, not " + type_name_of(array))
-            .c_str());
+    nb::raise_type_error("expected an array with DLPack or the buffer protocol, not %s",
+                         type_name_of(array).c_str());
   }
   return {*std::move(elements), std::move(owner)};
 }

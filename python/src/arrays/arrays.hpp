@@ -19,10 +19,10 @@ namespace tensorlease::python {
 /// The contents of a `tensorlease.Tensor`.
 struct PyTensor {
   explicit PyTensor(Tensor tensor, bool is_read_only = false)
-      : loan(std::move(tensor)), read_only(is_read_only) {}
-  [[nodiscard]] const Tensor& tensor() const noexcept { return loan.tensor(); }
+      : lent(std::move(tensor)), read_only(is_read_only) {}
+  [[nodiscard]] const Tensor& tensor() const noexcept { return lent.tensor(); }
 
-  detail::LentTensor loan;
+  detail::LentTensor lent;
   bool read_only;
 };
 
@@ -50,6 +50,17 @@ struct Elements {
   friend bool operator==(const Elements&, const Elements&) = default;
 };
 
+/// The elements of a plain array, with what is needed to rebuild the dtype of a numpy array.
+// NOLINTNEXTLINE(bugprone-exception-escape): moving a DimList never allocates
+struct PlainArray {
+  Elements elements;
+  /// For a numpy array, this is numpy's number for the dtype of `elements`.
+  std::uint8_t type_number = 0;
+  /// This is true if no tensor has a numpy array's dtype or strides. `elements` are then the
+  /// array's bytes, with one more dimension for the bytes of each item.
+  bool is_bytes = false;
+};
+
 // arrays.cpp: the arrays of any library.
 
 /// Returns the contents of a `tensorlease.Tensor`. Raises `TypeError` if only `__new__` made it.
@@ -60,10 +71,10 @@ std::optional<Library> library_of(nb::handle object);
 
 /// Returns the elements of a plain array, which is one that its dtype, shape and strides describe
 /// in full. Returns nothing for a sparse or conjugated array, or one that needs gradients.
-std::optional<Elements> plain_elements(nb::handle array, Library library);
+std::optional<PlainArray> plain_elements(nb::handle array, Library library);
 
 /// Decides whether a torch tensor is plain, for Python too, and returns its elements if it is.
-/// `plain_elements` adds the limits of a message, such as the dtypes that it can carry.
+/// `plain_torch_elements` adds the limits of a message, such as the dtypes that it can carry.
 std::optional<Elements> describe_if_plain(nb::handle tensor, bool allow_grad);
 
 /// Returns the elements of any host or CUDA array that offers DLPack or the buffer protocol, and

@@ -64,18 +64,11 @@ struct NumpyApi {
   nb::object itemsize = checked(PyUnicode_InternFromString("itemsize"));
 };
 
-const NumpyApi& numpy_api() {
-  // The guard of a dynamically initialised static would deadlock, as an import gives up the GIL.
-  static constinit const NumpyApi* loaded = nullptr;
-  if (loaded == nullptr) loaded = new NumpyApi;
-  return *loaded;
-}
-
 constexpr std::uint8_t uint8_type_number = 2;
 
 // Returns a tensor's dtype for a numpy dtype, or nothing if the conversion would lose something.
 std::optional<DType> tensor_dtype(nb::handle dtype) {
-  const NumpyApi& api = numpy_api();
+  const auto& api = load_once<NumpyApi>();
   const auto& fields = *reinterpret_cast<const NumpyDtype*>(dtype.ptr());
   if (!std::in_range<std::uint8_t>(fields.type_number)) return std::nullopt;
   const auto known = dtype_of_type_number(static_cast<std::uint8_t>(fields.type_number));
@@ -88,7 +81,7 @@ std::optional<DType> tensor_dtype(nb::handle dtype) {
 
 // Returns the size of an item, or nothing if the items are or contain pointers.
 std::optional<std::int64_t> size_of_plain_item(nb::handle dtype) {
-  const NumpyApi& api = numpy_api();
+  const auto& api = load_once<NumpyApi>();
   // The flags are NPY_ITEM_HASOBJECT, NPY_LIST_PICKLE and NPY_ITEM_IS_POINTER.
   if ((nb::cast<std::int64_t>(dtype.attr(api.flags)) & 7) != 0) return std::nullopt;
   return nb::cast<std::int64_t>(dtype.attr(api.itemsize));
@@ -96,7 +89,7 @@ std::optional<std::int64_t> size_of_plain_item(nb::handle dtype) {
 
 nb::object new_ndarray(nb::object dtype, Dims shape, const std::int64_t* byte_strides, void* data,
                        nb::handle base, bool read_only) {
-  const NumpyApi& api = numpy_api();
+  const auto& api = load_once<NumpyApi>();
   nb::object array = checked(api.new_array(
       api.array_type, dtype.release().ptr(), static_cast<int>(shape.size()), shape.data(),
       byte_strides, data, read_only || data == nullptr ? 0 : NumpyArray::is_writable, nullptr));
@@ -115,9 +108,9 @@ std::optional<DType> dtype_of_type_number(std::uint8_t type_number) noexcept {
   return type_number < by_number.size() ? by_number[type_number] : std::nullopt;
 }
 
-std::optional<NdarrayElements> ndarray_elements(nb::handle array) {
+std::optional<PlainArray> ndarray_elements(nb::handle array) {
   // Loading the table runs Python code, which might change the array after it was read.
-  numpy_api();
+  load_once<NumpyApi>();
   const auto& fields = *reinterpret_cast<const NumpyArray*>(array.ptr());
   const nb::object dtype = nb::borrow(fields.dtype);
   const std::optional<DType> typed = tensor_dtype(dtype);
@@ -144,24 +137,24 @@ std::optional<NdarrayElements> ndarray_elements(nb::handle array) {
     elements.dtype = *typed;
     for (std::int64_t& stride : elements.strides) stride /= *item_size;
     const int type_number = reinterpret_cast<const NumpyDtype*>(dtype.ptr())->type_number;
-    return NdarrayElements{std::move(elements), static_cast<std::uint8_t>(type_number), false};
+    return PlainArray{std::move(elements), static_cast<std::uint8_t>(type_number), false};
   }
   if (elements.shape.size() == Tensor::max_ndim) return std::nullopt;
   elements.shape.push_back(*item_size);
   elements.strides.push_back(1);
-  return NdarrayElements{std::move(elements), uint8_type_number, true};
+  return PlainArray{std::move(elements), uint8_type_number, true};
 }
 
 nb::object make_ndarray(const Tensor& tensor, std::uint8_t type_number, nb::handle base,
                         bool read_only) {
   DimList strides(tensor.strides().begin(), tensor.strides().end());
   for (std::int64_t& stride : strides) stride *= tensor.dtype().bits / 8;
-  return new_ndarray(checked(numpy_api().dtype_from_number(type_number)), tensor.shape(),
+  return new_ndarray(checked(load_once<NumpyApi>().dtype_from_number(type_number)), tensor.shape(),
                      strides.data(), tensor.data(), base, read_only);
 }
 
 nb::object ndarray_from_bytes(nb::handle bytes, nb::handle dtype) {
-  const NumpyApi& api = numpy_api();
+  const auto& api = load_once<NumpyApi>();
   if (!Py_IS_TYPE(bytes.ptr(), api.array_type) ||
       !PyObject_TypeCheck(dtype.ptr(), api.dtype_type)) {
     throw nb::type_error("expected a numpy array and a numpy dtype");

@@ -6,19 +6,8 @@
 
 namespace tensorlease::python {
 
-/// The elements of a numpy array, with what is needed to rebuild its dtype.
-// NOLINTNEXTLINE(bugprone-exception-escape): moving a DimList never allocates
-struct NdarrayElements {
-  Elements elements;
-  /// This is numpy's number for the dtype of `elements`.
-  std::uint8_t type_number = 0;
-  /// This is true if no tensor has the array's dtype or strides. `elements` are then the array's
-  /// bytes, with one more dimension for the bytes of each item.
-  bool is_bytes = false;
-};
-
 /// Returns the elements of an `ndarray`, not of a subclass. Returns nothing if they hold pointers.
-std::optional<NdarrayElements> ndarray_elements(nb::handle array);
+std::optional<PlainArray> ndarray_elements(nb::handle array);
 
 /// Returns the dtype that numpy has under that number, if tensors have that dtype too.
 std::optional<DType> dtype_of_type_number(std::uint8_t type_number) noexcept;
@@ -28,7 +17,7 @@ std::optional<DType> dtype_of_type_number(std::uint8_t type_number) noexcept;
 nb::object make_ndarray(const Tensor& tensor, std::uint8_t type_number, nb::handle base,
                         bool read_only);
 
-/// Views `bytes`, laid out as `NdarrayElements::is_bytes` describes, as an array of `dtype`.
+/// Views `bytes`, laid out as `PlainArray::is_bytes` describes, as an array of `dtype`.
 nb::object ndarray_from_bytes(nb::handle bytes, nb::handle dtype);
 
 }  // namespace tensorlease::python

@@ -27,7 +27,7 @@ std::size_t find_implementation_word(nb::handle tensor) {
   return found == words.end() ? 0 : found - words.begin();
 }
 
-// Everything that this module uses of torch. It is looked up once and never destroyed.
+// Everything that this module uses of torch.
 struct TorchApi {
   TorchApi() {
     for (const char* name : {"is_conj", "is_neg", "has_names"}) {
@@ -59,16 +59,9 @@ struct TorchApi {
   const DLPackExchangeAPI* exchange = nullptr;
 };
 
-const TorchApi& torch_api() {
-  // The guard of a dynamically initialised static would deadlock, as an import gives up the GIL.
-  static constinit const TorchApi* loaded = nullptr;
-  if (loaded == nullptr) loaded = new TorchApi;
-  return *loaded;
-}
-
 // Returns nothing for sparse, nested and quantized tensors, which torch refuses to describe.
 std::optional<Elements> describe_torch(nb::handle tensor) {
-  const TorchApi& api = torch_api();
+  const auto& api = load_once<TorchApi>();
   if (api.exchange != nullptr && api.exchange->dltensor_from_py_object_no_sync != nullptr) {
     DLTensor view{};
     if (api.exchange->dltensor_from_py_object_no_sync(tensor.ptr(), &view) == 0)
@@ -84,7 +77,7 @@ std::optional<Elements> describe_torch(nb::handle tensor) {
 // Torch lets a storage shrink under its tensors. The check uses torch's C interface, because asking
 // for the storage's Python object would double the cost of sending a small tensor.
 bool fits_its_storage(nb::handle tensor, const Elements& elements) {
-  const TorchApi& api = torch_api();
+  const auto& api = load_once<TorchApi>();
   std::int64_t size = 0;
   std::int64_t last = 0;
   void* const* handle = reinterpret_cast<void* const*>(tensor.ptr()) + api.implementation_word;
@@ -105,10 +98,10 @@ bool fits_its_storage(nb::handle tensor, const Elements& elements) {
 
 }  // namespace
 
-nb::handle torch_tensor_type() { return torch_api().tensor_type; }
+nb::handle torch_tensor_type() { return load_once<TorchApi>().tensor_type; }
 
 std::optional<Elements> describe_if_plain(nb::handle tensor, bool allow_grad) {
-  const TorchApi& api = torch_api();
+  const auto& api = load_once<TorchApi>();
   if (!allow_grad && checked(PyObject_GetAttr(tensor.ptr(), api.requires_grad.ptr())).is(Py_True)) {
     return std::nullopt;
   }
@@ -121,7 +114,7 @@ std::optional<Elements> describe_if_plain(nb::handle tensor, bool allow_grad) {
 }
 
 std::optional<Elements> plain_torch_elements(nb::handle tensor) {
-  const TorchApi& api = torch_api();
+  const auto& api = load_once<TorchApi>();
   std::optional<Elements> elements = describe_if_plain(tensor, false);
   if (!elements || elements->dtype.bits < 8 || !is_named(elements->dtype) ||
       elements->shape.size() > Tensor::max_ndim ||
@@ -141,7 +134,7 @@ std::optional<Elements> plain_torch_elements(nb::handle tensor) {
 }
 
 nb::object make_torch_tensor(Tensor tensor) {
-  const TorchApi& api = torch_api();
+  const auto& api = load_once<TorchApi>();
   if (std::ranges::any_of(tensor.strides(), [](std::int64_t stride) { return stride < 0; })) {
     throw nb::value_error("torch has no negative strides; copy the tensor first");
   }

@@ -1,9 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0
 // The class `_RawMessage`: a message that `tensorlease.distributed` passes on without decoding it.
-#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 
-#include "bindings/bindings.hpp"
 #include "bindings/transfers.hpp"
 #include "tensorlease/ipc/segments.hpp"
 
@@ -39,9 +37,7 @@ std::optional<std::pair<std::uint64_t, PyRawMessage>> wait(const PyCatalog& from
 }
 
 void publish(const PyRawMessage& self, const PyCatalog& to, nb::handle name) {
-  const std::string key = parse_name(name);
-  const WithoutGil unlocked;
-  to.catalog.publish(key, self.message);
+  without_gil([&, key = parse_name(name)] { to.catalog.publish(key, self.message); });
 }
 
 // CUDA's copies keep the strides, so the gaps are closed on the host.

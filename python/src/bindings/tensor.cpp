@@ -10,7 +10,6 @@
 
 #include "arrays/capsules.hpp"
 #include "bindings/bindings.hpp"
-#include "codec/pickle_format.hpp"
 #include "gil.hpp"
 
 namespace tensorlease::python {
@@ -172,7 +171,6 @@ void bind_tensor(nb::module_& module) {
   module.def("_find_bytes", find_bytes, "address"_a, "size"_a);
   module.def("_is_lent", is_lent, "address"_a);
   module.def("_read_only", read_only_view, "tensor"_a);
-  bind_pickling(module);
 }
 
 }  // namespace tensorlease::python

@@ -17,13 +17,6 @@ constexpr std::size_t tensor_alignment = 64;
 constexpr std::size_t many_arrays = 64;
 constexpr std::size_t numpy_alignment = 16;
 
-std::optional<NdarrayElements> any_elements(nb::handle array, Library library) {
-  if (library == Library::numpy) return ndarray_elements(array);
-  std::optional<Elements> elements = plain_elements(array, library);
-  if (!elements) return std::nullopt;
-  return NdarrayElements{*std::move(elements)};
-}
-
 }  // namespace
 
 std::optional<ArrayTable::Added> ArrayTable::add(nb::handle object,
@@ -42,7 +35,7 @@ std::optional<ArrayTable::Added> ArrayTable::add(nb::handle object,
   if (*library == Library::tensorlease) place = add_own(array);
   if (sharing_ == Sharing::in_place && *library == Library::torch) place = add_in_place(array);
   if (!place && (sharing_ == Sharing::copy || *library == Library::numpy)) {
-    if (const std::optional<NdarrayElements> source = any_elements(array, *library)) {
+    if (const std::optional<PlainArray> source = plain_elements(array, *library)) {
       is_bytes = source->is_bytes;
       place = add_elements(array, *library, *source, name && !is_bytes);
     }
@@ -91,15 +84,13 @@ std::optional<ArrayTable::Place> ArrayTable::add_own(nb::handle array) {
 
 // Moves a torch tensor's storage into the domain. Returns nothing if the tensor must be pickled.
 std::optional<ArrayTable::Place> ArrayTable::add_in_place(nb::handle array) {
-  if (const std::optional<Elements> before = plain_elements(array, Library::torch);
-      !before || before->device) {
+  if (const auto before = plain_torch_elements(array); !before || before->device)
     return std::nullopt;
-  }
   const nb::object storage = callbacks::share_tensor(array, domain_);
   if (storage.is_none()) return std::nullopt;
   if (nb::object old = storage[2]; !old.is_none()) old_buffers_.push_back(std::move(old));
   const auto* start = static_cast<std::byte*>(PyLong_AsVoidPtr(nb::object(storage[0]).ptr()));
-  const std::optional<Elements> elements = plain_elements(array, Library::torch);
+  const std::optional<Elements> elements = plain_torch_elements(array);
   Storage shared = detail::LentTensor::find(start);
   if (!elements || !is_in_domain(shared)) return std::nullopt;
 
@@ -115,7 +106,7 @@ std::optional<ArrayTable::Place> ArrayTable::add_in_place(nb::handle array) {
 }
 
 ArrayTable::Place ArrayTable::add_elements(nb::handle array, Library library,
-                                           const NdarrayElements& source, bool named) {
+                                           const PlainArray& source, bool named) {
   const Elements& elements = source.elements;
   const auto finish = [&](Place place, std::uint8_t flags, std::uint32_t entry) {
     write_record(library, flags, entry);
@@ -164,8 +155,8 @@ std::optional<ArrayTable::Place> ArrayTable::find_copy(const Elements& elements,
   const std::optional<std::uint32_t> index = by_address_.find(elements.data);
   if (!index || *index >= items_.size()) return std::nullopt;
   const Item& item = items_[*index];
-  const std::optional<NdarrayElements> earlier =
-      any_elements(item.array, library_of(item.array).value_or(Library::tensorlease));
+  const std::optional<PlainArray> earlier =
+      plain_elements(item.array, library_of(item.array).value_or(Library::tensorlease));
   if (!earlier || earlier->elements != elements) return std::nullopt;
   if (elements.device || plan.bytes == 0) return item.place;
 

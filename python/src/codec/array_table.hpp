@@ -12,7 +12,6 @@
 #include <vector>
 
 #include "arrays/arrays.hpp"
-#include "arrays/numpy.hpp"
 #include "codec/manifest.hpp"
 #include "codec/payload_io.hpp"
 #include "codec/pointer_map.hpp"
@@ -107,7 +106,7 @@ class ArrayTable {
 
   std::optional<Place> add_own(nb::handle array);
   std::optional<Place> add_in_place(nb::handle array);
-  Place add_elements(nb::handle array, Library library, const NdarrayElements& source, bool named);
+  Place add_elements(nb::handle array, Library library, const PlainArray& source, bool named);
   [[nodiscard]] std::optional<Place> find_copy(const Elements& elements,
                                                const detail::Compaction& plan) const;
   Place copy(nb::handle array, const Elements& elements, const detail::Compaction& plan,

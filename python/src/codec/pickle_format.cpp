@@ -4,6 +4,8 @@
 
 #include <memory>
 
+#include "arrays/numpy.hpp"
+
 namespace tensorlease::python {
 
 namespace {

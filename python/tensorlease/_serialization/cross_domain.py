@@ -20,7 +20,7 @@ from tensorlease._errors import Error, TicketError
 from tensorlease._native import Domain, Queue, Tensor
 from tensorlease._serialization import transport
 
-_TICKET_QUEUE_PREFIX = "loans-of-"
+_TICKET_QUEUE_PREFIX = "tickets-of-"
 # Up to this size, making a fallback copy costs less than finding out whether it is needed.
 _ALWAYS_COPIED = 1 << 20
 

@@ -81,10 +81,9 @@ class _Epoch:
         assert encoded is not None
         for seconds in _timeouts.slices(timeout):
             try:
-                encoded.put(self.batches, seconds)
+                return encoded.put(self.batches, seconds)
             except queue.Full:
                 continue
-            return
         del encoded
         raise DeadlineError(f"the slowest trainer took no batch for {timeout} s")
 

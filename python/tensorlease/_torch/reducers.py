@@ -61,14 +61,10 @@ def _decompose(tensor: torch.Tensor) -> Any:
         rebuild = partial(torch.empty_strided, dtype=tensor.dtype, device=tensor.device)
         return rebuild, (tuple(tensor.shape), tensor.stride())
     if tensor._is_zerotensor():
-        return _identity, (tensor.clone(),)
+        return torch.Tensor.detach, (tensor.clone(),)
     if compat.has_storage(tensor):
         tensors.check_fits_its_storage(tensor)
     return None
-
-
-def _identity(value: object) -> object:
-    return value
 
 
 def _rebuild_view(make_view: Callable[..., torch.Tensor], *arguments: Any) -> torch.Tensor:

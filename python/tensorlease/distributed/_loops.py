@@ -49,7 +49,8 @@ def send(connection: PeerConnection, reader: Reader, domain: Domain, stop: StopR
         stop.check()
         item = next(reader) if answer is FrameType.READY else FrameType.IDLE
         if isinstance(item, _RawMessage):
-            _send_message(connection, item, domain)
+            check_may_leave(item)
+            connection.send(*item.split(domain))
         else:
             connection.send_control(item)
         is_last = item is FrameType.END
@@ -58,11 +59,6 @@ def send(connection: PeerConnection, reader: Reader, domain: Domain, stop: StopR
         if is_last:
             return ENDED
     return LEFT
-
-
-def _send_message(connection: PeerConnection, message: _RawMessage, domain: Domain) -> None:
-    check_may_leave(message)
-    connection.send(*message.split(domain))
 
 
 def receive(

@@ -18,16 +18,6 @@ _FOREVER = timedelta(days=10_000)
 _SECONDS_TO_END = 0.5
 
 
-def _wait_for_each(works: SimpleQueue[Any], outcomes: SimpleQueue[Exception | None]) -> None:
-    while (work := works.get()) is not None:
-        try:
-            work.wait(_FOREVER)
-        except Exception as error:
-            outcomes.put(error.with_traceback(None))
-        else:
-            outcomes.put(None)
-
-
 class Waiter:
     """Only the connection's own thread may use a waiter."""
 
@@ -36,12 +26,16 @@ class Waiter:
         self._has_expired = False
         self._works: SimpleQueue[Any] = SimpleQueue()
         self._outcomes: SimpleQueue[Exception | None] = SimpleQueue()
-        self._thread = threading.Thread(
-            target=_wait_for_each,
-            args=(self._works, self._outcomes),
-            name="tensorlease-waiter",
-            daemon=True,
-        )
+        self._thread = threading.Thread(target=self._run, name="tensorlease-waiter", daemon=True)
+
+    def _run(self) -> None:
+        while (work := self._works.get()) is not None:
+            try:
+                work.wait(_FOREVER)
+            except Exception as error:
+                self._outcomes.put(error.with_traceback(None))
+            else:
+                self._outcomes.put(None)
 
     def wait(self, work: Any, disconnect: Callable[[], None]) -> None:
         """Raises the operation's error. At the timeout, disconnects and raises `TimeoutError`."""

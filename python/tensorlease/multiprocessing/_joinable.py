@@ -7,6 +7,7 @@ subscribes to a topic that has room for one message, and reads nothing. `join` p
 topic. Once the topic has room again, every call that was in progress at the probe has ended.
 """
 
+import contextlib
 import math
 import os
 import time
@@ -153,13 +154,8 @@ class JoinableQueue(Queue):
             elif not self.empty():
                 probes = 0
             else:
-                probes += self._try_probe()
+                # The topic is full while a call from before the last probe is in progress.
+                with contextlib.suppress(Full):
+                    self._calls.put_nowait(None)
+                    probes += 1
             time.sleep(min((time.monotonic() - started) / 20, 0.01))
-
-    def _try_probe(self) -> bool:
-        """Puts a probe. Returns False if a call from before the last probe is still in progress."""
-        try:
-            self._calls.put_nowait(None)
-        except Full:
-            return False
-        return True

@@ -129,7 +129,7 @@ def test_an_unread_tensor_is_freed_with_its_channel(domain, make):
     assert domain.stats().held.storages == 2
     del channel
     assert domain.stats().held.storages == 0
-    assert not [queue for queue in tensorlease.Domain().stats().queues if "loans" in queue.name]
+    assert not [queue for queue in tensorlease.Domain().stats().queues if "tickets" in queue.name]
 
 
 @every_channel
@@ -147,7 +147,7 @@ def test_a_put_that_finds_no_room_holds_nothing(domain):
         channel.put_nowait(domain.zeros(3, torch.int8))
     domain.check_no_leaks()
     assert not any(
-        queue.depth for queue in tensorlease.Domain().stats().queues if "loans" in queue.name
+        queue.depth for queue in tensorlease.Domain().stats().queues if "tickets" in queue.name
     )
 
 
