@@ -10,6 +10,7 @@ from pathlib import Path
 import command_surface
 import cpp_surface
 import python_surface
+import stored_handles
 import stored_pickles
 from releases import BUILD, COMMAND, PINNED
 
@@ -41,6 +42,7 @@ def main(checkout):
     write("python.txt", python_surface.extract())
     write("command.txt", command_surface.extract(COMMAND))
     write("pickles.txt", stored_pickles.extract())
+    write("handles.txt", stored_handles.extract())
 
     headers = sorted(checkout.glob("*/include/tensorlease/*.hpp"))
     include_folders = {header.parents[1] for header in headers}

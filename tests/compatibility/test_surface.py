@@ -3,11 +3,13 @@
 
 import ast
 import pickle
+import threading
 
 import command_surface
 import pytest
 import python_surface
 import signatures
+import stored_handles
 import stored_pickles
 from releases import COMMAND, RELEASES, pinned_lines
 
@@ -45,6 +47,23 @@ def test_a_stored_pickle_loads(name, data):
     """A pickle names its class's module. If the class moves, that module must still offer it."""
     loaded, expected = pickle.loads(ast.literal_eval(data)), stored_pickles.values()[name]
     assert (type(loaded), repr(loaded)) == (type(expected), repr(expected))
+
+
+@each_release
+def test_stored_handles_load_while_their_domain_is_alive(release):
+    live = stored_handles.values()
+    lines = (line.split(" ", 1) for line in pinned_lines(release, "handles.txt"))
+    loaded = {name: pickle.loads(ast.literal_eval(data)) for name, data in lines}
+    for name, handle in loaded.items():
+        # A handle's pickle has its class, its domain and its name.
+        if name != "ServedLoader":
+            assert pickle.dumps(handle) == pickle.dumps(live[name]), name
+    arguments = loaded["Domain"], "batches", iter([1, 2])
+    server = threading.Thread(target=loaded["serve"], args=arguments, daemon=True)
+    server.start()
+    with loaded["ServedLoader"] as loader:
+        assert [batch for batch in loader] == [1, 2]  # noqa: C416  (`list` would ask for a length)
+    server.join()
 
 
 @pytest.mark.parametrize(
