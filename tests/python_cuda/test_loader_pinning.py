@@ -45,6 +45,14 @@ class Custom:
         return {"block": self.block.pin_memory(), "unpinned": self.block}
 
 
+class TorchPinning(torch.overrides.TorchFunctionMode):
+    """Takes the place of torch's own pinning, which needs a real GPU."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        is_pinning = func is torch.Tensor.pin_memory
+        return "pinned by torch" if is_pinning else func(*args, **(kwargs or {}))
+
+
 def pinning_loader(**options):
     """Returns an iterator that pins its batches, even on a driver that torch cannot run on."""
     loader = DataLoader(Blocks(), num_workers=1, pin_memory=True, **options)
@@ -67,6 +75,17 @@ def test_a_batch_is_pinned_where_it_lies_also_by_its_own_method():
             batch["block"][0, -1] = 255
             assert batch["unpinned"][0, -1] == 255
         assert index == COUNT - 1
+
+    run(consume)
+
+
+@pytest.mark.parametrize("dtype", [torch.bits8, torch.int4, torch.uint4], ids=str)
+def test_a_dtype_that_dlpack_lacks_is_left_to_torch(dtype):
+    def consume():
+        shared = tensorlease.Domain().zeros(SIZE, torch.uint8).view(dtype)
+        assert tensorlease.is_shared(shared)
+        with mock.patch.object(pinning, "_devices_in_use", return_value=[0]), TorchPinning():
+            assert pinning.pin([shared]) == ["pinned by torch"]
 
     run(consume)
 

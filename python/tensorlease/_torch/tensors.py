@@ -8,6 +8,7 @@ pickler of `multiprocessing` to recognise a domain's memory. `patches` says when
 
 import contextlib
 import os
+import re
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -33,8 +34,9 @@ _stock_is_shared: Callable[[Storage], bool] = Storage.is_shared
 _stock_share_memory: Callable[..., Storage] = Storage.share_memory_
 _moves_into_default_domain = False
 _SMALL_STORAGE_BYTES = 64 << 10
-_NOT_IN_DLPACK = ("bits", "bcomplex32", "float8_e5m3fnu")
-_OPAQUE_DTYPES = {dtype for name, dtype in vars(torch).items() if name.startswith(_NOT_IN_DLPACK)}
+# DLPack either refuses these dtypes or, for the integers of 1 to 7 bits, describes them as bytes.
+_NOT_IN_DLPACK = re.compile("bits.*|bcomplex32|float8_e5m3fnu|u?int[1-7]")
+OPAQUE_DTYPES = {dtype for name, dtype in vars(torch).items() if _NOT_IN_DLPACK.fullmatch(name)}
 # This attribute marks a storage that has been exported by DLPack.
 _EXPORTED = "_tensorlease_exported"
 
@@ -64,7 +66,7 @@ def is_plain(value: Any, *, allow_autograd: bool = False, allow_cuda: bool = Fal
         return False
     if not (value.is_cpu or (allow_cuda and value.is_cuda)):
         return False
-    if value.dtype in _OPAQUE_DTYPES:
+    if value.dtype in OPAQUE_DTYPES:
         # The native check uses DLPack, which lacks the dtype. Only a plain tensor has this view.
         with contextlib.suppress(RuntimeError):
             value = value.view(INTEGERS_BY_SIZE[value.element_size()])

@@ -30,8 +30,9 @@ class _PinInPlace(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None
     ) -> Any:
-        is_pinning = func is torch.Tensor.pin_memory
-        if is_pinning and tensors.is_plain(args[0]) and _native._is_lent(args[0].data_ptr()):
+        # The pinned tensor is made through DLPack, so torch must copy a dtype that DLPack lacks.
+        can_pin = func is torch.Tensor.pin_memory and args[0].dtype not in tensors.OPAQUE_DTYPES
+        if can_pin and tensors.is_plain(args[0]) and _native._is_lent(args[0].data_ptr()):
             return from_dlpack(_native._pin(args[0], self._devices))
         return func(*args, **(kwargs or {}))
 
