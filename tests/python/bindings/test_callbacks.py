@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
+from support import run_script
 
 from tensorlease import _callbacks, _native
 
@@ -29,3 +30,20 @@ def test_no_native_source_names_a_module_of_the_package():
     sources = [*SOURCES.rglob("*.[ch]pp")]
     assert sources
     assert not [path for path in sources if re.search(r'"tensorlease\.[_a-z]', path.read_text())]
+
+
+@pytest.mark.parametrize("value", ["torch.ones(2)", "torch.ones(2).untyped_storage()"])
+def test_the_support_for_torch_is_imported_where_no_signal_handler_runs(value):
+    run_script(f"""
+        import sys, threading, torch, tensorlease
+        threads = {{}}
+
+        class Finder:
+            def find_spec(name, path, target=None):
+                threads[name] = threading.get_ident()
+
+        sys.meta_path.insert(0, Finder)
+        tensorlease.Domain().queue("queue").put({value})
+        for name in "tensors", "cuda", "reducers":
+            assert threads["tensorlease._torch." + name] != threading.get_ident(), name
+    """)
