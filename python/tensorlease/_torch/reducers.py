@@ -141,7 +141,7 @@ def reduce_by_copy(obj: object) -> Any:
 
 
 def _reduce_in_place(pickler: ForkingPickler, obj: object) -> Any:
-    """Is `ForkingPickler.reducer_override`. Unlike a registered reducer, it sees subclasses too."""
+    """This is `ForkingPickler.reducer_override`, which sees subclasses, unlike a reducer."""
     if not isinstance(obj, torch.Tensor):
         return NotImplemented
     if type(obj) not in tensors.ORDINARY_TYPES and type(obj) in pickler.dispatch_table:

@@ -60,7 +60,7 @@ class WorkerIterator(compat.MultiProcessingDataLoaderIter):  # type: ignore[misc
 
     @property
     def _pin_memory(self) -> bool:
-        """Reads as False, so that torch starts no thread to copy batches into pinned memory."""
+        """This reads as False, so that torch starts no thread to copy batches to pinned memory."""
         return False
 
     @_pin_memory.setter

@@ -165,7 +165,7 @@ class WorkerPool:
 
     @property
     def is_running(self) -> bool:
-        """Is False in a forked child too, which must leave its parent's workers alone."""
+        """A pool never counts as running in a forked child, which must leave the workers alone."""
         is_started = self._results is not None and not self._is_stopping
         return is_started and self._owner_pid == os.getpid()
 
