@@ -48,6 +48,11 @@ struct Versioned {
 /// Whether a tensor comes back from DLPack with no copy, with and without the stream arguments.
 template <typename Managed>
 bool comes_back(const tensorlease::Domain& domain) {
+  static_assert(std::is_same_v<decltype(&tensorlease::to_dlpack<Managed>),
+                               Managed* (*)(tensorlease::Tensor, CUstream_st*)>);
+  static_assert(
+      std::is_same_v<decltype(&tensorlease::from_dlpack<Managed>),
+                     tensorlease::Tensor (*)(const tensorlease::Domain&, Managed*, CUstream_st*)>);
   const tensorlease::cuda::Stream stream = nullptr;
   const tensorlease::Tensor tensor = domain.zeros({2, 3}, tensorlease::float32);
   Managed* first = tensorlease::to_dlpack<Managed>(tensor);

@@ -11,7 +11,14 @@
 
 #include "tensorlease/tensor.hpp"
 
+struct CUstream_st;  // NOLINT(readability-identifier-naming): the driver's name
+
 namespace tensorlease {
+
+// This repeats the alias in tensorlease/cuda.hpp. The type is opaque, so it needs no CUDA header.
+namespace cuda {
+using Stream = CUstream_st*;
+}
 
 namespace detail {
 
@@ -81,11 +88,10 @@ struct DLPackDeleter {
 /// `DLManagedTensorVersioned`. The storage is held until the result's `deleter` is called, once, on
 /// any thread. Throws `InvalidArgument` for a null tensor.
 ///
-/// For a GPU tensor, `stream` is a `cuda::Stream`. The tensor is ready for use on that stream, as
-/// after `cuda::use_on`, and is held until the work on every stream is done, as after
-/// `cuda::hold_for_all_streams`.
+/// A GPU tensor is ready for use on `stream`, as after `cuda::use_on`, and is held until the work
+/// on every stream is done, as after `cuda::hold_for_all_streams`.
 template <typename Managed>
-[[nodiscard]] Managed* to_dlpack(Tensor tensor, void* stream = nullptr) {
+[[nodiscard]] Managed* to_dlpack(Tensor tensor, cuda::Stream stream = nullptr) {
   struct Lent {
     Lent(Tensor&& lent, void* on) : loan(std::move(lent), on) {}
     detail::LentTensor loan;

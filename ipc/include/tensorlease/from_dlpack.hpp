@@ -21,13 +21,14 @@ TENSORLEASE_API Tensor import_view(const Domain& domain, const ForeignView& view
 /// `DLManagedTensor` or `DLManagedTensorVersioned`. Calls its deleter, even when throwing.
 ///
 /// Memory that `to_dlpack` lent from `domain`, or any view of that memory, is not copied. Other
-/// memory is copied once, on its own device. On a GPU, the copy follows the work on `stream`, a
-/// `cuda::Stream`, and this function waits for the copy.
+/// memory is copied once, on its own device. On a GPU, the copy follows the work on `stream`, and
+/// this function waits for the copy.
 ///
 /// Throws `InvalidArgument` unless the memory is host or CUDA memory, or if elements narrower than
 /// a byte are padded. It also throws whatever the copy throws.
 template <typename Managed>
-[[nodiscard]] Tensor from_dlpack(const Domain& domain, Managed* managed, void* stream = nullptr) {
+[[nodiscard]] Tensor from_dlpack(const Domain& domain, Managed* managed,
+                                 cuda::Stream stream = nullptr) {
   if (managed == nullptr) throw InvalidArgument("cannot import a null DLPack tensor");
   const std::unique_ptr<Managed, detail::DLPackDeleter> owner(managed);
   std::uint64_t flags = 0;
