@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "driver/driver.hpp"
-#include "tensorlease/core/fork_gate.hpp"
+#include "tensorlease/core/fd.hpp"
 
 namespace tensorlease::detail {
 

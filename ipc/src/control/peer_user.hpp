@@ -12,7 +12,7 @@
 #include <span>
 #include <string>
 
-#include "tensorlease/core/fork_gate.hpp"
+#include "tensorlease/core/fd.hpp"
 
 namespace tensorlease::detail {
 

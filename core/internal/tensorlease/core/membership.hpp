@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <string>
 
-#include "tensorlease/core/fork_gate.hpp"
+#include "tensorlease/core/fd.hpp"
 #include "tensorlease/core/region.hpp"
 
 namespace tensorlease::detail {

@@ -7,7 +7,7 @@
 #include <optional>
 #include <span>
 
-#include "tensorlease/core/fork_gate.hpp"
+#include "tensorlease/core/fd.hpp"
 #include "tensorlease/core/layout.hpp"
 #include "tensorlease/core/machine.hpp"
 #include "tensorlease/error.hpp"

@@ -9,7 +9,7 @@
 #include <string>
 #include <string_view>
 
-#include "tensorlease/core/fork_gate.hpp"
+#include "tensorlease/core/fd.hpp"
 
 namespace tensorlease::detail {
 

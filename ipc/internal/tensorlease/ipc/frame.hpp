@@ -12,7 +12,7 @@
 #include <vector>
 
 #include "control.pb.h"
-#include "tensorlease/core/fork_gate.hpp"
+#include "tensorlease/core/fd.hpp"
 
 namespace tensorlease::detail {
 
