@@ -90,7 +90,7 @@ std::string test_queue(const Domain& domain) {
 }
 
 // A forked process that sends on a queue and then waits. The destructor kills the process.
-class TestChild {
+class TestChild : boost::noncopyable {
  public:
   TestChild(const Queue& queue, const Tensor& inherited) : pid_(fork()) {
     if (pid_ < 0) detail::throw_system_error("cannot fork", errno);
@@ -107,8 +107,6 @@ class TestChild {
     kill(pid_, SIGKILL);
     waitpid(pid_, nullptr, 0);
   }
-  TestChild(const TestChild&) = delete;
-  TestChild& operator=(const TestChild&) = delete;
 
   [[nodiscard]] bool has_ended() const noexcept {
     siginfo_t ended{};

@@ -3,6 +3,8 @@
 // when a byte has changed.
 #pragma once
 
+#include <boost/core/noncopyable.hpp>
+
 #include <atomic>
 #include <cstdint>
 #include <optional>
@@ -20,7 +22,7 @@ using Counter = std::atomic<std::uint64_t>;
 
 /// While an object of this type exists, tensors with odd keys are made on a GPU, and are checked by
 /// copying them back to the host.
-struct GpuMode {
+struct GpuMode : boost::noncopyable {
   struct Counts {
     Counter checked;
     Counter abandoned;  ///< These were not checked, because a sender died before its copy was done.
@@ -30,8 +32,6 @@ struct GpuMode {
 
   GpuMode(const Domain& in, Counts& totals) : domain(in), counts(totals) { current = this; }
   ~GpuMode() { current = nullptr; }
-  GpuMode(const GpuMode&) = delete;
-  GpuMode& operator=(const GpuMode&) = delete;
 
   Domain domain;
   Counts& counts;

@@ -2,6 +2,7 @@
 // Memory that the processes of a storm share, outside the domain that is under test.
 #pragma once
 
+#include <boost/core/noncopyable.hpp>
 #include <sys/mman.h>
 
 #include <cerrno>
@@ -15,12 +16,10 @@ namespace tensorlease::cli {
 /// An array of zeroed records that is shared with forked children. A page takes memory only once it
 /// has been touched.
 template <typename Record>
-class SharedArray : public std::span<Record> {
+class SharedArray : public std::span<Record>, boost::noncopyable {
  public:
   explicit SharedArray(std::size_t count = 1) : std::span<Record>(map(count), count) {}
   ~SharedArray() { munmap(this->data(), this->size_bytes()); }
-  SharedArray(const SharedArray&) = delete;
-  SharedArray& operator=(const SharedArray&) = delete;
 
   Record* operator->() const noexcept { return this->data(); }
 

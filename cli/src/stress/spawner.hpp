@@ -9,13 +9,11 @@ namespace tensorlease::cli {
 /// The supervisor's handle to the spawner. The spawner is small, has one thread and is no member,
 /// so it forks quickly and its children have to join the domain. It dies with the thread that
 /// started it, and the workers die with it.
-class Spawner {
+class Spawner : boost::noncopyable {
  public:
   /// Starts the spawner. Call this before opening the domain.
   explicit Spawner(Storm& storm);
   ~Spawner() { kill(); }
-  Spawner(const Spawner&) = delete;
-  Spawner& operator=(const Spawner&) = delete;
 
   /// The spawner ends after the last worker, and the last child of a worker, has ended.
   [[nodiscard]] bool has_ended();

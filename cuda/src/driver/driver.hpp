@@ -2,6 +2,7 @@
 // The CUDA driver, which is opened on first use, and its devices and contexts.
 #pragma once
 
+#include <boost/core/noncopyable.hpp>
 #include <cuda.h>
 #include <cudaTypedefs.h>
 
@@ -135,12 +136,10 @@ const Gpu& gpu_with(const Uuid& uuid);
 CUcontext context_of(const Gpu& gpu);
 
 /// Makes a device's primary context current on this thread until the guard is destroyed.
-class ContextGuard {
+class ContextGuard : boost::noncopyable {
  public:
   explicit ContextGuard(const Gpu& gpu);
   ~ContextGuard();
-  ContextGuard(const ContextGuard&) = delete;
-  ContextGuard& operator=(const ContextGuard&) = delete;
 
  private:
   bool pushed_ = false;

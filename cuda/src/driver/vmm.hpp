@@ -45,12 +45,10 @@ class VmmAllocation {
 
 /// A reserved range of addresses in which allocations are mapped side by side. The device's context
 /// must be current when the range is constructed or appended to.
-class VmmRange {
+class VmmRange : boost::noncopyable {
  public:
   VmmRange(const Gpu& gpu, std::uint64_t size);
   ~VmmRange();
-  VmmRange(const VmmRange&) = delete;
-  VmmRange& operator=(const VmmRange&) = delete;
 
   /// Maps the next allocation, which the mapping then keeps alive. The range becomes accessible
   /// when it is complete.

@@ -87,7 +87,7 @@ class Cache {
   using Pair = std::pair<const Key, Entry>;
 
   // Reserves keys and unlocks the mutex, so that their values can be opened or closed outside it.
-  class Reservation {
+  class Reservation : boost::noncopyable {
    public:
     Reservation(Cache& cache, std::vector<Key> keys, std::unique_lock<std::mutex>& lock)
         : cache_(cache), keys_(std::move(keys)), lock_(lock) {
@@ -99,8 +99,6 @@ class Cache {
       for (const Key& key : keys_) cache_.reserved_.erase(key);
       cache_.unreserved_.notify_all();
     }
-    Reservation(const Reservation&) = delete;
-    Reservation& operator=(const Reservation&) = delete;
 
    private:
     Cache& cache_;

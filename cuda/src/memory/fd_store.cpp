@@ -21,7 +21,7 @@ constexpr int max_entries = 512;
 constexpr int bytes_per_entry = 1024;
 
 // A lock between processes. It is taken over from a holder that has died.
-class FdStoreLock {
+class FdStoreLock : boost::noncopyable {
  public:
   explicit FdStoreLock(const Context& context) : word_(context.region.header->fd_store_lock) {
     for (PeerDeadline deadline(context.lock_timeout);;) {
@@ -36,8 +36,6 @@ class FdStoreLock {
     }
   }
   ~FdStoreLock() { word_.store(HoldWord()); }
-  FdStoreLock(const FdStoreLock&) = delete;
-  FdStoreLock& operator=(const FdStoreLock&) = delete;
 
  private:
   SharedWord& word_;

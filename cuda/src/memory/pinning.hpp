@@ -17,14 +17,12 @@
 namespace tensorlease::detail {
 
 /// A second mapping of a run of heap chunks, which is registered with the driver.
-class PinnedMapping {
+class PinnedMapping : boost::noncopyable {
  public:
   /// The caller must hold a storage in each chunk.
   PinnedMapping(const Context& context, const Gpu& gpu, std::uint64_t first_chunk,
                 std::uint64_t chunks);
   ~PinnedMapping() { close(); }
-  PinnedMapping(const PinnedMapping&) = delete;
-  PinnedMapping& operator=(const PinnedMapping&) = delete;
 
   // These two functions translate an address in the heap's own mapping to the same byte of this
   // mapping, as the host and as the device address it.

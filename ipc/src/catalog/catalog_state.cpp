@@ -14,13 +14,11 @@ constexpr std::size_t max_recent_names = 16;
 
 // A hold that lasts for a scope. Unlike a `Storage` of a control storage, it takes no lock when it
 // ends.
-struct ScopedHold {
+struct ScopedHold : boost::noncopyable {
   ScopedHold(const Context& holder, Hold taken) noexcept : context(holder), hold(taken) {}
   ~ScopedHold() {
     if (hold.word != nullptr) release_after_wait(context, hold);
   }
-  ScopedHold(const ScopedHold&) = delete;
-  ScopedHold& operator=(const ScopedHold&) = delete;
 
   const Context& context;
   const Hold hold;

@@ -19,7 +19,7 @@ void check_same_stream_options(std::optional<std::size_t> senders, std::size_t h
 
 /// This process's part in ending the stream of a queue or a topic. A stream ends by `close`, or
 /// once its declared senders are all gone. This class is thread-safe.
-class StreamEnd {
+class StreamEnd : boost::noncopyable {
  public:
   /// The stream's fields in shared memory, which must outlive this object.
   struct Shared {
@@ -32,8 +32,6 @@ class StreamEnd {
   StreamEnd(const Member& member, Shared shared) noexcept : member_(member), shared_(shared) {}
   /// Finishes sending, if this process had begun and has not begun again through a newer handle.
   ~StreamEnd();
-  StreamEnd(const StreamEnd&) = delete;
-  StreamEnd& operator=(const StreamEnd&) = delete;
 
   void close();
   void begin_sending();

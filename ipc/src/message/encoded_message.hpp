@@ -29,25 +29,21 @@ struct MessageScratch;
 
 /// Borrows the thread's scratch space, or makes a new one if that space is in use. It can be in use
 /// because a signal handler may send or receive while a call waits.
-class ScratchLease {
+class ScratchLease : boost::noncopyable {
  public:
   ScratchLease();
   ~ScratchLease();
-  ScratchLease(const ScratchLease&) = delete;
-  ScratchLease& operator=(const ScratchLease&) = delete;
 
   MessageScratch& scratch;
 };
 
 /// A message that is ready to be placed in a cell. It is encoded, and this member has an extra hold
 /// on each of its storages.
-class OutgoingMessage {
+class OutgoingMessage : boost::noncopyable {
  public:
   OutgoingMessage(Member& member, const Context& context, const Message& message);
   /// Releases the holds, unless the message was placed.
   ~OutgoingMessage();
-  OutgoingMessage(const OutgoingMessage&) = delete;
-  OutgoingMessage& operator=(const OutgoingMessage&) = delete;
 
   /// Adds a hold on a storage that is no part of the message. No receiver takes that hold over, so
   /// only a rise of the named object's floor releases it.

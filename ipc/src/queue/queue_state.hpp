@@ -19,12 +19,10 @@ OpenObject open_queue(Member& member, std::string_view name, const QueueOptions&
 
 /// The state that this process's handles to one queue share. It adds waiting and the end of the
 /// stream to the steps of `Ring`. This class is thread-safe.
-class QueueState {
+class QueueState : boost::noncopyable {
  public:
   QueueState(Member& member, OpenObject object);
   ~QueueState() { send_again(); }
-  QueueState(const QueueState&) = delete;
-  QueueState& operator=(const QueueState&) = delete;
 
   bool send(const Message& message, Timeout timeout);
   std::optional<Message> receive(Timeout timeout);

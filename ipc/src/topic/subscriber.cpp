@@ -8,7 +8,7 @@ namespace tensorlease::detail {
 
 // Keeps the subscriber slot for the length of one call, unless the subscription was closed before
 // the call.
-class Subscriber::ActiveCall {
+class Subscriber::ActiveCall : boost::noncopyable {
  public:
   explicit ActiveCall(Subscriber& subscriber) noexcept
       : subscriber_(subscriber), is_open_((subscriber.calls_.fetch_add(one_call) & closed) == 0) {}
@@ -18,8 +18,6 @@ class Subscriber::ActiveCall {
       subscriber_.log_.free_subscriber_slot(*subscriber_.slot_);
     }
   }
-  ActiveCall(const ActiveCall&) = delete;
-  ActiveCall& operator=(const ActiveCall&) = delete;
 
   explicit operator bool() const noexcept { return is_open_; }
 

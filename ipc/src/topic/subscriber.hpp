@@ -13,12 +13,10 @@ namespace tensorlease::detail {
 
 /// Owns a subscriber slot in a topic, and waits for the topic's messages. This class is
 /// thread-safe.
-class Subscriber {
+class Subscriber : boost::noncopyable {
  public:
   explicit Subscriber(std::shared_ptr<TopicState> topic);
   ~Subscriber() { close(); }
-  Subscriber(const Subscriber&) = delete;
-  Subscriber& operator=(const Subscriber&) = delete;
 
   std::optional<Message> receive(Timeout timeout);
   /// Does the work of `Redelivery::give_back`.

@@ -67,7 +67,7 @@ OpenObject open_topic(Member& member, std::string_view name, const TopicOptions&
 }
 
 // Takes the log's writer word for a scope. The object converts to false if the time ran out.
-class TopicState::WriterLock {
+class TopicState::WriterLock : boost::noncopyable {
  public:
   WriterLock(TopicState& topic, const Context& context, Timeout timeout)
       : log_(topic.log_), context_(context), deadline_(std::max(timeout, shortest_lock_wait)) {
@@ -83,8 +83,6 @@ class TopicState::WriterLock {
   ~WriterLock() {
     if (locked_) log_.unlock();
   }
-  WriterLock(const WriterLock&) = delete;
-  WriterLock& operator=(const WriterLock&) = delete;
 
   explicit operator bool() const noexcept { return locked_; }
   void check() const {

@@ -3,26 +3,22 @@
 // and the observers that the fork handlers call.
 #pragma once
 
+#include <boost/core/noncopyable.hpp>
 namespace tensorlease::detail {
 
 /// Locks the process-wide fork gate. While a thread has a `ForkGate`, no other thread can fork or
 /// construct a `ForkGate`. The lock is recursive. Never wait for another process or thread while
 /// holding it.
-class ForkGate {
+class ForkGate : boost::noncopyable {
  public:
   ForkGate();
   ~ForkGate();
-  ForkGate(const ForkGate&) = delete;
-  ForkGate& operator=(const ForkGate&) = delete;
 };
 
 /// The base of an object that has work to do around a fork. All three hooks run with the fork gate
 /// locked.
-class ForkObserver {
+class ForkObserver : boost::noncopyable {
  public:
-  ForkObserver(const ForkObserver&) = delete;
-  ForkObserver& operator=(const ForkObserver&) = delete;
-
   virtual void before_fork() noexcept {}
   virtual void after_fork_in_parent() noexcept {}
   virtual void after_fork_in_child() noexcept = 0;

@@ -18,14 +18,12 @@ namespace tensorlease::detail {
 /// Each `set` first writes the old value to a journal in the file. Changes that were not committed
 /// are undone by the destructor or, if this process dies, by the next member to take the lock. Do
 /// not nest transactions, and do not create or drop a `Storage` inside one.
-class Transaction {
+class Transaction : boost::noncopyable {
  public:
   /// Takes the lock. Throws `TimeoutError`, naming the holder, if a live member keeps the lock for
   /// longer than the context's lock timeout.
   explicit Transaction(const Context& context);
   ~Transaction();
-  Transaction(const Transaction&) = delete;
-  Transaction& operator=(const Transaction&) = delete;
 
   template <typename T>
   void set(Guarded<T>& field, std::type_identity_t<T> value) noexcept {

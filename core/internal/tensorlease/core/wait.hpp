@@ -4,6 +4,8 @@
 // stable API.
 #pragma once
 
+#include <boost/core/noncopyable.hpp>
+
 #include <algorithm>
 #include <atomic>
 #include <chrono>
@@ -39,12 +41,10 @@ class Deadline {
 /// Sets one deadline for all the steps of a call on this thread. A wait for another member, such as
 /// the holder of the cold lock, throws `TimeoutError` at this deadline if it comes before the
 /// domain's own timeout. If several are nested, the innermost applies.
-class TENSORLEASE_API CallDeadline {
+class TENSORLEASE_API CallDeadline : boost::noncopyable {
  public:
   explicit CallDeadline(Timeout timeout) noexcept;
   ~CallDeadline();
-  CallDeadline(const CallDeadline&) = delete;
-  CallDeadline& operator=(const CallDeadline&) = delete;
 
   /// Returns the time that the thread's innermost deadline has left, or `Timeout::max()` if the
   /// thread has none.
@@ -57,13 +57,10 @@ class TENSORLEASE_API CallDeadline {
 
 /// Is notified of each wait on the thread that constructed it. If several observers are nested,
 /// only the innermost is notified.
-class TENSORLEASE_API WaitObserver {
+class TENSORLEASE_API WaitObserver : boost::noncopyable {
  public:
   /// A thread with an observer never sleeps longer than this at a time.
   static constexpr Timeout longest_sleep = std::chrono::milliseconds(50);
-
-  WaitObserver(const WaitObserver&) = delete;
-  WaitObserver& operator=(const WaitObserver&) = delete;
 
   /// Is called before the thread spins or sleeps. The thread may hold any of the library's locks.
   virtual void before_wait() noexcept = 0;
@@ -105,12 +102,10 @@ class PeerDeadline {
 
 /// While an `Uninterruptible` exists, this thread's `WaitObserver` gets no `after_sleep`. It is for
 /// code that waits with a lock held, or that must not throw.
-class Uninterruptible {
+class Uninterruptible : boost::noncopyable {
  public:
   Uninterruptible() noexcept { begin(); }
   ~Uninterruptible() { end(); }
-  Uninterruptible(const Uninterruptible&) = delete;
-  Uninterruptible& operator=(const Uninterruptible&) = delete;
 
   static void begin() noexcept;
   static void end() noexcept;

@@ -18,7 +18,7 @@ int start_thread_without_signals(pthread_t& thread, void* (*run)(void*), void* a
 /// A thread, with all signals blocked, that serves requests on a listening socket and calls a
 /// periodic sweep. No client can make the thread wait. In a forked child the server does nothing,
 /// and its descriptors are closed. The server stops if the program closes one of its descriptors.
-class ControlServer {
+class ControlServer : boost::noncopyable {
  public:
   /// The server calls these functions on its own thread.
   struct Service {
@@ -36,8 +36,6 @@ class ControlServer {
 
   ControlServer(Fd listener, Service service);
   ~ControlServer();
-  ControlServer(const ControlServer&) = delete;
-  ControlServer& operator=(const ControlServer&) = delete;
 
   /// Returns false in a forked child, and once the server has stopped or lost a descriptor.
   [[nodiscard]] bool is_running() const noexcept;

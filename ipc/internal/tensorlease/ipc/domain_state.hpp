@@ -18,7 +18,7 @@ namespace tensorlease::detail {
 
 /// Everything that this process has of one domain. A process has at most one such object for each
 /// domain, and every handle into the domain shares it. This class is thread-safe.
-class DomainState {
+class DomainState : boost::noncopyable {
  public:
   enum class IfAbsent : std::uint8_t { create, return_null };
 
@@ -40,8 +40,6 @@ class DomainState {
 
   DomainState(Address address, Fd file, SocketPair socket_pair, bool is_new, Timeout lock_timeout);
   ~DomainState();
-  DomainState(const DomainState&) = delete;
-  DomainState& operator=(const DomainState&) = delete;
 
   [[nodiscard]] const std::string& name() const noexcept { return address_.name(); }
   [[nodiscard]] std::string_view id() const noexcept;
