@@ -13,6 +13,8 @@
 #include <thread>
 #include <utility>
 
+#include "tensorlease/core/cleanup.hpp"
+
 namespace tensorlease::detail {
 
 namespace {
@@ -49,11 +51,7 @@ void observed_sleep(Timeout longest, Sleep sleep) {
 
   // Calls that the observer makes into the library must not inherit this call's deadline or
   // observer.
-  struct Restore {
-    ThreadWaits waits;
-    ~Restore() { this_thread = waits; }
-  };
-  const Restore restore{std::exchange(this_thread, {})};
+  const Finally restore([waits = std::exchange(this_thread, {})] { this_thread = waits; });
   observer->after_sleep(ended_by_signal);
 }
 

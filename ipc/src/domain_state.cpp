@@ -3,6 +3,7 @@
 #include "tensorlease/ipc/domain_state.hpp"
 
 #include "stats/encoded_stats.hpp"
+#include "tensorlease/core/cleanup.hpp"
 #include "tensorlease/core/text.hpp"
 #include "tensorlease/ipc/channel_kinds.hpp"
 #include "tensorlease/ipc/collect_stats.hpp"
@@ -177,12 +178,11 @@ void DomainState::serve(Fd listener, std::unique_ptr<ControlServer>& replaced) {
 void DomainState::sweep() noexcept {
   const Uninterruptible cannot_throw;
   member_.sweep();
-  try {
-    if (sweep_hook != nullptr)
-      sweep_hook(socket_pair_, {member_.region(), member_.self(), Timeout{0}});
-  } catch (const std::exception&) {
-    return;  // The next sweep tries again.
-  }
+  if (sweep_hook == nullptr) return;
+  // After an error, the next sweep tries again.
+  ignore_errors([this] {
+    sweep_hook(socket_pair_, {member_.region(), member_.self(), Timeout{0}});
+  });
 }
 
 void DomainState::handle_request(const proto::Request& request, int listener, proto::Reply& reply,

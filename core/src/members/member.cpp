@@ -4,6 +4,7 @@
 
 #include "memory/allocator.hpp"
 #include "memory/registry.hpp"
+#include "tensorlease/core/cleanup.hpp"
 #include "tensorlease/core/text.hpp"
 
 namespace tensorlease::detail {
@@ -107,13 +108,12 @@ void Member::drop(LocalHold& local) noexcept {
     control = local.hold.slot;
     if (!owner) owner = member.keep_alive_;
   }
-  try {
+  // If the lock's holder is stopped, a later sweep ends the named object.
+  ignore_errors([&member, control] {
     const Uninterruptible cannot_throw;
     Transaction transaction({member.region_, member.self_, Timeout{0}});
     collect_slot(transaction, control);
-  } catch (const std::exception&) {
-    return;  // The lock's holder is stopped. A later sweep ends the named object.
-  }
+  });
 }
 
 void Member::defer_release(LocalHold& local, std::unique_lock<SpinLock>& lock) noexcept {
@@ -173,11 +173,8 @@ void Member::sweep() noexcept {
   // A member that cannot probe locks must leave the sweep to a member that can.
   if (!liveness_ || region_.fd() < 0) return;
   liveness_->abort_if_lost();
-  try {
-    allocator_->sweep({region_, self_, Timeout{0}});
-  } catch (const std::exception&) {
-    return;  // The next sweep tries again.
-  }
+  // After an error, the next sweep tries again.
+  ignore_errors([this] { allocator_->sweep({region_, self_, Timeout{0}}); });
 }
 
 void Member::throw_not_joined() const {

@@ -75,11 +75,7 @@ void BackgroundThread::run() {
     lock.unlock();
     std::optional<Timeout> pause = idle_period;
     running_steps.fetch_add(1);
-    try {
-      if (!exiting.load()) pause = step_();
-    } catch (const std::exception&) {
-      pause = idle_period;
-    }
+    if (!exiting.load()) ignore_errors([&] { pause = step_(); });
     if (!pause) std::exchange(finish_, nullptr)();
     running_steps.fetch_sub(1);
     if (!pause) return;

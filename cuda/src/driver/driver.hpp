@@ -2,14 +2,14 @@
 // The CUDA driver, which is opened on first use, and its devices and contexts.
 #pragma once
 
-#include <boost/core/noncopyable.hpp>
 #include <cuda.h>
 #include <cudaTypedefs.h>
 
 #include <array>
-#include <exception>
 #include <string>
 #include <vector>
+
+#include "tensorlease/core/cleanup.hpp"
 
 // The driver calls that this layer makes. Each entry has the member of `Driver`, the driver's name
 // for the call, and the CUDA version whose signature is wanted.
@@ -149,14 +149,11 @@ class ContextGuard : boost::noncopyable {
 /// throws, this function tries once more and then gives up.
 template <typename Action>
 void try_in_context(const Gpu& gpu, Action action) noexcept {
-  for (int tries = 0; tries < 2; ++tries) {
-    try {
-      const ContextGuard guard(gpu);
-      return action(driver());
-    } catch (const std::exception&) {
-      continue;
-    }
-  }
+  const auto run = [&] {
+    const ContextGuard guard(gpu);
+    action(driver());
+  };
+  if (!ignore_errors(run)) ignore_errors(run);
 }
 
 inline CUdeviceptr address_of(const void* pointer) noexcept {

@@ -10,6 +10,7 @@
 #include <set>
 #include <vector>
 
+#include "tensorlease/core/cleanup.hpp"
 #include "tensorlease/core/wait.hpp"
 
 namespace tensorlease::detail {
@@ -38,7 +39,7 @@ class Cache {
       found->second.used = Clock::now();
       return found->second.value;
     }
-    const Reservation reservation(*this, {key}, lock);
+    const auto reservation = reserve({key}, lock);
     std::shared_ptr<Value> value = open();
     lock.lock();
     entries_.emplace(key, Entry{value, Clock::now()});
@@ -69,7 +70,7 @@ class Cache {
     std::vector<std::shared_ptr<Value>> values;
     values.reserve(keys.size());
     for (const Key& key : keys) values.push_back(std::move(entries_.extract(key).mapped().value));
-    const Reservation reservation(*this, std::move(keys), lock);
+    const auto reservation = reserve(std::move(keys), lock);
     values.clear();
   }
 
@@ -87,24 +88,16 @@ class Cache {
   using Pair = std::pair<const Key, Entry>;
 
   // Reserves keys and unlocks the mutex, so that their values can be opened or closed outside it.
-  class Reservation : boost::noncopyable {
-   public:
-    Reservation(Cache& cache, std::vector<Key> keys, std::unique_lock<std::mutex>& lock)
-        : cache_(cache), keys_(std::move(keys)), lock_(lock) {
-      cache.reserved_.insert(keys_.begin(), keys_.end());
-      lock.unlock();
-    }
-    ~Reservation() {
-      if (!lock_) lock_.lock();
-      for (const Key& key : keys_) cache_.reserved_.erase(key);
-      cache_.unreserved_.notify_all();
-    }
-
-   private:
-    Cache& cache_;
-    std::vector<Key> keys_;
-    std::unique_lock<std::mutex>& lock_;
-  };
+  // Destroying the result locks the mutex again and ends the reservation.
+  auto reserve(std::vector<Key> keys, std::unique_lock<std::mutex>& lock) {
+    reserved_.insert(keys.begin(), keys.end());
+    lock.unlock();
+    return Finally([this, &lock, reserved = std::move(keys)] {
+      if (!lock) lock.lock();
+      for (const Key& key : reserved) reserved_.erase(key);
+      unreserved_.notify_all();
+    });
+  }
 
   const Timeout max_idle_;
   std::mutex mutex_;

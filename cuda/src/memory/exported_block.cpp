@@ -77,12 +77,9 @@ void ExportedBlock::publish(ImportMethod method, CUdeviceptr base, std::uint64_t
 }
 
 ExportedBlock::~ExportedBlock() {
-  try {
-    if (in_fd_store_ && slice_count == 0) {
-      FdStore(domain_).erase({ref.exporter, ref.number});
-    }
-  } catch (const std::exception&) {
-    // A sweep erases the store's entry once this member has left.
+  if (in_fd_store_ && slice_count == 0) {
+    // After an error, a sweep erases the store's entry once this member has left.
+    ignore_errors([this] { FdStore(domain_).erase({ref.exporter, ref.number}); });
   }
   if (allocation_ != 0)
     try_in_context(gpu, [this](const Driver& calls) { calls.free.retry(allocation_); });

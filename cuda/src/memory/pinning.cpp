@@ -11,35 +11,28 @@
 
 namespace tensorlease::detail {
 
+// This constructor delegates, so that the destructor cleans up if the body throws.
 PinnedMapping::PinnedMapping(const Context& context, const Gpu& gpu, std::uint64_t first_chunk,
                              std::uint64_t chunks)
-    : gpu_(gpu),
-      original_(context.region.heap + first_chunk * chunk_size),
-      size_(chunks * chunk_size) {
-  try {
-    pins_.reserve(chunks);
-    for (std::uint64_t chunk = first_chunk; chunk < first_chunk + chunks; ++chunk) {
-      pins_.push_back(pin_chunk(context, static_cast<std::uint32_t>(chunk)));
-    }
-    void* host = mmap(nullptr, size_, PROT_READ | PROT_WRITE, MAP_SHARED, context.region.fd(),
-                      static_cast<off_t>(context.region.offset_of(original_)));
-    if (host == MAP_FAILED) throw_system_error(cat("cannot map ", format_bytes(size_)), errno);
-    host_ = static_cast<std::byte*>(host);
-    madvise(host_, size_, MADV_DONTFORK);
-    madvise(host_, size_, MADV_DONTDUMP);
-
-    const ContextGuard guard(gpu);
-    driver().register_host(host_, size_,
-                           CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP);
-    registered_ = true;
-    driver().get_device_pointer(&device_, host_, 0);
-  } catch (...) {
-    close();
-    throw;
+    : PinnedMapping(gpu, context.region.heap + first_chunk * chunk_size, chunks * chunk_size) {
+  pins_.reserve(chunks);
+  for (std::uint64_t chunk = first_chunk; chunk < first_chunk + chunks; ++chunk) {
+    pins_.push_back(pin_chunk(context, static_cast<std::uint32_t>(chunk)));
   }
+  void* host = mmap(nullptr, size_, PROT_READ | PROT_WRITE, MAP_SHARED, context.region.fd(),
+                    static_cast<off_t>(context.region.offset_of(original_)));
+  if (host == MAP_FAILED) throw_system_error(cat("cannot map ", format_bytes(size_)), errno);
+  host_ = static_cast<std::byte*>(host);
+  madvise(host_, size_, MADV_DONTFORK);
+  madvise(host_, size_, MADV_DONTDUMP);
+
+  const ContextGuard guard(gpu);
+  driver().register_host(host_, size_, CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP);
+  registered_ = true;
+  driver().get_device_pointer(&device_, host_, 0);
 }
 
-void PinnedMapping::close() noexcept {
+PinnedMapping::~PinnedMapping() {
   if (registered_) {
     try_in_context(
         gpu_, [this](const Driver& calls) { registered_ = !calls.unregister_host.retry(host_); });

@@ -22,7 +22,7 @@ class PinnedMapping : boost::noncopyable {
   /// The caller must hold a storage in each chunk.
   PinnedMapping(const Context& context, const Gpu& gpu, std::uint64_t first_chunk,
                 std::uint64_t chunks);
-  ~PinnedMapping() { close(); }
+  ~PinnedMapping();
 
   // These two functions translate an address in the heap's own mapping to the same byte of this
   // mapping, as the host and as the device address it.
@@ -35,7 +35,8 @@ class PinnedMapping : boost::noncopyable {
   [[nodiscard]] const Gpu& gpu() const noexcept { return gpu_; }
 
  private:
-  void close() noexcept;
+  PinnedMapping(const Gpu& gpu, const std::byte* original, std::uint64_t size) noexcept
+      : gpu_(gpu), original_(original), size_(size) {}
 
   const Gpu& gpu_;
   const std::byte* original_;

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "tensorlease/core/cleanup.hpp"
 #include "tensorlease/ipc/domain_state.hpp"
 
 namespace tensorlease::detail {
@@ -11,18 +12,6 @@ namespace tensorlease::detail {
 namespace {
 
 constexpr std::size_t max_recent_names = 16;
-
-// A hold that lasts for a scope. Unlike a `Storage` of a control storage, it takes no lock when it
-// ends.
-struct ScopedHold : boost::noncopyable {
-  ScopedHold(const Context& holder, Hold taken) noexcept : context(holder), hold(taken) {}
-  ~ScopedHold() {
-    if (hold.word != nullptr) release_after_wait(context, hold);
-  }
-
-  const Context& context;
-  const Hold hold;
-};
 
 std::optional<Catalog::Entry> read_latest(Member& member, const Context& context, const Log& log,
                                           std::uint64_t newer_than) {
@@ -73,8 +62,9 @@ std::optional<Catalog::Entry> CatalogState::read(const Context& context, std::st
   if (const std::optional<LogLocation> location = find_recent(name)) {
     const std::optional<std::uint64_t> number = latest_number_at(*location);
     if (number && location->first_version + *number <= newer_than) return std::nullopt;
-    if (const ScopedHold scoped(context, hold_control_storage(context, *location));
-        scoped.hold.word != nullptr) {
+    if (const Hold hold = hold_control_storage(context, *location); hold.word) {
+      // Unlike a `Storage` of the control storage, a bare hold takes no lock when it is released.
+      const Finally release([&] { release_after_wait(context, hold); });
       return read_latest(member_, context, Log(context.region, location->object_id), newer_than);
     }
   }

@@ -11,6 +11,7 @@
 #include <filesystem>
 
 #include "control/peer_user.hpp"
+#include "tensorlease/core/cleanup.hpp"
 #include "tensorlease/core/text.hpp"
 #include "tensorlease/error.hpp"
 
@@ -98,11 +99,8 @@ Fd Address::listen() const {
 }
 
 void Address::remove_if_stale() const noexcept {
-  try {
-    if (is_path()) static_cast<void>(prepare_path());
-  } catch (const std::exception&) {
-    return;  // The next process to create the domain replaces the file.
-  }
+  // After an error, the next process to create the domain replaces the file.
+  if (is_path()) ignore_errors([this] { static_cast<void>(prepare_path()); });
 }
 
 // Locks the folder and removes a dead domain's socket file. Returns the lock, or an empty `Fd` if

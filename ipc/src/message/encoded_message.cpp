@@ -9,6 +9,7 @@
 #include <unordered_set>
 
 #include "message/metadata.hpp"
+#include "tensorlease/core/cleanup.hpp"
 #include "tensorlease/core/text.hpp"
 
 namespace tensorlease::detail {
@@ -93,10 +94,8 @@ MessageScratch& take_scratch() {
   if (MessageScratch* idle = std::exchange(idle_scratch, nullptr)) [[likely]] {
     return *idle;
   }
-  struct Owner {
-    ~Owner() { delete std::exchange(idle_scratch, nullptr); }
-  };
-  static const thread_local Owner owner;
+  static const thread_local Finally free_at_exit(
+      [] { delete std::exchange(idle_scratch, nullptr); });
   return *new MessageScratch;
 }
 
@@ -124,11 +123,6 @@ void adopt_all(Member& member, const MessageView& view, std::vector<Storage>& st
   }
 }
 
-struct ClearOnExit {
-  std::vector<Storage>& storages;
-  ~ClearOnExit() { storages.clear(); }
-};
-
 // Builds the message. `scratch` must have a handle for each of the message's holds. If `spill` is
 // not null, the encoded message lies in that storage.
 Message decode_message(MessageScratch& scratch, const MessageView& view, Storage spill) {
@@ -149,24 +143,14 @@ ScratchLease::ScratchLease() : scratch(take_scratch()) {}
 
 ScratchLease::~ScratchLease() { delete std::exchange(idle_scratch, &scratch); }
 
-OutgoingMessage::OutgoingMessage(Member& member, const Context& context, const Message& message)
-    : context_(context) {
-  try {
-    encode(member, context, message);
-  } catch (...) {
-    release();
-    throw;
-  }
-}
-
-OutgoingMessage::~OutgoingMessage() { release(); }
-
-void OutgoingMessage::release() noexcept {
+OutgoingMessage::~OutgoingMessage() {
   for (const Hold& hold : scratch_.holds) release_after_wait(context_, hold);
   scratch_.holds.clear();
 }
 
-void OutgoingMessage::encode(Member& member, const Context& context, const Message& message) {
+// This constructor delegates, so that the destructor releases the holds if the body throws.
+OutgoingMessage::OutgoingMessage(Member& member, const Context& context, const Message& message)
+    : OutgoingMessage(context) {
   if (message.size() > 1) check_names_differ(message);
   std::vector<Hold>& holds = scratch_.holds;
   holds.reserve(message.size() + 2);  // Two more are for a spill and for `hold_also`.
@@ -236,8 +220,6 @@ void OutgoingMessage::place(SharedMessage& cell, HoldWord holder) noexcept {
   }
 }
 
-IncomingMessage::IncomingMessage(Member& member) : member_(member) {}
-
 void IncomingMessage::take(const MessageBytes& cell) noexcept {
   const Region& region = member_.region();
   const auto take_holds = [&](const MessageView& view) {
@@ -257,7 +239,7 @@ void IncomingMessage::take(const MessageBytes& cell) noexcept {
 
 Message IncomingMessage::decode() {
   const Region& region = member_.region();
-  const ClearOnExit clear_on_exit{scratch_.storages};
+  const Finally drop_handles([&storages = scratch_.storages] { storages.clear(); });
 
   MessageView view(scratch_.bytes.data());
   Hold spill_hold;
@@ -296,7 +278,7 @@ std::optional<Message> copy_message(Member& member, const Context& context,
     if (!spill) return std::nullopt;
     view = MessageView(spill.data());
   }
-  const ClearOnExit clear_on_exit{scratch.storages};
+  const Finally drop_handles([&storages = scratch.storages] { storages.clear(); });
   for (std::uint32_t index = 0; index < view.header.hold_count; ++index) {
     if (!scratch.storages.emplace_back(copy(index))) return std::nullopt;
   }

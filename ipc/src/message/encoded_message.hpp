@@ -53,9 +53,8 @@ class OutgoingMessage : boost::noncopyable {
   void place(SharedMessage& cell, HoldWord holder) noexcept;
 
  private:
-  void encode(Member& member, const Context& context, const Message& message);
+  explicit OutgoingMessage(const Context& context) : context_(context) {}
   void hand_over(HoldWord holder) noexcept;
-  void release() noexcept;
 
   Context context_;
   ScratchLease lease_;
@@ -66,7 +65,7 @@ class OutgoingMessage : boost::noncopyable {
 /// A message that a receiver takes out of a queue's cell. It is decoded after the cell is free.
 class IncomingMessage {
  public:
-  explicit IncomingMessage(Member& member);
+  explicit IncomingMessage(Member& member) : member_(member) {}
 
   /// Copies an encoded message from `cell`, and takes its holds over for this member.
   void take(const MessageBytes& cell) noexcept;

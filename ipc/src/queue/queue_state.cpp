@@ -4,6 +4,7 @@
 
 #include <cstring>
 
+#include "tensorlease/core/cleanup.hpp"
 #include "tensorlease/core/text.hpp"
 #include "tensorlease/ipc/stats_fields.hpp"
 
@@ -178,14 +179,13 @@ void QueueState::give_back(Message message) {
 void QueueState::send_again() noexcept {
   const Uninterruptible cannot_throw;
   while (const std::optional<Message> message = returned_.pop()) {
-    try {
+    // After an error, the message is lost, as if its receiver had died.
+    ignore_errors([&] {
       run_with_timeout(member_, shortest_lock_wait, [&](const Context& context) {
         OutgoingMessage outgoing(member_, context, *message);
         return place(context, outgoing);
       });
-    } catch (const std::exception&) {
-      continue;  // The message is lost, as if its receiver had died.
-    }
+    });
   }
 }
 
