@@ -171,8 +171,7 @@ void DomainState::serve(Fd listener, std::unique_ptr<ControlServer>& replaced) {
   };
   replaced = std::move(server_);
   server_ = std::make_unique<ControlServer>(
-      std::move(listener),
-      ControlServer::Service{std::bind_front(&DomainState::handle_request, this), sweep_if_able});
+      std::move(listener), std::bind_front(&DomainState::handle_request, this), sweep_if_able);
 }
 
 void DomainState::sweep() noexcept {
@@ -186,11 +185,11 @@ void DomainState::sweep() noexcept {
 }
 
 void DomainState::handle_request(const proto::Request& request, int listener, proto::Reply& reply,
-                                 std::vector<int>& fds) const {
+                                 ReplyFds& fds) const {
   reply.set_domain_id(std::string(id()));
   switch (request.kind_case()) {
     case proto::Request::kJoin:
-      fds = {member_.region().fd(), listener, socket_pair_[0].get(), socket_pair_[1].get()};
+      fds.numbers = {member_.region().fd(), listener, socket_pair_[0].get(), socket_pair_[1].get()};
       return;
     case proto::Request::kStatus:
       *reply.mutable_stats() = encode_stats(collect_stats(member_.region()));

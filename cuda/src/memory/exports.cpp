@@ -261,14 +261,14 @@ void Exports::serve() {
   for (PeerDeadline deadline(context.lock_timeout); !server_; pause_before_retry(deadline)) {
     if (Fd listener = address.listen()) {
       server_ = std::make_unique<ControlServer>(
-          std::move(listener), ControlServer::Service{nullptr, [] { return true; },
-                                                      std::bind_front(&Exports::answer, this)});
+          std::move(listener), std::bind_front(&Exports::answer, this), [] { return true; });
       return;
     }
   }
 }
 
-std::vector<Fd> Exports::answer(const proto::Request& request, proto::Reply& reply) {
+void Exports::answer(const proto::Request& request, int /*listener*/, proto::Reply& reply,
+                     ReplyFds& fds) {
   std::unique_lock lock(mutex_);
   const auto found = blocks_.find(request.vmm_descriptors().block());
   if (found == blocks_.end() || found->second->vmm_allocations.empty()) {
@@ -277,13 +277,11 @@ std::vector<Fd> Exports::answer(const proto::Request& request, proto::Reply& rep
   const std::shared_ptr<const ExportedBlock> block = found->second;
   lock.unlock();
   const ContextGuard guard(block->gpu);
-  std::vector<Fd> fds;
   for (std::size_t i = request.vmm_descriptors().first();
-       i < block->vmm_allocations.size() && fds.size() < max_frame_fds; ++i) {
-    fds.push_back(block->vmm_allocations[i].descriptor());
+       i < block->vmm_allocations.size() && fds.owned.size() < max_frame_fds; ++i) {
+    fds.numbers.push_back(fds.owned.emplace_back(block->vmm_allocations[i].descriptor()).get());
     reply.add_vmm_sizes(block->vmm_allocations[i].size());
   }
-  return fds;
 }
 
 }  // namespace tensorlease::detail

@@ -77,7 +77,7 @@ class Exports {
   void remove_free_range(ExportedBlock& block, std::uint64_t offset);
   /// Starts the server that hands out the descriptors of foreign VMM memory, if it is not running.
   void serve();
-  std::vector<Fd> answer(const proto::Request& request, proto::Reply& reply);
+  void answer(const proto::Request& request, int listener, proto::Reply& reply, ReplyFds& fds);
 
   DomainState& domain_;
   std::mutex mutex_;

@@ -3,14 +3,10 @@
 #include "tensorlease/ipc/control_server.hpp"
 
 #include <poll.h>
-#include <pthread.h>
 #include <sys/socket.h>
 
-#include <array>
-#include <atomic>
 #include <cerrno>
 #include <csignal>
-#include <list>
 
 #include "control/peer_user.hpp"
 #include "tensorlease/core/member.hpp"
@@ -37,57 +33,11 @@ int start_thread_without_signals(pthread_t& thread, void* (*run)(void*), void* a
   return error;
 }
 
-// The loop calls `poll` itself. An event library keeps descriptors that it uses unchecked, and
-// closes some of them in every forked child, whatever the program has since opened under their
-// numbers.
-class ControlServer::Loop final : private ForkObserver {
- public:
-  Loop(Fd listener, Service service);
-  ~Loop();
-
-  [[nodiscard]] bool is_running() const noexcept {
-    const ForkGate gate;
-    return !forked_ && !stopping_ && listener_.get() >= 0 && wake_[0].get() >= 0 &&
-           wake_[1].get() >= 0;
-  }
-
- private:
-  struct Connection {
-    Fd socket;
-    int age = 0;
-    bool sends_proof = false;
-    std::string request;
-    std::string reply;
-    std::string_view unsent;
-    std::vector<int> fds;
-    std::vector<Fd> owned_fds;
-  };
-
-  void after_fork_in_child() noexcept override;
-
-  void run_from_loop() noexcept;
-  void poll_from_loop(Timeout timeout) noexcept;
-  void accept_from_loop() noexcept;
-  bool tick_from_loop() noexcept;
-  bool serve_from_loop(Connection& connection);
-  void remove_closed_from_loop() noexcept;
-
-  Fd listener_;
-  Service service_;
-  std::array<Fd, 2> wake_ = make_socket_pair();
-  std::atomic<bool> stopping_{false};
-  bool accepting_ = true;
-  // The newest connection comes first. The list changes only with the fork gate closed.
-  std::list<Connection> connections_;
-  pthread_t thread_{};
-  bool forked_ = false;
-};
-
-ControlServer::Loop::Loop(Fd listener, Service service)
-    : listener_(std::move(listener)), service_(std::move(service)) {
-  const auto run = [](void* loop) -> void* {
+ControlServer::ControlServer(Fd listener, Handler handler, std::function<bool()> sweep)
+    : listener_(std::move(listener)), handler_(std::move(handler)), sweep_(std::move(sweep)) {
+  const auto run = [](void* self) -> void* {
     pthread_setname_np(pthread_self(), "tensorlease");
-    static_cast<Loop*>(loop)->run_from_loop();
+    static_cast<ControlServer*>(self)->run_from_loop();
     return nullptr;
   };
   const ForkGate gate;
@@ -98,7 +48,7 @@ ControlServer::Loop::Loop(Fd listener, Service service)
   }
 }
 
-ControlServer::Loop::~Loop() {
+ControlServer::~ControlServer() {
   if (!forked_) {
     stopping_ = true;
     shutdown(wake_[1].get(), SHUT_WR);
@@ -107,12 +57,12 @@ ControlServer::Loop::~Loop() {
   ignore_forks();
 }
 
-void ControlServer::Loop::after_fork_in_child() noexcept {
+void ControlServer::after_fork_in_child() noexcept {
   // The loop's thread may have been changing the connections, so they are leaked, not destroyed.
   if (!std::exchange(forked_, true)) std::construct_at(&connections_);
 }
 
-void ControlServer::Loop::run_from_loop() noexcept {
+void ControlServer::run_from_loop() noexcept {
   for (Deadline tick(sweep_period); !stopping_; remove_closed_from_loop()) {
     poll_from_loop(tick.left());
     if (!tick.passed()) continue;
@@ -124,7 +74,10 @@ void ControlServer::Loop::run_from_loop() noexcept {
   listener_ = Fd();
 }
 
-void ControlServer::Loop::poll_from_loop(Timeout timeout) noexcept {
+// The loop calls `poll` itself. An event library keeps descriptors that it uses unchecked, and
+// closes some of them in every forked child, whatever the program has since opened under their
+// numbers.
+void ControlServer::poll_from_loop(Timeout timeout) noexcept {
   std::array<pollfd, 2 + max_connections> watched{
       {{wake_[0].get(), POLLIN, 0}, {accepting_ ? listener_.get() : -1, POLLIN, 0}}};
   std::size_t count = 2;
@@ -156,7 +109,7 @@ void ControlServer::Loop::poll_from_loop(Timeout timeout) noexcept {
   if (watched[1].revents != 0) accept_from_loop();
 }
 
-void ControlServer::Loop::accept_from_loop() noexcept {
+void ControlServer::accept_from_loop() noexcept {
   Fd socket = Fd::from(
       [this] { return accept4(listener_.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC); });
   if (!socket) {
@@ -175,15 +128,15 @@ void ControlServer::Loop::accept_from_loop() noexcept {
 }
 
 // Closes old connections and runs the sweep. Returns false if the loop cannot go on.
-bool ControlServer::Loop::tick_from_loop() noexcept {
+bool ControlServer::tick_from_loop() noexcept {
   accepting_ = true;
   for (Connection& connection : connections_) {
     if (++connection.age > connection_lifetime_ticks) connection.socket = Fd();
   }
-  return is_running() && service_.sweep();
+  return is_running() && sweep_();
 }
 
-void ControlServer::Loop::remove_closed_from_loop() noexcept {
+void ControlServer::remove_closed_from_loop() noexcept {
   if (connections_.empty()) return;
   const ForkGate gate;
   connections_.remove_if([](const Connection& connection) { return !connection.socket; });
@@ -191,7 +144,7 @@ void ControlServer::Loop::remove_closed_from_loop() noexcept {
 
 // Serves a connection as far as possible without waiting. Returns false when the connection is
 // finished.
-bool ControlServer::Loop::serve_from_loop(Connection& connection) {
+bool ControlServer::serve_from_loop(Connection& connection) {
   if (connection.reply.empty()) {
     const bool is_first = connection.request.empty();
     std::vector<Fd> proof;
@@ -211,15 +164,10 @@ bool ControlServer::Loop::serve_from_loop(Connection& connection) {
         throw DomainError(cat("the domain has layout version ", layout_version,
                               ", but the request has layout version ", request.layout_version()));
       }
-      if (service_.handle_with_owned_fds) {
-        connection.owned_fds = service_.handle_with_owned_fds(request, reply);
-        for (const Fd& fd : connection.owned_fds) connection.fds.push_back(fd.get());
-      } else {
-        service_.handle_request(request, listener_.get(), reply, connection.fds);
-      }
-      if (connection.sends_proof) connection.fds.push_back(connection.socket.get());
+      handler_(request, listener_.get(), reply, connection.fds);
+      if (connection.sends_proof) connection.fds.numbers.push_back(connection.socket.get());
     } catch (const std::exception& error) {
-      connection.fds.clear();
+      connection.fds.numbers.clear();
       reply.Clear();
       reply.set_refusal(error.what());
     }
@@ -227,16 +175,15 @@ bool ControlServer::Loop::serve_from_loop(Connection& connection) {
     connection.unsent = connection.reply = encode_frame(reply);
     critical_window();
   }
-  const Transfer result = send_some(connection.socket, connection.unsent, connection.fds);
-  if (result == Transfer::moved) connection.fds.clear();
+  const Transfer result = send_some(connection.socket, connection.unsent, connection.fds.numbers);
+  if (result == Transfer::moved) connection.fds.numbers.clear();
   return result != Transfer::hung_up && !connection.unsent.empty();
 }
 
-ControlServer::ControlServer(Fd listener, Service service)
-    : loop_(std::make_unique<Loop>(std::move(listener), std::move(service))) {}
-
-ControlServer::~ControlServer() = default;
-
-bool ControlServer::is_running() const noexcept { return loop_->is_running(); }
+bool ControlServer::is_running() const noexcept {
+  const ForkGate gate;
+  return !forked_ && !stopping_ && listener_.get() >= 0 && wake_[0].get() >= 0 &&
+         wake_[1].get() >= 0;
+}
 
 }  // namespace tensorlease::detail

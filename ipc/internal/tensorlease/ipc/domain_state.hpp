@@ -90,7 +90,7 @@ class DomainState : boost::noncopyable {
   /// caller can join its thread once the fork gate is open.
   void serve(Fd listener, std::unique_ptr<ControlServer>& replaced);
   void handle_request(const proto::Request& request, int listener, proto::Reply& reply,
-                      std::vector<int>& fds) const;
+                      ReplyFds& fds) const;
 
   Address address_;
   SocketPair socket_pair_;
