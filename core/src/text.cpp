@@ -70,6 +70,11 @@ std::string format_dims(std::span<const std::int64_t> dims) {
 
 std::string hex(std::string_view bytes) { return boost::algorithm::hex_lower(std::string(bytes)); }
 
+void check_name_size(std::string_view name, std::size_t max_size) {
+  if (!name.empty() && name.size() <= max_size) return;
+  throw InvalidArgument(cat("the name has ", name.size(), " bytes, but must have 1 to ", max_size));
+}
+
 void throw_system_error(const std::string& what, int error) {
   if (error == EBADF) throw DomainError(cat(what, ": ", descriptors_closed));
   throw DomainError(cat(what, ": ", std::generic_category().message(error),

@@ -18,7 +18,7 @@ class CudaBackend final : public DeviceBackend {
   }
   Tensor copy(Member& member, std::span<const std::byte> bytes, int device,
               void* on) const override {
-    const auto domain = DomainState::handle_to(static_pointer_cast<DomainState>(member.owner()));
+    const auto domain = DomainState::handle_to(DomainState::owner_of(member));
     const auto stream = static_cast<cuda::Stream>(on);
     Tensor copied = cuda::copy(domain, bytes.data(), bytes.size(), device, stream);
     static_cast<void>(cuda::wait(cuda::record_event(domain, device, stream), Timeout::max()));

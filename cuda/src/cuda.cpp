@@ -176,7 +176,7 @@ void* cuda::use_on(const Tensor& tensor, Stream stream) {
 void cuda::use_on(const Message& message, Stream stream) {
   for (const Message::Entry& entry : message) {
     if (!entry.tensor.storage().on_device()) continue;
-    gpu_call([&] { return "cannot use GPU tensor " + quote(entry.name); },
+    gpu_call(cannot("use GPU tensor", entry.name),
              [&] { hold_of(entry.tensor, Place::device).use_on(stream); });
   }
 }

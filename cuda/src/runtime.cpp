@@ -27,7 +27,7 @@ Runtime& Runtime::of(Member& member) {
   const std::lock_guard lock(creating);
   if (member.device_state<Runtime>() == nullptr) {
     note_device_use(member.region(), member.context().self);
-    member.set_device_state(new Runtime(std::static_pointer_cast<DomainState>(member.owner())));
+    member.set_device_state(new Runtime(DomainState::owner_of(member)));
   }
   return *member.device_state<Runtime>();
 }

@@ -14,24 +14,19 @@
 
 namespace tensorlease {
 
-using detail::cannot;
-using detail::cat;
-using detail::DomainState;
-using detail::quote;
-using detail::with_context;
+using namespace detail;
 
 namespace {
 
 // The domains that `open_default` has opened. The fork gate guards this state, which is never
 // destroyed.
 struct Defaults {
-  std::string random_name = "default-" + detail::hex(detail::random_bytes(8));
+  std::string random_name = "default-" + hex(random_bytes(8));
   std::vector<Domain> domains;
 };
 
 Defaults& defaults() {
-  static constinit Defaults* state = nullptr;
-  if (state == nullptr) state = new Defaults;
+  static auto* const state = new Defaults;
   return *state;
 }
 
@@ -39,21 +34,21 @@ Defaults& defaults() {
 
 Domain Domain::open(std::string_view name, const DomainOptions& options) {
   return with_context(cannot("open domain", name), [&] {
-    return Domain(DomainState::open(detail::Address(name), detail::with_environment(options),
-                                    DomainState::IfAbsent::create));
+    return Domain(
+        DomainState::open(Address(name), with_environment(options), DomainState::IfAbsent::create));
   });
 }
 
 Domain Domain::open_default() {
-  const std::optional<std::string> named = detail::environment("TENSORLEASE_DOMAIN");
+  const std::optional<std::string> named = environment("TENSORLEASE_DOMAIN");
   const auto random_name = [] {
-    const detail::ForkGate gate;
+    const ForkGate gate;
     return defaults().random_name;
   };
   Domain domain =
       named ? with_context([] { return "TENSORLEASE_DOMAIN"; }, [&named] { return open(*named); })
             : open(random_name());
-  const detail::ForkGate gate;
+  const ForkGate gate;
   std::vector<Domain>& kept = defaults().domains;
   if (std::ranges::find(kept, domain) == kept.end()) kept.push_back(domain);
   return domain;
@@ -61,8 +56,8 @@ Domain Domain::open_default() {
 
 Domain Domain::join(std::string_view name, Timeout timeout) {
   return with_context(cannot("join domain", name), [&] {
-    auto state = DomainState::open(detail::Address(name), {.timeout = timeout},
-                                   DomainState::IfAbsent::return_null);
+    auto state =
+        DomainState::open(Address(name), {.timeout = timeout}, DomainState::IfAbsent::return_null);
     if (!state) throw DomainError("no process of this user has it open");
     return Domain(std::move(state));
   });
@@ -70,8 +65,9 @@ Domain Domain::join(std::string_view name, Timeout timeout) {
 
 Domain Domain::of(const Storage& storage) {
   if (!storage) throw InvalidArgument("a null storage is in no domain");
-  detail::StorageAccess::local(storage)->member->check_joined();
-  return Domain(DomainState::find(storage));
+  const Member& member = *StorageAccess::local(storage)->member;
+  member.check_joined();
+  return Domain(DomainState::owner_of(member));
 }
 
 const std::string& Domain::name() const noexcept { return state_->name(); }
@@ -82,8 +78,8 @@ Storage Domain::allocate(std::size_t size) const {
 }
 
 Tensor Domain::empty(Dims shape, DType dtype) const {
-  const std::uint64_t size = with_context([] { return "cannot allocate a tensor"; },
-                                          [&] { return detail::contiguous_bytes(shape, dtype); });
+  const std::uint64_t size =
+      with_context(cannot("allocate a tensor"), [&] { return contiguous_bytes(shape, dtype); });
   return {allocate(size), dtype, shape};
 }
 
@@ -96,12 +92,12 @@ Tensor Domain::zeros(Dims shape, DType dtype) const {
 Tensor Domain::copy(const void* data, Dims shape, DType dtype, Dims strides) const {
   Tensor tensor = empty(shape, dtype);
   if (strides.empty()) strides = tensor.strides();
-  detail::reach_of(shape, strides, dtype);
+  reach_of(shape, strides, dtype);
   if (data == nullptr && tensor.numel() != 0) {
     throw InvalidArgument(cat("cannot copy ", tensor.numel(), " elements from a null pointer"));
   }
-  detail::copy_elements(tensor.storage().data(), static_cast<const std::byte*>(data), shape,
-                        strides, dtype);
+  copy_elements(tensor.storage().data(), static_cast<const std::byte*>(data), shape, strides,
+                dtype);
   return tensor;
 }
 
@@ -119,22 +115,22 @@ std::size_t Domain::trim() const {
 
 Stats Domain::stats() const {
   // Reaping first keeps dead members from being reported as holders before the next sweep.
-  detail::reap_dead_members(state_->member().region());
-  Stats stats = detail::collect_stats(state_->member().region());
+  reap_dead_members(state_->member().region());
+  Stats stats = collect_stats(state_->member().region());
   stats.name = name();
   return stats;
 }
 
 void Domain::check_no_leaks(Timeout timeout) const {
   constexpr Timeout pause = std::chrono::milliseconds(5);
-  detail::PeerDeadline deadline(timeout);
+  PeerDeadline deadline(timeout);
   for (Stats seen = stats(); seen.held.storages + seen.device_held.storages != 0; seen = stats()) {
     if (deadline.passed()) {
       throw LeakError(cat("domain ", quote(name()), " still has held storages after ",
-                          detail::format_duration(deadline.waited().count()), ". ",
-                          detail::describe_holders(seen, seen.held.storages == 0)));
+                          format_duration(deadline.waited().count()), ". ",
+                          describe_holders(seen, seen.held.storages == 0)));
     }
-    detail::sleep_for(std::min(deadline.left(), pause));
+    sleep_for(std::min(deadline.left(), pause));
   }
 }
 

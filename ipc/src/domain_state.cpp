@@ -21,9 +21,13 @@ struct ListedDomain {
 // Returns this process's domains, the newest first. The fork gate guards the list. The list is
 // never destroyed, since static destructors may drop handles.
 std::vector<ListedDomain>& open_domains() {
-  static constinit std::vector<ListedDomain>* domains = nullptr;
-  if (domains == nullptr) domains = new std::vector<ListedDomain>;
+  static auto* const domains = new std::vector<ListedDomain>;
   return *domains;
+}
+
+void unlist(const DomainState* state) {
+  const ForkGate gate;
+  std::erase_if(open_domains(), [state](const auto& listed) { return listed.state == state; });
 }
 
 constexpr ObjectHooks object_hooks{
@@ -47,10 +51,6 @@ std::shared_ptr<DomainState> DomainState::find_if(Matches matches) {
 
 std::shared_ptr<DomainState> DomainState::find(std::string_view id) {
   return find_if([id](const DomainState& state) { return state.id() == id; });
-}
-
-std::shared_ptr<DomainState> DomainState::find(const Storage& storage) {
-  return find_if([&storage](const DomainState& state) { return state.member_.holds(storage); });
 }
 
 std::shared_ptr<DomainState> DomainState::open(const Address& address, const DomainOptions& options,
@@ -115,8 +115,7 @@ void DomainState::create_and_list(std::shared_ptr<DomainState>& state, const Add
 bool DomainState::unlist_if_last(const std::shared_ptr<DomainState>& state) {
   const ForkGate gate;
   if (state.use_count() != 1) return false;
-  std::erase_if(open_domains(),
-                [&](const ListedDomain& listed) { return listed.state == state.get(); });
+  unlist(state.get());
   return true;
 }
 
@@ -129,11 +128,7 @@ DomainState::DomainState(Address address, Fd file, SocketPair socket_pair, bool 
 }
 
 DomainState::~DomainState() {
-  {
-    const ForkGate gate;
-    std::erase_if(open_domains(),
-                  [this](const ListedDomain& listed) { return listed.state == this; });
-  }
+  unlist(this);
   server_.reset();
   address_.remove_if_stale();
 }

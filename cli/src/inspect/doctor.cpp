@@ -10,7 +10,6 @@
 #include <iterator>
 
 #include "commands.hpp"
-#include "inspect/self_tests.hpp"
 #include "json.hpp"
 #include "output.hpp"
 #include "tensorlease/core/text.hpp"

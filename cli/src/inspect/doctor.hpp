@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// The results of `doctor`, and its checks of the machine's limits.
+// The results of `doctor`, and its checks.
 #pragma once
 
 #include <cstdint>
@@ -29,5 +29,14 @@ struct CheckResult {
 /// Checks /dev/shm and the limits on memory, for a domain with these options.
 std::vector<CheckResult> check_limits(const detail::MachineLimits& limits,
                                       const DomainOptions& options);
+
+// The checks below, in self_tests.cpp, really use a feature. Reading limits is not enough, because
+// a sandbox may refuse a system call, or accept it and do something else.
+
+/// Tests locks, giving memory back, a domain and a fork. Call this function before the GPU is used.
+std::vector<CheckResult> test_host(const DomainOptions& options);
+
+/// Tests each GPU. A machine without a GPU passes.
+std::vector<CheckResult> test_gpus();
 
 }  // namespace tensorlease::cli

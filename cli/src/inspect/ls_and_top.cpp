@@ -171,10 +171,8 @@ std::string describe(const std::vector<DomainReport>& reports) {
 
 int print(const std::vector<DomainReport>& reports, bool json) {
   std::cout << (json ? to_json(reports) : describe(reports));
-  return std::ranges::all_of(reports,
-                             [](const DomainReport& report) { return report.stats.has_value(); })
-             ? 0
-             : exit_failed;
+  const auto is_live = [](const DomainReport& report) { return report.stats.has_value(); };
+  return std::ranges::all_of(reports, is_live) ? 0 : exit_failed;
 }
 
 // Draws as much of `text` as fits over the last frame. Long lines are cut by turning wrapping off.

@@ -1,7 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
 // Exercises locks, hole punching, a queue, a fork and each GPU for `doctor`.
-#include "inspect/self_tests.hpp"
-
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -12,6 +10,7 @@
 #include <cstring>
 #include <thread>
 
+#include "inspect/doctor.hpp"
 #include "tensorlease/core/membership.hpp"
 #include "tensorlease/core/text.hpp"
 #include "tensorlease/cuda.hpp"
@@ -54,9 +53,9 @@ std::string test_locks(const Region& region) {
   own.bind_to_process();
   detail::HoldWord other;
   {
-    detail::LivenessLock life(region);
-    life.bind_to_process();
-    other = life.word();
+    detail::LivenessLock lock(region);
+    lock.bind_to_process();
+    other = lock.word();
     region.own_lock.store(static_cast<std::int32_t>(own.word().id()));
     if (reap_if_dead(region, other)) throw Error("a lock that is held was not seen");
   }

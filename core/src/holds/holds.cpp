@@ -146,15 +146,9 @@ bool try_retire(Transaction& transaction, std::uint32_t index) noexcept {
 }
 
 void release_all(const Region& region, HoldWord word) noexcept {
-  for (const Table<Slot>* table : {&region.slots, &region.overflow}) {
-    for (std::uint32_t index = 1; index < table->used(); ++index) {
-      for (SharedWord& shared : (*table)[index].words) {
-        if (HoldWord seen = shared.load(); seen == word) {
-          shared.compare_exchange_strong(seen, HoldWord());
-        }
-      }
-    }
-  }
+  for_each_hold_word(region, [word](SharedWord& shared) {
+    if (HoldWord seen = shared.load(); seen == word) shared.compare_exchange_strong(seen, {});
+  });
 }
 
 }  // namespace tensorlease::detail

@@ -11,13 +11,6 @@ namespace tensorlease::detail {
 
 namespace {
 
-void check_name(std::string_view name) {
-  if (name.empty() || name.size() > max_object_name) {
-    throw InvalidArgument(
-        cat("the name has ", name.size(), " bytes, but must have 1 to ", max_object_name));
-  }
-}
-
 bool has_name(const ObjectRecord& object, ObjectKind kind, std::string_view name) noexcept {
   return object.kind == kind && object.named != 0 && object.name.size == name.size() &&
          std::equal(name.begin(), name.end(), object.name.bytes.begin());
@@ -66,7 +59,7 @@ std::uint32_t create(Transaction& transaction, ObjectKind kind, std::string_view
 
 std::optional<OpenObject> find_object(Member& member, const Context& context, ObjectKind kind,
                                       std::string_view name) {
-  check_name(name);
+  check_name_size(name, max_object_name);
   std::uint32_t id = 0;
   Hold hold;
   {
@@ -105,7 +98,7 @@ OpenObject open_object(Member& member, const Context& context, ObjectKind kind,
 }
 
 bool remove_object(Member& member, ObjectKind kind, std::string_view name) {
-  check_name(name);
+  check_name_size(name, max_object_name);
   Transaction transaction(member.context());
   const std::uint32_t id = look_up(transaction, kind, name);
   if (id == 0) return false;

@@ -10,8 +10,7 @@
 
 namespace tensorlease {
 
-using detail::cat;
-using detail::format_dims;
+using namespace detail;
 
 namespace {
 
@@ -56,12 +55,12 @@ Tensor::Tensor(Storage storage, DType dtype, Dims shape, Dims strides, std::size
       ndim_(static_cast<std::uint32_t>(shape.size())),
       byte_offset_(byte_offset) {
   if (!storage_) throw InvalidArgument("cannot view a null storage");
-  detail::check_view(storage_.size(), dtype, shape, strides, byte_offset);
+  check_view(storage_.size(), dtype, shape, strides, byte_offset);
 
   if (ndim_ > inline_ndim) spilled_dims_.resize(2 * shape.size());
   std::int64_t* stored = ndim_ > inline_ndim ? spilled_dims_.data() : inline_dims_.data();
   for (std::size_t dim = 0; dim < ndim_; ++dim) stored[dim] = shape[dim];
-  if (strides.empty()) detail::fill_row_major(shape, stored + ndim_);
+  if (strides.empty()) fill_row_major(shape, stored + ndim_);
   for (std::size_t dim = 0; dim < strides.size(); ++dim) stored[ndim_ + dim] = strides[dim];
 }
 
@@ -69,7 +68,7 @@ std::int64_t Tensor::numel() const noexcept { return storage_ ? product(shape())
 
 std::size_t Tensor::nbytes() const noexcept { return (numel() * dtype_.element_bits() + 7) / 8; }
 
-bool Tensor::is_contiguous() const noexcept { return detail::is_row_major(shape(), strides()); }
+bool Tensor::is_contiguous() const noexcept { return is_row_major(shape(), strides()); }
 
 Tensor Tensor::slice(std::size_t dim, std::int64_t start, std::int64_t stop,
                      std::int64_t step) const {
@@ -109,7 +108,7 @@ Tensor Tensor::transpose(std::size_t dim0, std::size_t dim1) const {
 
 Tensor Tensor::reshape(Dims shape) const {
   check_contiguous(*this, "reshape");
-  detail::contiguous_bytes(shape, dtype_);
+  contiguous_bytes(shape, dtype_);
   if (const std::int64_t count = product(shape); count != numel()) {
     throw InvalidArgument(cat("cannot reshape ", format_dims(this->shape()), " (", numel(),
                               " elements) to ", format_dims(shape), " (", count, " elements)"));
@@ -119,7 +118,7 @@ Tensor Tensor::reshape(Dims shape) const {
 
 Tensor Tensor::view(DType dtype) const {
   // The constructor throws for an invalid dtype.
-  if (dtype.element_bits() == dtype_.element_bits() || !detail::is_valid(dtype)) {
+  if (dtype.element_bits() == dtype_.element_bits() || !is_valid(dtype)) {
     return {storage_, dtype, shape(), strides(), byte_offset_};
   }
   check_contiguous(*this, "change the element size of");

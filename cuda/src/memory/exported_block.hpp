@@ -51,8 +51,8 @@ class ExportedBlock {
   /// The keep-alive of the last slice. It stops the memory's owner from freeing an imported block.
   std::shared_ptr<void> last_keep_alive;
   bool is_pool = false;
-  std::map<std::uint64_t, std::uint64_t>
-      free;  ///< The sizes of a pool block's free ranges, by offset.
+  /// The sizes of a pool block's free ranges, by offset.
+  std::map<std::uint64_t, std::uint64_t> free;
 
  private:
   /// Gives the block its number and its record in the domain.

@@ -9,11 +9,9 @@
 
 namespace tensorlease {
 
-using detail::cannot;
-using detail::Context;
-using detail::with_context;
+using namespace detail;
 
-Catalog Domain::catalog() const { return Catalog(std::make_shared<detail::CatalogState>(*this)); }
+Catalog Domain::catalog() const { return Catalog(std::make_shared<CatalogState>(*this)); }
 
 std::uint64_t Catalog::publish(std::string_view name, const Message& message) const {
   return with_context(cannot("publish catalog entry", name), [&] {
@@ -29,9 +27,9 @@ std::optional<Catalog::Entry> Catalog::get(std::string_view name) const {
 std::optional<Catalog::Entry> Catalog::wait(std::string_view name, std::uint64_t newer_than,
                                             Timeout timeout) const {
   return with_context(cannot("wait for catalog entry", name), [&] {
-    detail::Deadline deadline(timeout);
+    Deadline deadline(timeout);
     const auto in_time = [&](auto operation) {
-      return detail::run_with_timeout(state_->member(), deadline.left(), operation);
+      return run_with_timeout(state_->member(), deadline.left(), operation);
     };
     const auto read = [&](const Context& context) {
       return state_->read(context, name, newer_than);
@@ -40,7 +38,7 @@ std::optional<Catalog::Entry> Catalog::wait(std::string_view name, std::uint64_t
     if (latest || deadline.passed()) return latest;
     const auto entry = in_time([&](const Context& context) { return state_->open(context, name); });
     if (!entry) return latest;
-    detail::Waiter().wait(entry->log().body().readable, deadline.left(), [&] {
+    Waiter().wait(entry->log().body().readable, deadline.left(), [&] {
       if (entry->log().version() <= newer_than) return false;
       latest = in_time(read);
       return latest || deadline.passed();
@@ -56,17 +54,15 @@ std::uint64_t Catalog::version(std::string_view name) const {
 
 std::vector<std::string> Catalog::names() const {
   std::vector<std::string> names;
-  with_context([] { return "cannot list the catalog"; },
-               [&] {
-                 const detail::Transaction transaction(state_->member().context());
-                 const detail::Region& region = transaction.region;
-                 for (std::uint32_t id = 1; id < region.objects.used(); ++id) {
-                   if (region.objects[id].kind == detail::catalog_entry_kind.id &&
-                       detail::Log(region, id).version() != 0) {
-                     names.push_back(detail::read_text(region.objects[id].name));
-                   }
-                 }
-               });
+  with_context(cannot("list the catalog"), [&] {
+    const Transaction transaction(state_->member().context());
+    const Region& region = transaction.region;
+    for (std::uint32_t id = 1; id < region.objects.used(); ++id) {
+      if (region.objects[id].kind == catalog_entry_kind.id && Log(region, id).version() != 0) {
+        names.push_back(read_text(region.objects[id].name));
+      }
+    }
+  });
   std::ranges::sort(names);
   return names;
 }

@@ -19,9 +19,12 @@ HoldWord finished(HoldWord member) noexcept { return member.as(HoldWord::Kind::n
 // one thread can open the stream again while another thread is still destroying its last handle.
 // The fork gate guards the list, which is never destroyed.
 std::vector<const StreamEnd*>& sending_ends() {
-  static constinit std::vector<const StreamEnd*>* ends = nullptr;
-  if (ends == nullptr) ends = new std::vector<const StreamEnd*>;
+  static auto* const ends = new std::vector<const StreamEnd*>;
   return *ends;
+}
+
+std::string describe_capacity(std::size_t capacity) {
+  return capacity == Queue::unbounded ? "unbounded" : std::to_string(capacity);
 }
 
 }  // namespace
@@ -32,13 +35,18 @@ void check_sender_count(std::optional<std::size_t> senders) {
   }
 }
 
-void check_same_stream_options(std::optional<std::size_t> senders, std::size_t has_senders,
-                               std::optional<bool> temporary, bool is_temporary) {
-  if (senders && *senders != has_senders) {
-    throw InvalidArgument(cat("it exists with ", has_senders, " senders declared, not ", *senders));
+void check_same_stream_options(const QueueOptions& wanted, std::size_t capacity,
+                               std::size_t senders, bool temporary) {
+  if (wanted.capacity && *wanted.capacity != capacity) {
+    throw InvalidArgument(cat("it exists with capacity ", describe_capacity(capacity), ", not ",
+                              describe_capacity(*wanted.capacity)));
   }
-  if (temporary.value_or(is_temporary) != is_temporary) {
-    throw InvalidArgument(cat("it exists, and is ", is_temporary ? "" : "not ", "temporary"));
+  if (wanted.senders && *wanted.senders != senders) {
+    throw InvalidArgument(
+        cat("it exists with ", senders, " senders declared, not ", *wanted.senders));
+  }
+  if (wanted.temporary && *wanted.temporary != temporary) {
+    throw InvalidArgument(cat("it exists, and is ", temporary ? "" : "not ", "temporary"));
   }
 }
 

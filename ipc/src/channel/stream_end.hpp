@@ -8,14 +8,16 @@
 #include <span>
 
 #include "tensorlease/core/member.hpp"
+#include "tensorlease/queue.hpp"
 
 namespace tensorlease::detail {
 
 /// Throws `InvalidArgument` if too many senders are declared.
 void check_sender_count(std::optional<std::size_t> senders);
-/// Throws `InvalidArgument` if the requested options differ from those that a queue or a topic has.
-void check_same_stream_options(std::optional<std::size_t> senders, std::size_t has_senders,
-                               std::optional<bool> temporary, bool is_temporary);
+/// Throws `InvalidArgument` if the wanted options differ from the values that a queue or a topic
+/// has. A topic has all the options of a queue.
+void check_same_stream_options(const QueueOptions& wanted, std::size_t capacity,
+                               std::size_t senders, bool temporary);
 
 /// This process's part in ending the stream of a queue or a topic. A stream ends by `close`, or
 /// once its declared senders are all gone. This class is thread-safe.

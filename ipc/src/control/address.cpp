@@ -31,10 +31,7 @@ Address::Address(std::string_view name) : name_(name) {
   if (name.find('\0') != std::string_view::npos) throw InvalidArgument("the name has a zero byte");
   std::string bytes;
   if (name.find('/') == std::string_view::npos) {
-    if (name.empty() || name.size() > max_name) {
-      throw InvalidArgument(
-          cat("the name has ", name.size(), " bytes, but must have 1 to ", max_name));
-    }
+    check_name_size(name, max_name);
     bytes = '\0' + abstract_prefix() + name_;
   } else {
     std::error_code error;

@@ -10,10 +10,7 @@
 
 namespace tensorlease {
 
-using detail::cannot;
-using detail::queue_kind;
-using detail::QueueState;
-using detail::with_context;
+using namespace detail;
 
 Queue Domain::queue(std::string_view name, const QueueOptions& options) const {
   return with_context(cannot("open queue", name), [&] {
@@ -22,11 +19,9 @@ Queue Domain::queue(std::string_view name, const QueueOptions& options) const {
 }
 
 std::optional<Queue> Domain::find_queue(std::string_view name) const {
-  return with_context(cannot("open queue", name), [&]() -> std::optional<Queue> {
-    auto state = state_->find_channel<QueueState>(queue_kind.id, name);
-    if (!state) return std::nullopt;
-    return Queue(std::move(state));
-  });
+  auto state = with_context(cannot("open queue", name),
+                            [&] { return state_->find_channel<QueueState>(queue_kind.id, name); });
+  return state ? std::optional(Queue(std::move(state))) : std::nullopt;
 }
 
 bool Domain::remove_queue(std::string_view name) const {

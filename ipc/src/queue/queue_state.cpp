@@ -17,10 +17,6 @@ static_assert(Queue::unbounded == no_limit);
 constexpr std::uint32_t first_unbounded_level = 32;
 static_assert(first_unbounded_level << (QueueBody::max_levels - 1) == Queue::max_capacity);
 
-std::string describe_capacity(std::size_t capacity) {
-  return capacity == Queue::unbounded ? "unbounded" : std::to_string(capacity);
-}
-
 void check_range(const QueueOptions& options) {
   const std::size_t capacity = options.capacity.value_or(default_capacity);
   if (capacity == 0 || (capacity > Queue::max_capacity && capacity != Queue::unbounded)) {
@@ -28,16 +24,6 @@ void check_range(const QueueOptions& options) {
                               Queue::max_capacity, ", or unbounded"));
   }
   check_sender_count(options.senders);
-}
-
-void check_same_options(const QueueOptions& options, const Ring& ring) {
-  const QueueStats stats = ring.stats();
-  if (options.capacity && *options.capacity != stats.capacity) {
-    throw InvalidArgument(cat("it exists with capacity ", describe_capacity(stats.capacity),
-                              ", not ", describe_capacity(*options.capacity)));
-  }
-  check_same_stream_options(options.senders, ring.body().senders, options.temporary,
-                            ring.body().temporary != 0);
 }
 
 void repair(const Context& context, std::uint32_t object_id) {
@@ -65,25 +51,24 @@ OpenObject open_queue(Member& member, std::string_view name, const QueueOptions&
   const auto senders = static_cast<std::uint32_t>(options.senders.value_or(0));
   const bool temporary = options.temporary.value_or(false);
 
-  const ObjectSpec spec{.control_size = cells * sizeof(Cell) + senders * sizeof(SharedWord),
-                        .permanent = !temporary,
-                        .format_control =
-                            [&](std::byte* control) {
-                              Ring::format_cells(control, cells);
-                              std::memset(control + cells * sizeof(Cell), 0,
-                                          senders * sizeof(SharedWord));
-                            },
-                        .format_body =
-                            [&](std::uint32_t object_id, std::uint64_t control_offset) {
-                              const Ring ring(region, object_id);
-                              ring.body().cells.overwrite(cells);
-                              ring.body().unbounded.overwrite(unbounded ? 1 : 0);
-                              ring.body().senders.overwrite(senders);
-                              ring.body().temporary.overwrite(temporary ? 1 : 0);
-                              ring.format_body(region.offset_of(region.heap) + control_offset);
-                            }};
+  const auto format_control = [&](std::byte* control) {
+    Ring::format_cells(control, cells);
+    std::memset(control + cells * sizeof(Cell), 0, senders * sizeof(SharedWord));
+  };
+  const auto format_body = [&](std::uint32_t object_id, std::uint64_t control_offset) {
+    const Ring ring(region, object_id);
+    ring.body().cells.overwrite(cells);
+    ring.body().unbounded.overwrite(unbounded ? 1 : 0);
+    ring.body().senders.overwrite(senders);
+    ring.body().temporary.overwrite(temporary ? 1 : 0);
+    ring.format_body(region.offset_of(region.heap) + control_offset);
+  };
+  const ObjectSpec spec{cells * sizeof(Cell) + senders * sizeof(SharedWord), !temporary,
+                        format_control, format_body};
   OpenObject object = open_object(member, member.context(), queue_kind.id, name, spec);
-  check_same_options(options, Ring(region, object.id));
+  const Ring ring(region, object.id);
+  check_same_stream_options(options, ring.stats().capacity, ring.body().senders,
+                            ring.body().temporary != 0);
   return object;
 }
 

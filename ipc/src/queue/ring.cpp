@@ -20,15 +20,6 @@ constexpr int level_shift = 59;
 // A repair looks at every cell of a queue that has no more than this many cells.
 constexpr std::uint64_t always_scanned = 128;
 
-template <typename Visit>
-void for_each_hold_word(const Region& region, Visit visit) {
-  for (const Table<Slot>* table : {&region.slots, &region.overflow}) {
-    for (std::uint32_t index = 1; index < table->used(); ++index) {
-      for (const SharedWord& word : (*table)[index].words) visit(word);
-    }
-  }
-}
-
 constexpr std::uint32_t level_of(std::uint64_t position) noexcept {
   return static_cast<std::uint32_t>(position >> level_shift);
 }

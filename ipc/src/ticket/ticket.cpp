@@ -70,10 +70,7 @@ proto::Ticket decode_ticket(std::string_view bytes) {
 }
 
 std::string issue_ticket(DomainState& domain, const Tensor& tensor, const Storage* scope_storage) {
-  const auto describe = [&domain] {
-    return "cannot make a ticket in domain " + quote(domain.name());
-  };
-  return with_context(describe, [&] {
+  return with_context(cannot("make a ticket in domain", domain.name()), [&] {
     Member& member = domain.member();
     const Context context = member.context();
     if (!tensor) throw InvalidArgument("the tensor is null");
@@ -140,34 +137,33 @@ Tensor redeem_in(DomainState& domain, const proto::Ticket& ticket) {
 
 }  // namespace detail
 
+using namespace detail;
+
 Scope Domain::scope(std::string_view name) const {
-  return detail::with_context(detail::cannot("open scope", name), [&] {
-    return Scope(std::string(name),
-                 detail::open_object(state_->member(), state_->member().context(),
-                                     detail::ObjectKind::scope, name, {})
-                     .control);
+  return with_context(cannot("open scope", name), [&] {
+    Member& member = state_->member();
+    OpenObject object = open_object(member, member.context(), ObjectKind::scope, name, {});
+    return Scope(std::string(name), std::move(object.control));
   });
 }
 
 std::string Domain::ticket(const Tensor& tensor) const {
-  return detail::issue_ticket(*state_, tensor, nullptr);
+  return issue_ticket(*state_, tensor, nullptr);
 }
 
 std::string Domain::ticket(const Tensor& tensor, const Scope& scope) const {
-  return detail::issue_ticket(*state_, tensor, &scope.control_storage_);
+  return issue_ticket(*state_, tensor, &scope.control_storage_);
 }
 
 Tensor redeem(std::string_view ticket, Timeout timeout) {
-  const proto::Ticket decoded = detail::decode_ticket(ticket);
-  return detail::with_context(
-      [&] { return "cannot redeem a ticket of domain " + detail::quote(decoded.domain_name()); },
-      [&] {
-        try {
-          return detail::redeem_in(*detail::join_for(decoded, timeout), decoded);
-        } catch (const InvalidArgument& error) {
-          throw TicketError(detail::cat("it is malformed: ", error.what()));
-        }
-      });
+  const proto::Ticket decoded = decode_ticket(ticket);
+  return with_context(cannot("redeem a ticket of domain", decoded.domain_name()), [&] {
+    try {
+      return redeem_in(*join_for(decoded, timeout), decoded);
+    } catch (const InvalidArgument& error) {
+      throw TicketError(cat("it is malformed: ", error.what()));
+    }
+  });
 }
 
 }  // namespace tensorlease

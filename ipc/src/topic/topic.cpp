@@ -10,10 +10,7 @@
 
 namespace tensorlease {
 
-using detail::cannot;
-using detail::topic_kind;
-using detail::TopicState;
-using detail::with_context;
+using namespace detail;
 
 Topic Domain::topic(std::string_view name, const TopicOptions& options) const {
   return with_context(cannot("open topic", name), [&] {
@@ -22,11 +19,9 @@ Topic Domain::topic(std::string_view name, const TopicOptions& options) const {
 }
 
 std::optional<Topic> Domain::find_topic(std::string_view name) const {
-  return with_context(cannot("open topic", name), [&]() -> std::optional<Topic> {
-    auto state = state_->find_channel<TopicState>(topic_kind.id, name);
-    if (!state) return std::nullopt;
-    return Topic(std::move(state));
-  });
+  auto state = with_context(cannot("open topic", name),
+                            [&] { return state_->find_channel<TopicState>(topic_kind.id, name); });
+  return state ? std::optional(Topic(std::move(state))) : std::nullopt;
 }
 
 bool Domain::remove_topic(std::string_view name) const {
@@ -57,9 +52,8 @@ bool Topic::send(const Message& message, Timeout timeout) const {
 }
 
 Subscription Topic::subscribe() const {
-  return with_context(cannot("subscribe to topic", name()), [this] {
-    return Subscription(std::make_shared<detail::Subscriber>(state_));
-  });
+  return with_context(cannot("subscribe to topic", name()),
+                      [this] { return Subscription(std::make_shared<Subscriber>(state_)); });
 }
 
 std::size_t Topic::subscribers() const {

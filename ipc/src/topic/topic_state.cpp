@@ -38,11 +38,8 @@ void check_same_options(const TopicOptions& options, const Log& log) {
     throw InvalidArgument(cat("it exists with the policy ", enum_name(body.policy), ", not ",
                               enum_name(*options.policy)));
   }
-  if (options.capacity && *options.capacity != log.capacity()) {
-    throw InvalidArgument(
-        cat("it exists with capacity ", log.capacity(), ", not ", *options.capacity));
-  }
-  check_same_stream_options(options.senders, body.senders, options.temporary, body.temporary);
+  check_same_stream_options({options.capacity, options.senders, options.temporary}, log.capacity(),
+                            body.senders, body.temporary);
 }
 
 std::optional<TopicStats> read_stats(const Region& region, std::uint32_t object_id) {
@@ -106,28 +103,26 @@ TopicState::TopicState(Member& member, OpenObject object)
       name_(read_text(member.region().objects[object.id].name)) {}
 
 bool TopicState::send(const Message& message, Timeout timeout) {
-  return run_with_timeout(member_, timeout,
-                          [&](const Context& context) { return send(context, message); });
-}
-
-bool TopicState::send(const Context& context, const Message& message) {
-  end_.check_open();
-  OutgoingMessage outgoing(member_, context, message);
-  end_.count_as_sender(context.self);
-  while (wait_for_room(CallDeadline::left())) {
-    const WriterLock lock(*this, context, CallDeadline::left());
-    if (!lock) return false;
-    // A subscriber reads the closed flag and then the writer word, while a sender takes the word
-    // and then reads the flag. So either the subscriber waits for this message, or the send fails.
-    critical_window();
+  return run_with_timeout(member_, timeout, [&](const Context& context) {
     end_.check_open();
-    if (log_.has_room()) {
-      log_.append(outgoing);
-      return true;
+    OutgoingMessage outgoing(member_, context, message);
+    end_.count_as_sender(context.self);
+    while (wait_for_room(CallDeadline::left())) {
+      const WriterLock lock(*this, context, CallDeadline::left());
+      if (!lock) return false;
+      // A subscriber reads the closed flag and then the writer word, while a sender takes the word
+      // and then reads the flag. So either the subscriber waits for this message, or the send
+      // fails.
+      critical_window();
+      end_.check_open();
+      if (log_.has_room()) {
+        log_.append(outgoing);
+        return true;
+      }
+      if (CallDeadline::passed()) break;
     }
-    if (CallDeadline::passed()) break;
-  }
-  return false;
+    return false;
+  });
 }
 
 bool TopicState::wait_for_room(Timeout timeout) {

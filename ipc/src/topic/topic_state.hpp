@@ -41,7 +41,6 @@ class TopicState {
  private:
   class WriterLock;
 
-  bool send(const Context& context, const Message& message);
   bool wait_for_room(Timeout timeout);
 
   Member& member_;

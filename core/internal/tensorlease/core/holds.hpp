@@ -74,6 +74,16 @@ void for_each_hold(const Region& region, std::uint32_t slot, Visit visit) {
   });
 }
 
+/// Calls `visit(word)` for every word of every slot and overflow block in the domain.
+template <typename Visit>
+void for_each_hold_word(const Region& region, Visit visit) {
+  for (const Table<Slot>* table : {&region.slots, &region.overflow}) {
+    for (std::uint32_t index = 1; index < table->used(); ++index) {
+      for (SharedWord& word : (*table)[index].words) visit(word);
+    }
+  }
+}
+
 /// Gives `holder` a hold on a storage that the caller holds.
 Hold add_hold(const Context& context, std::uint32_t slot, HoldWord holder);
 /// Gives the caller a hold on a storage that only the cold lock keeps from being collected, and

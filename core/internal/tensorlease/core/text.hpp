@@ -48,6 +48,9 @@ inline constexpr const char* descriptors_closed =
 /// can throw.
 void print_error(const char* what, const char* cause) noexcept;
 
+/// Throws `InvalidArgument` if `name` is empty or has more than `max_size` bytes.
+void check_name_size(std::string_view name, std::size_t max_size);
+
 /// Throws `DomainError` with `what` and the text of `error`, an errno value.
 [[noreturn]] void throw_system_error(const std::string& what, int error);
 

@@ -25,12 +25,13 @@ class DomainState : boost::noncopyable {
   /// Joins the domain at `address`, and makes sure that this process admits newcomers.
   static std::shared_ptr<DomainState> open(const Address& address, const DomainOptions& options,
                                            IfAbsent if_absent);
-  /// These return the domain that has this id or this storage, or null if this process is not a
-  /// member.
+  /// Returns the domain that has this id, or null if this process is not a member.
   static std::shared_ptr<DomainState> find(std::string_view id);
-  static std::shared_ptr<DomainState> find(const Storage& storage);
 
   static DomainState& of(const Domain& domain) noexcept { return *domain.state_; }
+  static std::shared_ptr<DomainState> owner_of(const Member& member) noexcept {
+    return std::static_pointer_cast<DomainState>(member.owner());
+  }
   static Domain handle_to(std::shared_ptr<DomainState> state) noexcept {
     return Domain(std::move(state));
   }
