@@ -104,21 +104,19 @@ Tensor cuda::empty(const Domain& domain, Dims shape, DType dtype, int device, St
 // NOLINTNEXTLINE(performance-unnecessary-value-param): the caller's reference must end here
 Tensor cuda::share(const Domain& domain, void* data, std::size_t size, Stream stream,
                    std::shared_ptr<void> keep_alive, Owner owner) {
-  return gpu_call(
-      [size] { return cat("cannot share ", size, " bytes of GPU memory"); },
-      [&] {
-        if (data == nullptr || size == 0) {
-          throw InvalidArgument(
-              "the pointer is null or the size 0; use cuda::empty for no elements");
-        }
-        try {
-          auto [storage, offset] =
-              runtime_of(domain).share(address_of(data), size, stream, keep_alive, owner);
-          return bytes_of(std::move(storage), size, offset);
-        } catch (const NotExportable& error) {
-          throw NotExportable(cat(error.what(), "; cuda::copy makes a copy that can be shared"));
-        }
-      });
+  const auto describe = [size] { return cat("cannot share ", size, " bytes of GPU memory"); };
+  return gpu_call(describe, [&] {
+    if (data == nullptr || size == 0) {
+      throw InvalidArgument("the pointer is null or the size 0; use cuda::empty for no elements");
+    }
+    try {
+      auto [storage, offset] =
+          runtime_of(domain).share(address_of(data), size, stream, keep_alive, owner);
+      return bytes_of(std::move(storage), size, offset);
+    } catch (const NotExportable& error) {
+      throw NotExportable(cat(error.what(), "; cuda::copy makes a copy that can be shared"));
+    }
+  });
 }
 
 Tensor cuda::copy(const Domain& domain, const Tensor& tensor, int device, Stream stream) {

@@ -78,15 +78,14 @@ BlockSlice Runtime::take_from_pool(const Gpu& gpu, std::uint64_t size) {
 
 Storage Runtime::produce(const Gpu& gpu, BlockSlice slice, std::uint64_t size, CUstream stream,
                          bool delays_release) {
-  try {
-    Storage storage = member().allocate_on_device(device_type, sizeof(DeviceStorageRecord), size,
-                                                  slice.block ? slice.block->ref.number : 0);
-    DeviceHold::produce(*StorageAccess::local(storage), gpu, slice, stream, delays_release);
-    return storage;
-  } catch (...) {
-    exports.release(std::move(slice));
-    throw;
-  }
+  // The slice is left here only if no storage could be made to take it.
+  const Finally release_unused([&] {
+    if (slice.block) exports.release(std::move(slice));
+  });
+  Storage storage = member().allocate_on_device(device_type, sizeof(DeviceStorageRecord), size,
+                                                slice.block ? slice.block->ref.number : 0);
+  DeviceHold::produce(*StorageAccess::local(storage), gpu, slice, stream, delays_release);
+  return storage;
 }
 
 std::pair<Storage, std::uint64_t> Runtime::share(CUdeviceptr address, std::uint64_t size,

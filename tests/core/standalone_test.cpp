@@ -140,7 +140,7 @@ TEST_F(CoreAlone, LendsADeviceTensorThroughItsBackend) {
   int stream = 0;
   int other_stream = 0;
   const Tensor tensor = device_tensor(fake_device, 4);
-  auto* managed = to_dlpack<DLManagedTensor>(tensor, &stream);
+  auto* managed = to_dlpack<DLManagedTensor>(tensor, reinterpret_cast<cuda::Stream>(&stream));
   EXPECT_EQ(managed->dl_tensor.data, &state.memory[4]);
   EXPECT_EQ(managed->dl_tensor.device.device_type, kDLExtDev);
   EXPECT_EQ(managed->dl_tensor.device.device_id, fake_device_number);

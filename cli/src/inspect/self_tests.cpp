@@ -11,6 +11,7 @@
 #include <thread>
 
 #include "inspect/doctor.hpp"
+#include "tensorlease/core/cleanup.hpp"
 #include "tensorlease/core/membership.hpp"
 #include "tensorlease/core/text.hpp"
 #include "tensorlease/cuda.hpp"
@@ -95,11 +96,10 @@ class TestChild : boost::noncopyable {
     if (pid_ < 0) detail::throw_system_error("cannot fork", errno);
     if (pid_ != 0) return;
     prctl(PR_SET_PDEATHSIG, SIGKILL);
-    try {
+    // After an error, the parent finds that no message has come.
+    detail::ignore_errors([&] {
       if (queue.try_send({{"inherited", inherited}})) std::this_thread::sleep_for(test_timeout);
-    } catch (const std::exception&) {
-      // The parent finds that no message has come.
-    }
+    });
     _exit(1);
   }
   ~TestChild() {

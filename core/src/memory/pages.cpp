@@ -6,6 +6,7 @@
 
 #include "memory/headroom.hpp"
 #include "memory/heap.hpp"
+#include "tensorlease/core/cleanup.hpp"
 #include "tensorlease/core/membership.hpp"
 
 namespace tensorlease::detail {
@@ -138,17 +139,11 @@ std::uint64_t punch_free_chunks(const Context& context, std::uint32_t min_age,
     if (chunk == nullptr) break;
     chunk->punches.fetch_add(1);
     critical_window();
-    try {
-      if (!region.punch(start_of(region, *chunk), chunk_size)) {
-        chunk->state.store(Chunk::partial);
-        break;
-      }
-    } catch (...) {
-      chunk->state.store(Chunk::partial);
-      throw;
-    }
+    HoldWord outcome = Chunk::partial;
+    const Finally end_claim([&] { chunk->state.store(outcome); });
+    if (!region.punch(start_of(region, *chunk), chunk_size)) break;
     critical_window();
-    chunk->state.store(Chunk::empty);
+    outcome = Chunk::empty;
     first = index_of(region, *chunk) + 1;
   }
   return count * chunk_size;

@@ -88,7 +88,6 @@ std::uint64_t page_size() noexcept { return static_cast<std::uint64_t>(getpagesi
 Geometry::Geometry(std::uint64_t heap_capacity) noexcept
     : capacity(heap_capacity),
       slot_count(static_cast<std::uint32_t>(std::min<std::uint64_t>(capacity / 128, max_slots))),
-      overflow_count(slot_count),
       // A free extent may lie on either side of every taken extent.
       extent_count(2 * slot_count + 2),
       object_count(std::min(slot_count / 64, max_objects)) {
@@ -103,7 +102,7 @@ Geometry::Geometry(std::uint64_t heap_capacity) noexcept
   objects = place(sizeof(ObjectRecord) * object_count, table_step);
   slots = place(sizeof(Slot) * slot_count, table_step);
   storages = place(sizeof(StorageRecord) * slot_count, table_step);
-  overflow = place(sizeof(Slot) * overflow_count, table_step);
+  overflow = place(sizeof(Slot) * slot_count, table_step);
   extents = place(sizeof(Extent) * extent_count, table_step);
   heap = place(capacity, chunk_size);
   file_size = end;
@@ -165,7 +164,7 @@ Region::Region(Fd file) : file_(std::move(file)) {
   table(objects, geometry.objects, header->objects, geometry.object_count);
   table(slots, geometry.slots, header->slots, geometry.slot_count);
   table(storages, geometry.storages, header->slots, geometry.slot_count);
-  table(overflow, geometry.overflow, header->overflow, geometry.overflow_count);
+  table(overflow, geometry.overflow, header->overflow, geometry.slot_count);
   table(extents, geometry.extents, header->extents, geometry.extent_count);
   heap = base() + geometry.heap;
 }

@@ -25,7 +25,6 @@ class VmmAllocation {
 
   VmmAllocation(VmmAllocation&& other) noexcept
       : handle_(other.handle_), size_(std::exchange(other.size_, 0)) {}
-  VmmAllocation& operator=(VmmAllocation&&) = delete;
   ~VmmAllocation();
 
   [[nodiscard]] CUmemGenericAllocationHandle handle() const noexcept { return handle_; }

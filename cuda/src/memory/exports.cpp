@@ -146,7 +146,7 @@ BlockSlice Exports::add_slice_locked(const std::shared_ptr<ExportedBlock>& block
 
 void Exports::release(BlockSlice slice) noexcept {
   const std::lock_guard lock(mutex_);
-  if (slice.block) release_locked(slice);
+  release_locked(slice);
 }
 
 void Exports::release_locked(BlockSlice& slice) noexcept {

@@ -8,6 +8,7 @@
 #include <cerrno>
 #include <set>
 
+#include "tensorlease/core/cleanup.hpp"
 #include "tensorlease/core/holds.hpp"
 #include "tensorlease/core/text.hpp"
 
@@ -20,26 +21,21 @@ constexpr int max_entries = 512;
 // More than the kernel charges a socket for one entry, so that moving an entry always finds room.
 constexpr int bytes_per_entry = 1024;
 
-// A lock between processes. It is taken over from a holder that has died.
-class FdStoreLock : boost::noncopyable {
- public:
-  explicit FdStoreLock(const Context& context) : word_(context.region.header->fd_store_lock) {
-    for (PeerDeadline deadline(context.lock_timeout);;) {
-      HoldWord holder = word_.load();
-      if (!holder || reap_if_dead(context.region, holder)) {
-        if (word_.compare_exchange_strong(holder, context.self)) return;
-      } else if (deadline.passed()) {
-        throw_stopped(context.region, holder, deadline.waited(), "passing descriptors");
-      } else {
-        sleep_for(std::chrono::microseconds(100));
-      }
+// Takes the store's lock, from a holder that has died if necessary. Destroying the result unlocks.
+[[nodiscard]] auto lock_store(const Context& context) {
+  SharedWord& word = context.region.header->fd_store_lock;
+  for (PeerDeadline deadline(context.lock_timeout);;) {
+    HoldWord holder = word.load();
+    if (!holder || reap_if_dead(context.region, holder)) {
+      if (word.compare_exchange_strong(holder, context.self)) break;
+    } else if (deadline.passed()) {
+      throw_stopped(context.region, holder, deadline.waited(), "passing descriptors");
+    } else {
+      sleep_for(std::chrono::microseconds(100));
     }
   }
-  ~FdStoreLock() { word_.store(HoldWord()); }
-
- private:
-  SharedWord& word_;
-};
+  return Finally([&word] { word.store(HoldWord()); });
+}
 
 // Returns the owner and the tag of every device storage that is still held.
 std::set<std::pair<std::uint64_t, std::uint64_t>> blocks_in_use(const Region& region) {
@@ -80,7 +76,7 @@ void FdStore::push(Key key, const Fd& descriptor) const {
 }
 
 Fd FdStore::rotate(const std::function<Action(Key)>& visit) const {
-  const FdStoreLock lock(context_);
+  const auto lock = lock_store(context_);
   for (std::size_t left = size(); left > 0; --left) {
     std::string bytes;
     std::vector<Fd> fds;
@@ -105,7 +101,7 @@ void FdStore::put(Key key, const Fd& descriptor) const {
   setsockopt(sockets_[0].get(), SOL_SOCKET, SO_SNDBUF, &room, length);
   getsockopt(sockets_[0].get(), SOL_SOCKET, SO_SNDBUF, &room, &length);
   const std::size_t limit = std::min(room / bytes_per_entry, max_entries);
-  const FdStoreLock lock(context_);
+  const auto lock = lock_store(context_);
   if (size() >= limit) {
     throw LimitError(cat("the domain has reached its limit of ", limit, " blocks of pool memory"));
   }

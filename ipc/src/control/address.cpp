@@ -12,6 +12,7 @@
 
 #include "control/peer_user.hpp"
 #include "tensorlease/core/cleanup.hpp"
+#include "tensorlease/core/machine.hpp"
 #include "tensorlease/core/text.hpp"
 #include "tensorlease/error.hpp"
 
@@ -67,7 +68,13 @@ Address::Connection Address::connect() const {
   // none.
   const bool sends_proof = user_ids_can_mislead() || is_path();
   Fd socket = new_socket();
-  if (sends_proof) name_for_proof(socket);
+  if (sends_proof) {
+    // A socket can serve as a proof only if it has a unique name.
+    Address own = *this;
+    own.assign('\0' + cat("tensorlease-client/", hex(random_bytes(16))));
+    if (bind(socket.get(), own.raw(), own.size_) != 0)
+      throw_system_error("cannot name a socket", errno);
+  }
   if (::connect(socket.get(), raw(), size_) != 0) {
     if (errno == ECONNREFUSED || errno == ENOENT) return {Fd(), true};
     if (errno == EAGAIN || errno == EINTR) return {};

@@ -9,6 +9,7 @@
 #include <csignal>
 
 #include "control/peer_user.hpp"
+#include "tensorlease/core/cleanup.hpp"
 #include "tensorlease/core/member.hpp"
 #include "tensorlease/core/text.hpp"
 
@@ -98,12 +99,11 @@ void ControlServer::poll_from_loop(Timeout timeout) noexcept {
 
   count = 2;
   for (Connection& connection : connections_) {
-    try {
-      if (watched.at(count++).revents == 0 || serve_from_loop(connection)) continue;
-    } catch (const std::exception&) {
-      // Not even a refusal could be made, so the connection is closed.
-    }
-    connection.socket = Fd();
+    if (watched.at(count++).revents == 0) continue;
+    // An error means that not even a refusal could be made, so the connection is closed.
+    bool stays_open = false;
+    ignore_errors([&] { stays_open = serve_from_loop(connection); });
+    if (!stays_open) connection.socket = Fd();
   }
   remove_closed_from_loop();
   if (watched[1].revents != 0) accept_from_loop();
@@ -120,11 +120,8 @@ void ControlServer::accept_from_loop() noexcept {
 
   const ForkGate gate;
   if (connections_.size() == max_connections) connections_.pop_back();
-  try {
-    connections_.emplace_front().socket = std::move(socket);
-  } catch (const std::bad_alloc&) {
-    return;  // The client sends its request again.
-  }
+  // If memory is short, the client sends its request again.
+  ignore_errors([&] { connections_.emplace_front().socket = std::move(socket); });
 }
 
 // Closes old connections and runs the sweep. Returns false if the loop cannot go on.

@@ -13,7 +13,6 @@
 #include <charconv>
 #include <optional>
 
-#include "tensorlease/core/machine.hpp"
 #include "tensorlease/core/text.hpp"
 
 namespace tensorlease::detail {
@@ -90,16 +89,6 @@ bool user_ids_can_mislead() {
     overflow_uid.store(read_overflow_uid());
   }
   return echoed.load() || geteuid() == overflow_uid.load();
-}
-
-void name_for_proof(const Fd& socket) {
-  const std::string name = '\0' + cat("tensorlease-client/", hex(random_bytes(16)));
-  sockaddr_un address{AF_UNIX, {}};
-  name.copy(address.sun_path, sizeof address.sun_path);
-  const auto size = static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) + name.size());
-  if (bind(socket.get(), reinterpret_cast<const sockaddr*>(&address), size) != 0) {
-    throw_system_error("cannot name a socket", errno);
-  }
 }
 
 void check_peer_id(const Fd& socket) {

@@ -19,9 +19,6 @@ namespace tensorlease::detail {
 /// Returns whether this process can see two different users with the same id.
 bool user_ids_can_mislead();
 
-/// Gives a socket that is about to connect a unique name, which lets the socket serve as a proof.
-void name_for_proof(const Fd& socket);
-
 /// Throws `DomainError` if the other end has another user id.
 void check_peer_id(const Fd& socket);
 /// If user ids can mislead, throws `DomainError` unless the last descriptor that the other end sent

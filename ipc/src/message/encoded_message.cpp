@@ -112,14 +112,12 @@ void check_names_differ(const Message& message) {
 // Makes a handle of each of the message's holds. If that fails, the remaining holds are released.
 void adopt_all(Member& member, const MessageView& view, std::vector<Storage>& storages) {
   std::uint32_t next = 0;
-  try {
-    storages.reserve(view.header.hold_count);
-    while (next < view.header.hold_count) {
-      storages.push_back(member.adopt(view.hold(member.region(), next++)));
-    }
-  } catch (...) {
+  const Finally release_remaining([&] {
     while (next < view.header.hold_count) view.hold(member.region(), next++).release();
-    throw;
+  });
+  storages.reserve(view.header.hold_count);
+  while (next < view.header.hold_count) {
+    storages.push_back(member.adopt(view.hold(member.region(), next++)));
   }
 }
 

@@ -26,8 +26,7 @@ struct Geometry {
   explicit Geometry(std::uint64_t heap_capacity) noexcept;
 
   std::uint64_t capacity;
-  std::uint32_t slot_count;
-  std::uint32_t overflow_count;
+  std::uint32_t slot_count;  ///< This also counts the storages, and the overflow blocks.
   std::uint32_t extent_count;
   std::uint32_t object_count;
   std::uint64_t members, chunks, objects, slots, storages, overflow, extents, heap, file_size;

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "tensorlease/ipc/frame.hpp"
+#include "tensorlease/options.hpp"
 
 namespace tensorlease::detail {
 
