@@ -4,7 +4,6 @@
 
 #include "stats/encoded_stats.hpp"
 #include "tensorlease/core/cleanup.hpp"
-#include "tensorlease/core/text.hpp"
 #include "tensorlease/ipc/channel_kinds.hpp"
 #include "tensorlease/ipc/collect_stats.hpp"
 #include "tensorlease/ipc/control_client.hpp"

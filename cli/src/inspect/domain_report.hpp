@@ -2,7 +2,6 @@
 // Finds the user's domains and gets their statistics, without joining them.
 #pragma once
 
-#include <cstdint>
 #include <istream>
 #include <optional>
 #include <span>

@@ -9,7 +9,6 @@
 
 #include "tensorlease/core/shape.hpp"
 #include "tensorlease/core/text.hpp"
-#include "tensorlease/error.hpp"
 
 namespace tensorlease::detail {
 

@@ -5,7 +5,6 @@
 #include <cstring>
 
 #include "tensorlease/core/text.hpp"
-#include "tensorlease/error.hpp"
 
 namespace tensorlease::detail {
 

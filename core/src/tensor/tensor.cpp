@@ -2,7 +2,6 @@
 // The construction of tensors, and their views.
 #include "tensorlease/tensor.hpp"
 
-#include <algorithm>
 #include <numeric>
 
 #include "tensorlease/core/shape.hpp"

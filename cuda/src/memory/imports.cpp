@@ -5,7 +5,6 @@
 #include <thread>
 
 #include "memory/fd_store.hpp"
-#include "tensorlease/core/text.hpp"
 #include "tensorlease/ipc/control_client.hpp"
 
 namespace tensorlease::detail {

@@ -11,7 +11,6 @@
 #include "tensorlease/core/member.hpp"
 #include "tensorlease/core/text.hpp"
 #include "tensorlease/core/wait.hpp"
-#include "tensorlease/error.hpp"
 
 namespace tensorlease::detail {
 

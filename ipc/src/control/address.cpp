@@ -14,7 +14,6 @@
 #include "tensorlease/core/cleanup.hpp"
 #include "tensorlease/core/machine.hpp"
 #include "tensorlease/core/text.hpp"
-#include "tensorlease/error.hpp"
 
 namespace tensorlease::detail {
 

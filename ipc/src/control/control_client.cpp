@@ -7,7 +7,6 @@
 #include "control/peer_user.hpp"
 #include "tensorlease/core/layout.hpp"
 #include "tensorlease/core/text.hpp"
-#include "tensorlease/error.hpp"
 
 namespace tensorlease::detail {
 

@@ -5,12 +5,10 @@
 #include <boost/endian/conversion.hpp>
 #include <sys/socket.h>
 
-#include <array>
 #include <cerrno>
 #include <cstring>
 
 #include "tensorlease/core/text.hpp"
-#include "tensorlease/error.hpp"
 
 namespace tensorlease::detail {
 

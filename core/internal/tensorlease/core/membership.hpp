@@ -5,7 +5,6 @@
 #include <cstdint>
 #include <string>
 
-#include "tensorlease/core/fd.hpp"
 #include "tensorlease/core/region.hpp"
 
 namespace tensorlease::detail {
