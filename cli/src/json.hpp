@@ -8,7 +8,7 @@
 
 #include "inspect/doctor.hpp"
 #include "inspect/domain_report.hpp"
-#include "stress/report.hpp"
+#include "stress/supervisor.hpp"
 
 namespace tensorlease::cli {
 

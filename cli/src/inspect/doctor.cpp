@@ -20,17 +20,14 @@ namespace tensorlease::cli {
 
 namespace {
 
-using detail::cat;
-using detail::format_bytes;
-using detail::MachineLimits;
-using detail::min_free_shm;
+using namespace detail;
 using Level = CheckResult::Level;
 
 // Reads the machine's limits, and counts /dev/shm as missing if no nameless file can be made there.
 // gVisor's /dev/shm is a large tmpfs with that defect.
 MachineLimits read_usable_limits() {
-  MachineLimits limits = detail::read_machine_limits();
-  if (!detail::Fd::from([] { return open(detail::shm_folder, O_TMPFILE | O_RDWR, 0600); })) {
+  MachineLimits limits = read_machine_limits();
+  if (!Fd::from([] { return open(shm_folder, O_TMPFILE | O_RDWR, 0600); })) {
     limits.shm_size.reset();
     limits.shm_free = 0;
   }
@@ -64,11 +61,11 @@ CheckResult check_limit(std::string_view check, std::optional<std::uint64_t> lim
 
 CheckResult check_plan(const MachineLimits& limits, const DomainOptions& options) {
   try {
-    const detail::DomainPlan plan = detail::plan_domain(options, limits);
+    const DomainPlan plan = plan_domain(options, limits);
     CheckResult result{
         "backing",
         Level::ok,
-        cat(detail::enum_name(plan.backing), ", with a capacity of ", format_bytes(plan.capacity)),
+        cat(enum_name(plan.backing), ", with a capacity of ", format_bytes(plan.capacity)),
         {}};
     if (options.capacity && plan.capacity < *options.capacity) {
       result.level = Level::warning;
@@ -105,18 +102,17 @@ std::vector<CheckResult> check_limits(const MachineLimits& limits, const DomainO
 
 int run_doctor(bool json) {
   DomainOptions options;
-  CheckResult environment{"environment", Level::ok, "valid", {}};
+  CheckResult variables{"environment", Level::ok, "valid", {}};
   try {
-    options = detail::with_environment({});
-    if (const auto name = detail::environment("TENSORLEASE_DOMAIN")) {
-      detail::with_context([] { return "TENSORLEASE_DOMAIN"; },
-                           [&name] { return detail::Address(*name); });
+    options = with_environment({});
+    if (const auto name = environment("TENSORLEASE_DOMAIN")) {
+      with_context([] { return "TENSORLEASE_DOMAIN"; }, [&name] { return Address(*name); });
     }
   } catch (const Error& error) {
-    environment = {"environment", Level::failure, error.what(), "correct or unset that variable"};
+    variables = {"environment", Level::failure, error.what(), "correct or unset that variable"};
   }
   std::vector<CheckResult> results = check_limits(read_usable_limits(), options);
-  results.insert(results.begin(), environment);
+  results.insert(results.begin(), variables);
   results.push_back(check_descriptors());
   std::ranges::move(test_host(options), std::back_inserter(results));
   std::ranges::move(test_gpus(), std::back_inserter(results));
@@ -130,7 +126,7 @@ int run_doctor(bool json) {
                             : result.level == Level::warning ? Colour::yellow
                                                              : Colour::red;
       std::cout << paint(result.status(), colour) << std::string(9 - result.status().size(), ' ')
-                << result.check << ": " << detail::escape(result.found) << '\n';
+                << result.check << ": " << escape(result.found) << '\n';
       if (!result.remedy.empty()) std::cout << "         remedy: " << result.remedy << '\n';
     }
   }

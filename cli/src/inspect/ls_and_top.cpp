@@ -22,9 +22,7 @@ namespace tensorlease::cli {
 
 namespace {
 
-using detail::cat;
-using detail::enum_name;
-using detail::format_bytes;
+using namespace detail;
 
 std::string format_rate(double rate) {
   const long long tenths = std::llround(rate * 10);
@@ -54,7 +52,7 @@ std::string describe_channels(const char* /*noun*/, const std::vector<QueueStats
                   ? Row{cat(queue.sent), cat(queue.received), queue.closed ? "closed" : "open"}
                   : Row{format_rate(throughputs[i].sent), format_rate(throughputs[i].received),
                         std::string(throughputs[i].bottleneck.text)};
-    const std::string limit = queue.capacity == detail::no_limit ? "" : cat("/", queue.capacity);
+    const std::string limit = queue.capacity == no_limit ? "" : cat("/", queue.capacity);
     row.insert(row.begin(), {queue.name, cat(queue.depth, limit), format_bytes(queue.held.bytes)});
     rows.push_back(std::move(row));
   }
@@ -95,7 +93,7 @@ template <typename ChannelStats>
 std::string describe_channels(const char* noun, const std::vector<ChannelStats>& channels,
                               const DomainReport& /*report*/) {
   Row headings{noun};
-  detail::for_each_field(channels.front(), [&]<typename Field>(const char* name, const Field&) {
+  for_each_field(channels.front(), [&]<typename Field>(const char* name, const Field&) {
     if (std::is_integral_v<Field>) headings.emplace_back(name);
   });
   headings.insert(headings.end(), {"held", "storages"});
@@ -105,7 +103,7 @@ std::string describe_channels(const char* noun, const std::vector<ChannelStats>&
   std::vector<Row> rows{headings};
   for (const ChannelStats& channel : channels) {
     Row& row = rows.emplace_back(Row{channel.name});
-    detail::for_each_field(channel, [&]<typename Field>(const char*, const Field& field) {
+    for_each_field(channel, [&]<typename Field>(const char*, const Field& field) {
       if constexpr (std::is_integral_v<Field>) row.push_back(cat(field));
     });
     row.insert(row.end(), {format_bytes(channel.held.bytes), cat(channel.held.storages)});
@@ -136,7 +134,7 @@ std::string describe_gpus(const Stats& stats) {
   for (const MemberStats& member : stats.members) {
     add(cat("pid ", member.pid), member.device_held, member.device_limbo, member.device_mapped);
   }
-  detail::for_each_channel_kind([&](const auto& kind) {
+  for_each_channel_kind([&](const auto& kind) {
     for (const auto& channel : stats.*kind.list) {
       add(cat(kind.noun, " ", channel.name), channel.device_held);
     }
@@ -151,16 +149,16 @@ std::string describe(const std::vector<DomainReport>& reports) {
   if (reports.empty()) return "You have no live domain. One named by a path must be given.\n";
   std::string text;
   for (const DomainReport& report : reports) {
-    text += cat(text.empty() ? "" : "\n", "domain ", detail::quote(report.name), ": ");
+    text += cat(text.empty() ? "" : "\n", "domain ", quote(report.name), ": ");
     if (!report.stats) {
-      text += cat(paint(report.state, Colour::red), ": ", detail::escape(report.problem), "\n");
+      text += cat(paint(report.state, Colour::red), ": ", escape(report.problem), "\n");
       continue;
     }
     const Stats& stats = *report.stats;
     text += cat(format_bytes(stats.held.bytes), " held, ", format_bytes(stats.limbo.bytes),
                 " of it in limbo; ", format_bytes(stats.committed_bytes), " committed; capacity ",
                 format_bytes(stats.capacity), " (", enum_name(stats.backing), ")\n");
-    detail::for_each_channel_kind([&](const auto& kind) {
+    for_each_channel_kind([&](const auto& kind) {
       const auto& channels = stats.*kind.list;
       if (!channels.empty()) text += describe_channels(kind.noun, channels, report);
     });
@@ -199,7 +197,7 @@ int run_top(const InspectOptions& options, bool json) {
     return print(query_domains(options, true), json);
   }
   while (std::cout) {
-    const auto next = detail::Clock::now() + from_seconds(options.interval);
+    const auto next = Clock::now() + from_seconds(options.interval);
     redraw(describe(query_domains(options, true)));
     std::this_thread::sleep_until(next);
   }

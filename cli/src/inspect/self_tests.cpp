@@ -20,10 +20,7 @@ namespace tensorlease::cli {
 
 namespace {
 
-using detail::cat;
-using detail::chunk_size;
-using detail::format_bytes;
-using detail::Region;
+using namespace detail;
 using Level = CheckResult::Level;
 
 constexpr std::chrono::seconds test_timeout{10};
@@ -38,22 +35,22 @@ CheckResult run_test(std::string_view check, const char* remedy, Test test) {
   }
 }
 
-Domain open_test_domain() { return Domain::open("doctor-" + detail::hex(detail::random_bytes(8))); }
+Domain open_test_domain() { return Domain::open("doctor-" + hex(random_bytes(8))); }
 
 // Creates a small file on the backing that a domain would get.
-detail::Fd create_test_file(const DomainOptions& options) {
-  detail::DomainPlan plan = detail::plan_domain(options, detail::read_machine_limits());
+Fd create_test_file(const DomainOptions& options) {
+  DomainPlan plan = plan_domain(options, read_machine_limits());
   plan.capacity = chunk_size;
   return Region::create_file(plan);
 }
 
 std::string test_locks(const Region& region) {
-  const detail::ForkGate gate;
-  detail::LivenessLock own(region);
+  const ForkGate gate;
+  LivenessLock own(region);
   own.bind_to_process();
-  detail::HoldWord other;
+  HoldWord other;
   {
-    detail::LivenessLock lock(region);
+    LivenessLock lock(region);
     lock.bind_to_process();
     other = lock.word();
     region.own_lock.store(static_cast<std::int32_t>(own.word().id()));
@@ -92,11 +89,11 @@ std::string test_queue(const Domain& domain) {
 class TestChild : boost::noncopyable {
  public:
   TestChild(const Queue& queue, const Tensor& inherited) : pid_(fork()) {
-    if (pid_ < 0) detail::throw_system_error("cannot fork", errno);
+    if (pid_ < 0) throw_system_error("cannot fork", errno);
     if (pid_ != 0) return;
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     // After an error, the parent finds that no message has come.
-    detail::ignore_errors([&] {
+    ignore_errors([&] {
       if (queue.try_send({{"inherited", inherited}})) std::this_thread::sleep_for(test_timeout);
     });
     _exit(1);
@@ -119,7 +116,7 @@ std::string test_fork(const Domain& domain) {
   const Queue queue = domain.queue("fork");
   {
     const TestChild child(queue, domain.zeros({1024}, uint8));
-    for (detail::Deadline deadline(test_timeout); !queue.receive(std::chrono::milliseconds(10));) {
+    for (Deadline deadline(test_timeout); !queue.receive(std::chrono::milliseconds(10));) {
       if (child.has_ended() || deadline.passed()) throw Error("a forked child was not a member");
     }
     domain.trim();
@@ -128,8 +125,8 @@ std::string test_fork(const Domain& domain) {
       throw Error("a forked child did not keep the tensor that it inherited");
     }
   }
-  detail::with_context([] { return "a killed child was not seen to be dead"; },
-                       [&domain] { domain.check_no_leaks(std::chrono::seconds(2)); });
+  with_context([] { return "a killed child was not seen to be dead"; },
+               [&domain] { domain.check_no_leaks(std::chrono::seconds(2)); });
   return "a child was a member, and its tensor came free when it was killed";
 }
 

@@ -30,10 +30,7 @@ std::uint64_t DomainAuditor::live_members() const {
   std::uint64_t count = 0;
   for (std::uint32_t id = 0; id < region().header->members_used.load(); ++id) {
     if (!member_with_id(region(), id)) continue;
-    struct flock lock {};
-    lock.l_type = F_WRLCK;
-    lock.l_start = id;
-    lock.l_len = 1;
+    flock lock{.l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = id, .l_len = 1, .l_pid = 0};
     if (fcntl(region().fd(), F_OFD_GETLK, &lock) == 0 && lock.l_type != F_UNLCK) ++count;
   }
   return count;

@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "stress/report.hpp"
 #include "stress/storm.hpp"
+#include "stress/supervisor.hpp"
 #include "tensorlease/ipc/domain_state.hpp"
 
 namespace tensorlease::cli {

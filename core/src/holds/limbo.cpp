@@ -2,9 +2,8 @@
 // Remembering dropped storages, and finding one to recycle.
 #include "tensorlease/core/limbo.hpp"
 
-#include <new>
-
 #include "memory/heap.hpp"
+#include "tensorlease/core/cleanup.hpp"
 
 namespace tensorlease::detail {
 
@@ -17,14 +16,13 @@ constexpr std::size_t others_to_try = 2;
 }  // namespace
 
 void Limbo::remember(const Entry& entry) noexcept {
-  try {
+  // If memory is short, a collector will find the storage.
+  ignore_errors([&] {
     std::unique_ptr<Class>& group = classes_[size_class(entry.footprint)];
     if (!group) group = std::make_unique<Class>();
     if (group->entries.size() == max_per_class) group->entries.pop_front();
     group->entries.push_back(entry);
-  } catch (const std::bad_alloc&) {
-    return;  // A collector will find the storage.
-  }
+  });
 }
 
 std::optional<Limbo::Entry> Limbo::recycle(const Context& context,

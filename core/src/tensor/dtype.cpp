@@ -7,7 +7,7 @@
 
 namespace tensorlease {
 
-using detail::dtype_families;
+using namespace detail;
 
 bool detail::is_valid(DType dtype) noexcept {
   const auto code = static_cast<std::size_t>(dtype.code);
@@ -16,9 +16,8 @@ bool detail::is_valid(DType dtype) noexcept {
 }
 
 std::string to_string(DType dtype) {
-  using detail::cat;
   const auto code = static_cast<std::size_t>(dtype.code);
-  if (!detail::is_valid(dtype)) {
+  if (!is_valid(dtype)) {
     return cat("(code ", code, ", ", dtype.bits, " bits, ", dtype.lanes, " lanes)");
   }
   std::string name(dtype_families[code].name);

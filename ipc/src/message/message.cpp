@@ -8,8 +8,7 @@
 
 namespace tensorlease {
 
-using detail::cat;
-using detail::quote;
+using namespace detail;
 
 Message::Message(std::initializer_list<Entry> entries, std::string payload)
     : payload_(std::move(payload)) {
