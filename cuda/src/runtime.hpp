@@ -16,7 +16,8 @@
 
 namespace tensorlease::detail {
 
-/// This class is thread-safe. A caller must have a handle into the domain.
+/// One member's state for devices. This class is thread-safe. A caller must have a handle into the
+/// domain.
 class Runtime : public DeviceState {
   // This field comes first, because the destructors of the other fields need the domain.
   std::shared_ptr<DomainState> domain_;

@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// Checks shapes and strides, and copies the elements of a strided view.
 #include "tensorlease/core/shape.hpp"
 
 #include <algorithm>
@@ -10,9 +11,10 @@ namespace tensorlease::detail {
 
 namespace {
 
-// Leaves room to add two bit counts and round them.
+// This limit leaves room to add two bit counts and round them.
 constexpr std::int64_t most_bits = std::int64_t{1} << 61;
 
+// Multiplies in place, and returns false if the product reaches `most_bits`.
 bool multiply(std::int64_t& product, std::int64_t factor) noexcept {
   return !__builtin_mul_overflow(product, factor, &product) && product < most_bits &&
          product > -most_bits;
@@ -38,7 +40,8 @@ void walk(Dims shape, Dims strides, std::int64_t index, Visit& visit) {
   }
 }
 
-// A run's size is a constant where it can be, so that its memcpy is one move.
+// Copies each contiguous run of elements. `run_size` is a compile-time constant where it can be, so
+// that its `memcpy` is one move.
 template <typename Size>
 void copy_runs(std::byte* to, const std::byte* from, Dims shape, Dims strides,
                std::int64_t element_size, Size run_size) {
@@ -49,7 +52,7 @@ void copy_runs(std::byte* to, const std::byte* from, Dims shape, Dims strides,
   walk(shape, strides, 0, copy_run);
 }
 
-// Packed elements fill each byte from its lowest bit.
+// Copies elements that are not whole bytes. Such elements fill each byte from its lowest bit.
 void copy_bits(std::byte* to, const std::byte* from, Dims shape, Dims strides, std::int64_t bits) {
   std::int64_t written = 0;
   auto copy_element = [&](std::int64_t index) {

@@ -18,9 +18,9 @@ constexpr std::size_t alignment = 64;
 
 using MetadataSize = std::int32_t;
 
-// How a run is sent. If it is not packed, `position.pack` is the index of its own segment.
+// Says how a run is sent. If it is not packed, `position.pack` is the index of its own segment.
 struct SentRun {
-  // The copy of the run's view, if the run is compacted.
+  // This is the copy of the run's view, if the run is compacted.
   Tensor compacted;
   bool is_packed = false;
   PackPosition position;

@@ -81,8 +81,8 @@ struct QueueBody {
   Guarded<std::uint32_t> temporary;
   std::atomic<std::uint32_t> closed;
   std::array<Level, max_levels> levels;
-  // The tail and the head are positions: | level: 5 bits | earlier messages in that level: 59 bits
-  // |
+  // The tail and the head are positions:
+  //   | level: 5 bits | earlier messages in that level: 59 bits |
   // They are two cache lines apart, because processors fetch lines in pairs.
   alignas(cache_line) std::atomic<std::uint64_t> tail;
   alignas(cache_line) EventCount readable;

@@ -34,20 +34,20 @@ struct TENSORLEASE_API Compaction {
   std::string_view gather(const std::byte* data, std::string& buffer) const;
 
   DType dtype;
-  /// The strides of the copy, which has the shape of the view.
+  /// These are the strides of the copy, which has the shape of the view.
   DimList strides;
   /// Reading the view with this shape and these strides, in row-major order, gives the copy.
   DimList source_shape;
   DimList source_strides;
-  /// The size of the copy.
+  /// This is the size of the copy.
   std::size_t bytes = 0;
-  /// Whether the view already has the layout of the copy.
+  /// This says whether the view already has the layout of the copy.
   bool is_dense = true;
 };
 
 /// A view to be copied. It must lie within its storage, and borrows its shape and strides.
 struct SourceView {
-  /// Any number that is the same for all views of one storage.
+  /// This may be any number that is the same for all views of one storage.
   std::uint64_t storage;
   std::int64_t byte_offset;
   DType dtype;
@@ -55,7 +55,7 @@ struct SourceView {
   Dims strides;
 };
 
-/// Which views still alias each other after the copy.
+/// Says which views still alias each other after the copy.
 enum class Aliasing : std::uint8_t {
   /// Views that overlap or touch share a run. A view that is more than half gaps is compacted,
   /// unless it lies within the run of other views. It then aliases only identical views.
@@ -65,6 +65,7 @@ enum class Aliasing : std::uint8_t {
   whole_storage,
 };
 
+/// The rules by which `plan_layout` forms runs.
 struct LayoutOptions {
   Aliasing aliasing;
   /// A run begins at a multiple of this power of two, and of the alignment of its views' elements.
@@ -78,24 +79,25 @@ struct Run {
   std::uint64_t storage;
   std::int64_t begin;
   std::int64_t end;
-  /// The index of a view that reaches to the end of the run.
+  /// This is the index of a view that reaches to the end of the run.
   std::size_t view;
-  /// Whether the caller must copy that view's `Compaction` instead of the whole range.
+  /// If this is set, the caller must copy that view's `Compaction` instead of the whole range.
   bool is_compacted = false;
 };
 
+/// The runs to copy, and the run that each view lies in.
 struct CopyPlan {
   static constexpr std::size_t no_run = ~std::size_t{0};
 
   std::vector<Run> runs;
-  /// For each view, the index of its run. A view without elements has `no_run`.
+  /// For each view, this has the index of its run. A view without elements has `no_run`.
   std::vector<std::size_t> run_of_view;
 };
 
 /// Decides which bytes have to be copied for `views`. It reads none of their elements.
 TENSORLEASE_API CopyPlan plan_layout(std::span<const SourceView> views, LayoutOptions options);
 
-/// Where a `Packer` has put an item.
+/// Says where a `Packer` has put an item.
 struct PackPosition {
   std::uint32_t pack = 0;
   std::uint32_t offset = 0;
@@ -145,7 +147,7 @@ class Packer {
   [[nodiscard]] bool has_open_pack() const noexcept { return !packs_.empty() && !packs_.back(); }
 
   void close_pack() {
-    // A pack of empty items gets one byte, so that they have an address in shared memory.
+    // A pack of empty items gets one byte, so that its items have a shared address.
     if (open_pack_.empty()) open_pack_.push_back('\0');
     packs_.back() = allocate_(open_pack_.size());
     std::memcpy(packs_.back().data(), open_pack_.data(), open_pack_.size());

@@ -12,10 +12,10 @@ namespace tensorlease::detail {
 
 TENSORLEASE_API bool is_valid(DType dtype) noexcept;
 
-/// The size of a contiguous tensor. Throws `InvalidArgument` for a bad dtype or shape.
+/// Returns the size of a contiguous tensor. Throws `InvalidArgument` for a bad dtype or shape.
 std::uint64_t contiguous_bytes(Dims shape, DType dtype);
 
-/// The shape must have passed `contiguous_bytes`.
+/// Writes the row-major strides of a shape, which must have passed `contiguous_bytes`.
 void fill_row_major(Dims shape, std::int64_t* strides) noexcept;
 bool is_row_major(Dims shape, Dims strides) noexcept;
 
@@ -25,11 +25,12 @@ struct Reach {
   std::int64_t end;
 };
 
-/// Throws `InvalidArgument` if there is not one stride per dimension, or if they overflow.
+/// Returns a view's reach. Throws `InvalidArgument` if there is not one stride per dimension, or if
+/// the strides overflow.
 TENSORLEASE_API Reach reach_of(Dims shape, Dims strides, DType dtype);
 
 /// Throws `InvalidArgument` unless the view is valid, aligned and within a storage of `size` bytes.
-/// No strides means row-major.
+/// Empty strides mean that the view is row-major.
 void check_view(std::size_t size, DType dtype, Dims shape, Dims strides, std::size_t byte_offset);
 
 /// Copies a view's elements to contiguous memory. The view must have passed `reach_of`.
