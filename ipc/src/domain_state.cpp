@@ -181,16 +181,12 @@ void DomainState::sweep() noexcept {
 void DomainState::handle_request(const proto::Request& request, int listener, proto::Reply& reply,
                                  ReplyFds& fds) const {
   reply.set_domain_id(std::string(id()));
-  switch (request.kind_case()) {
-    case proto::Request::kJoin:
-      fds.numbers = {member_.region().fd(), listener, socket_pair_[0].get(), socket_pair_[1].get()};
-      return;
-    case proto::Request::kStatus:
-      *reply.mutable_stats() = encode_stats(collect_stats(member_.region()));
-      return;
-    case proto::Request::kVmmDescriptors:
-    case proto::Request::KIND_NOT_SET:
-      throw DomainError("the request is of an unknown kind");
+  if (request.has_join()) {
+    fds.numbers = {member_.region().fd(), listener, socket_pair_[0].get(), socket_pair_[1].get()};
+  } else if (request.has_status()) {
+    *reply.mutable_stats() = encode_stats(collect_stats(member_.region()));
+  } else {
+    throw DomainError("the request is of an unknown kind");
   }
 }
 

@@ -21,18 +21,12 @@ std::uint32_t take_slot(Transaction& transaction, StorageKind kind) {
 // Returns whether nothing but holds keeps the storage. Without the cold lock, the result is only a
 // hint.
 bool is_collectable(const Region& region, const StorageRecord& record) noexcept {
-  switch (record.kind) {
-    case StorageKind::unused:
-      return false;
-    case StorageKind::control: {
-      const std::uint32_t id = record.tag;
-      return id < region.objects.used() && region.objects[id].permanent == 0;
-    }
-    case StorageKind::attached:
-      return !is_live(region, record.owner);
-    default:
-      return true;
-  }
+  const StorageKind kind = record.kind;
+  if (kind == StorageKind::unused) return false;
+  if (kind == StorageKind::attached) return !is_live(region, record.owner);
+  if (kind != StorageKind::control) return true;
+  const std::uint32_t id = record.tag;
+  return id < region.objects.used() && region.objects[id].permanent == 0;
 }
 
 bool looks_free(const Region& region, std::uint32_t slot) noexcept {
