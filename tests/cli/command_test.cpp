@@ -43,7 +43,7 @@ struct Command : Program {
   [[nodiscard]] Json json(int status = 0) const { return Json::parse(text(status)); }
 };
 
-// A member of a new domain with a full queue, one unredeemed ticket and a tensor of its own.
+// Starts a member of a new domain, with a full queue, an unredeemed ticket and its own tensor.
 Child start_job(const std::string& name, const std::string& queue_name = "batches") {
   const auto job = [](Parent& parent) {
     const Domain domain = Domain::open(parent.arg(0), {.capacity = small_capacity});

@@ -36,7 +36,8 @@ struct StormDeliveries : ::testing::Test {
 TEST_F(StormDeliveries, CountsWhatWasSentAndNeverReceivedAsLost) {
   EXPECT_TRUE(deliveries.note_received(send(0), 0));
   deliveries.begin_send(0);  // This sender died in the send.
-  EXPECT_TRUE(deliveries.note_received(deliveries.begin_send(0), 0));  // This one, just after it.
+  // This sender died just after the send.
+  EXPECT_TRUE(deliveries.note_received(deliveries.begin_send(0), 0));
   deliveries.note_sent(deliveries.begin_send(0), false);
   EXPECT_EQ(deliveries.totals().lost, 0);
   send(0);

@@ -24,7 +24,7 @@ constexpr int fake_device_number = 3;
 constexpr ObjectHooks hooks{[](const Context&) {}, [](const Region&) { return std::string(); },
                             "scopes"};
 
-// What the fake backend keeps for each member. Its device memory is an array.
+// The fake backend keeps this state for each member. Its device memory is an array.
 struct FakeState : DeviceState {
   static constexpr DeviceType device_type = fake_device;
 

@@ -22,7 +22,8 @@ struct Interrupter final : WaitObserver {
   bool has_waited = false;
 };
 
-// These tests cover each way in which a live member can block another, with a call that it blocks.
+// An obstacle is a shared word with which a live member can block another, and a call that it
+// blocks.
 struct Obstacle {
   const char* name;
   std::function<SharedWord&(Member&)> word;

@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// Tests the CUDA calls on a machine or in a build that has no CUDA.
 #include <dlfcn.h>
 
 #include "support/in_domain.hpp"

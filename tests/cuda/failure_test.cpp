@@ -223,7 +223,8 @@ void use_everything(const Side& side, const std::shared_ptr<Memory>& memory,
   EXPECT_EQ(back.data<std::uint8_t>()[5], gpu::pattern(3, 5));
 }
 
-// Each call fails in a new process, so that first uses fail too. It posts whether the call ran.
+// Makes one driver call fail, and posts whether that call was reached. Each trial runs in a new
+// process, so that first uses fail too.
 void fail_one_call(Parent& parent) {
   const std::string& order = parent.arg(1);
   set_environment("TENSORLEASE_CUDA_FENCE", order.substr(0, order.find(' ')));

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// The fixture and the helpers of the tests of GPU tensors.
+// This file has the fixture and the helpers of the tests of GPU tensors.
 #pragma once
 
 #include <atomic>
@@ -16,7 +16,7 @@ inline constexpr std::size_t bytes = 64 * kib;
 
 inline CUdeviceptr address_of(const Tensor& tensor) { return gpu::address(tensor.data()); }
 
-/// One process's part in a test: the domain, its queue, and a stream.
+/// A side is one process's part in a test: the domain, its queue, and a stream.
 struct Side {
   explicit Side(const std::string& name, int ordinal = 0)
       : device(ordinal), context(gpu::use_device(ordinal)), domain(Domain::open(name)) {}
@@ -93,7 +93,7 @@ inline void dismiss(Child& consumer) {
   consumer.join();
 }
 
-/// Device memory whose destructor works on any thread, as a keep-alive's must.
+/// Allocates device memory whose deleter works on any thread, as a keep-alive's deleter must.
 template <typename Memory>
 std::shared_ptr<Memory> allocate(std::size_t size) {
   return {new Memory(size), [](const Memory* memory) {

@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// Tests that work on a GPU tensor is ordered between the streams of different processes.
 #include <cstdlib>
 #include <thread>
 

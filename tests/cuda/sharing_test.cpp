@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// Tests how GPU memory is shared, imported, copied and released.
 #include <numeric>
 #include <thread>
 
@@ -359,7 +360,7 @@ TEST_F(SlowSharing, AMillionTensorsLeaveNothingGrowing) {
     for (const char* kind : {"events", "imported_events", "imports", "mappings"}) {
       if (sim::active()) sizes.push_back(sim::live(kind));
     }
-    // The queue holds 640, and each stream is at most 100 messages behind.
+    // The queue holds 640 tensors, and each stream is at most 100 messages behind.
     EXPECT_LT(stats.device_held.storages, 5000U);
     EXPECT_LT(stats.registry_bytes, 4 * mib);
     return sizes;

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""What codec_fuzzer.cpp runs: it decodes each input as the payload of a message with tensors.
+"""Decodes each input of codec_fuzzer.cpp as the payload of a message with tensors.
 
 An input is the flags and the format, the size of the body, the body, and the manifest.
 """
@@ -76,5 +76,5 @@ def seeds():
     encoded = [bytes([kind, len(body)]) + body + manifest for kind, body, manifest in inputs]
     for data in encoded:
         _put(data)
-        _queue.get_nowait()  # raises if the format has changed, and the seed is no longer valid
+        _queue.get_nowait()  # This call raises if a change of the format has made the seed invalid.
     return encoded

@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0
-// libFuzzer's entry points. The first argument is a corpus folder, which gets the target's seeds.
+// This file has libFuzzer's entry points. The first argument is a corpus folder, which gets the
+// target's seeds.
 #include <filesystem>
 #include <fstream>
 

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// The interface of a fuzz target, and the checks that the targets share.
+// This file has the interface of a fuzz target, and the checks that the targets share.
 #pragma once
 
 #include <cstddef>

@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// This file declares the probe's questions and experiments, and how they report findings.
 #pragma once
 
 #include <functional>

@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// This file has the experiments that the probe runs on a driver.
 #include <poll.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
@@ -349,7 +350,7 @@ void registered_pages() {
   observe("unregistering then", [&] { return describe(cuMemHostUnregister(pages.data)); });
 }
 
-// Returns the entry of CUDA_VISIBLE_DEVICES that would select each device that is visible now.
+// Returns the entry of CUDA_VISIBLE_DEVICES that selects the device which now has this ordinal.
 std::string visible_name(int ordinal) {
   const char* const chosen = std::getenv("CUDA_VISIBLE_DEVICES");
   if (chosen == nullptr) return std::to_string(ordinal);

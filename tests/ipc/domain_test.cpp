@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// Opening and joining domains, by name, by path and by the environment.
+// Tests opening and joining domains, by name, by path and by the environment.
 #include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -74,7 +74,8 @@ TEST_P(Naming, RacingCreatorsMakeOneDomain) {
   };
   for (Child& racer : racers) racer.await();
   for (int round = 0; round < 10; ++round) {
-    if (round % 2 == 1) start_member(name).kill();  // leaves a path's socket file stale
+    // Every other round starts with a stale socket file, if the name is a path.
+    if (round % 2 == 1) start_member(name).kill();
     step(name);
     ASSERT_EQ(step(""), std::set<std::string>{"6"}) << "round " << round;
     step("");
@@ -305,7 +306,7 @@ TEST(NoDaemon, TheLoopThreadTakesNoSignal) {
     ::sigemptyset(&blocked);
     ::sigaddset(&blocked, SIGUSR1);
     ::pthread_sigmask(SIG_BLOCK, &blocked, nullptr);
-    ::kill(::getpid(), SIGUSR1);  // fatal in any thread that does not block it
+    ::kill(::getpid(), SIGUSR1);  // This signal is fatal in any thread that does not block it.
     const timespec deadline{patience.count(), 0};
     EXPECT_EQ(::sigtimedwait(&blocked, nullptr, &deadline), SIGUSR1);
   }).join();

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// An actor's calls on storages, queues and tickets.
+// This file implements an actor's calls on storages, queues and tickets.
 #include "proof/actor.hpp"
 
 #include <fcntl.h>

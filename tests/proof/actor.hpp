@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0
-// `Actor`, a member that marks every tensor that it makes, and accounts for every message and
-// ticket.
+// This file declares `Actor`, a member that marks every tensor that it makes, and accounts for
+// every message and ticket.
 #pragma once
 
 #include <array>
@@ -24,9 +24,9 @@ inline constexpr std::size_t spilling_payload = 1000;
 /// Records what all the actors of a domain have done. The actors share the ledger outside the
 /// domain, and only one actor runs at a time.
 struct Ledger {
-  /// A message or a ticket.
+  /// A delivery is a message or a ticket.
   struct Delivery {
-    /// It must arrive: its send returned, or it was issued in a scope that is sure to last.
+    /// A promised delivery must arrive: its send returned, or its scope is sure to last.
     bool promised;
     int arrivals;
     std::uint64_t mark;
@@ -44,8 +44,8 @@ struct Ledger {
   History history;
 };
 
-/// A member with no background thread, so nothing happens in its domain but what a test does. A
-/// forked copy of an actor is a separate member. Its checks throw `Violation`.
+/// An actor is a member with no background thread, so nothing happens in its domain but what a test
+/// does. A forked copy of an actor is a separate member. Its checks throw `Violation`.
 class Actor {
  public:
   /// Creates a domain with a queue, a scope and perhaps a topic.
@@ -90,7 +90,7 @@ class Actor {
 
   /// Issues a ticket for the newest tensor.
   void issue();
-  /// Issues such a ticket in a scope that only this actor has open.
+  /// Issues a ticket for the newest tensor, in a scope that only this actor has open.
   void issue_in_own_scope();
   /// Tries each ticket in turn until one works, and holds its tensor.
   bool redeem();

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// An actor's calls on its topic and on its catalog entry.
+// This file implements an actor's calls on its topic and on its catalog entry.
 #include "proof/actor.hpp"
 #include "proof/audit.hpp"
 #include "topic/log.hpp"

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// The checks of a domain's file. They do not rely on the code that they check.
+// This file has the checks of a domain's file. They do not rely on the code that they check.
 #include "proof/audit.hpp"
 
 #include <fcntl.h>

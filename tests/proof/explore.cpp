@@ -73,7 +73,7 @@ class SteppingMode {
   cpu_set_t processors_{};
 };
 
-// One run of a scenario. It starts with the victim about to act.
+// This class is one run of a scenario. It starts with the victim about to act.
 class Run {
  public:
   explicit Run(const Scenario& scenario)

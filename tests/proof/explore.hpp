@@ -12,7 +12,7 @@ namespace tensorlease::test {
 
 using Script = std::function<void(Actor&)>;
 
-/// The scripts of two members, the victim and the survivor, which run in this order.
+/// A scenario has the scripts of two members, the victim and the survivor. They run in this order.
 struct Scenario {
   std::uint64_t chunks = 1;
   QueueOptions queue = {.capacity = 3};

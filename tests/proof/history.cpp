@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// This file implements the checks of what a read from a topic or a catalog entry may return.
 #include "proof/history.hpp"
 
 #include <algorithm>

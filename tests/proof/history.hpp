@@ -17,7 +17,7 @@ class History {
  public:
   static constexpr std::size_t max_writes = 64;
   using Moment = std::uint32_t;
-  /// A write's id, or nothing.
+  /// A read finds a write's id, or nothing.
   using Found = std::optional<std::size_t>;
 
   /// Records what one subscription has received.

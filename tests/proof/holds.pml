@@ -24,18 +24,18 @@
 #define is_stale(w) \
   (is_member(w) -> epoch[(w) / 16 - 1] != (w) % 16 : (w) == TICKET && scope_ended)
 
-// The file.
+// These variables model the domain's file.
 byte words[WORDS];
 byte version, generation;
 byte epoch[IDS];
 bool scope_ended;
-// The kernel.
+// These variables model the kernel.
 byte lock_owner[IDS];  // This says who has the liveness lock on each id.
 bool alive[3];
-// What each member knows.
+// These variables are what each member knows.
 byte self[3];
 byte own[3];  // This is the index of a member's word, plus 1, while it holds the storage.
-// In transit.
+// These variables track the holds that are in transit.
 byte message;  // This is the index of the message's word, plus 1.
 bool ticket_issued, ticket_unredeemed;
 

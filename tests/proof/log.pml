@@ -33,7 +33,7 @@
 #define is_dead(word) ((word) != 0 && dead[(word) - 1])
 #define is_present(word) ((word) != 0 && !reaped[(word) - 1])
 
-// The file.
+// These variables model the domain's file.
 bool latest, closed;
 byte cells, head, tail, writer;
 byte encoded_messages[2];
@@ -41,9 +41,9 @@ byte encoded_messages[2];
 byte holds[MESSAGES];
 byte owners[CURSORS], cursors[CURSORS];
 bool reaped[MEMBERS + 1];
-// The kernel.
+// This variable models the kernel.
 bool dead[MEMBERS + 1];
-// The ledger.
+// These variables are the ledger, which records what happened so that assertions can check it.
 byte appended[MESSAGES];  // This is indexed by a message's number in the log.
 byte running = MEMBERS;
 bool ended, cleared;

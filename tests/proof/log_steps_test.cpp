@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// Every operation of topics and the catalog, with its member killed or stopped at every step.
+// Tests each operation of topics and the catalog, with its member killed or stopped at every step.
 #include <gtest/gtest.h>
 
 #include <csignal>
@@ -150,7 +150,7 @@ TEST(SlowLogSteps, ReceiveWhileTheLatestIsReplaced) {
                }});
 }
 
-// With no storage to hold, only the look at the head tells that the copy is whole.
+// With no storage to hold, only the check of the head shows that the copy is whole.
 TEST(SlowLogSteps, ReceiveAPayloadWhileTheLatestIsReplaced) {
   const Script post_twice = [](Actor& actor) {
     for (int round = 0; round < 2; ++round) actor.post(64);

@@ -28,14 +28,14 @@
 
 mtype = { claimed, none, busy, sender, receiver, closer, sweeper };
 
-// The file.
+// These variables model the domain's file.
 byte cells, head, tail;
 byte stamps[2], encoded_messages[2];
 byte holds[2];  // This is the message whose storage the cell's word holds.
 bool closed;
-// The kernel.
+// This variable models the kernel.
 bool dead[MEMBERS + 1];
-// The ledger.
+// These variables are the ledger, which records what happened so that assertions can check it.
 bool sent[MESSAGES], taken[MESSAGES];
 bool ended;
 

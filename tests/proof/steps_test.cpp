@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0
-// Every operation of storages, queues and tickets, with its member killed or stopped at every step.
+// Tests each operation of storages, queues and tickets, with its member killed or stopped at every
+// step.
 #include <gtest/gtest.h>
 
 #include "proof/audit.hpp"
@@ -48,7 +49,8 @@ void leave_hold_in_third_word(Actor& actor) {
   actor.drop_all();
 }
 
-// Holds that tensor by its second word instead, with no moment at which it is unheld.
+// Moves the hold of `leave_hold_in_third_word` to the second word, with no moment at which the
+// tensor is unheld.
 void move_hold_to_second_word(Actor& actor) {
   actor.redeem();
   actor.issue();

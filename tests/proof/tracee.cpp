@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// The ptrace calls that step, break and resume a child.
+// This file has the ptrace calls that step, break and resume a child.
 #include "proof/tracee.hpp"
 
 #include <sys/mman.h>

@@ -18,7 +18,7 @@
 
 namespace tensorlease::test {
 
-/// An instruction that other processes could notice, or that could notice them.
+/// A step is an instruction that other processes could notice, or that could notice them.
 struct Step {
   enum class Kind : std::uint8_t { read, write, system_call };
 

@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// This file implements the predicates of checks.hpp.
 #include "support/checks.hpp"
 
 #include <algorithm>

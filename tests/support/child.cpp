@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// This file starts the children of a test, and reports their failures to the parent.
 #include "support/child.hpp"
 
 #include <fcntl.h>

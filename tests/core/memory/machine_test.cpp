@@ -55,7 +55,7 @@ TEST(DomainPlan, GivesTheSameRoomWhateverDevShmHas) {
   }
 }
 
-// A copy of the kernel's files, for a process in the cgroup /job/task.
+// This fixture fakes the kernel's files, for a process in the cgroup /job/task.
 struct Headroom : ::testing::Test {
   ScratchFolder root;
 

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// The layout planner: compaction, the two aliasing rules, and packing.
+// Tests the layout planner: compaction, the two aliasing rules, and packing.
 #include "tensorlease/core/layout_planner.hpp"
 
 #include <numeric>

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// The catalog's calls, its versions, and the life of its entries.
+// Tests the catalog's calls, its versions, and the lifetime of its entries.
 #include <future>
 
 #include "support/in_domain.hpp"

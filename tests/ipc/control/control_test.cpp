@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// The control channel against clients and servers that break its protocol.
+// Tests the control channel against clients and servers that break its protocol.
 #include <fcntl.h>
 #include <poll.h>
 #include <sys/mman.h>
@@ -175,8 +175,8 @@ TEST(Opening, KeepsOffClosedStandardStreams) {
   }).join();
 }
 
-// Opens a name whose listener answers each connection with the next of `frames`, and with `file`
-// and itself as descriptors if there is a file.
+// Opens a name whose listener answers each connection with the next of `frames`. If `file` is
+// given, each answer also carries that file and the listening socket.
 void open_against(const std::vector<std::string>& frames, const Fd& file = {}) {
   const std::string name = unique_name();
   const Fd listener = Address(name).listen();

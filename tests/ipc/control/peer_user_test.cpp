@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// Two users are told apart where their ids look alike, and one user's processes still connect.
+// Tests that two users whose ids look alike are told apart, and that one user's processes connect.
 #include <grp.h>
 #include <poll.h>
 #include <sched.h>
@@ -30,7 +30,7 @@ void become(uid_t user) {
   prctl(PR_SET_PDEATHSIG, SIGKILL);
 }
 
-// Runs `body` as that user, in a user namespace that maps nobody.
+// Runs `body` as `user`, in a user namespace that maps nobody.
 Child start_unmapped(uid_t user, const Child::Body& body) {
   return Child::fork([&](Parent& parent) {
     become(user);
@@ -72,7 +72,7 @@ void await_input(const Fd& socket) {
   ASSERT_EQ(poll(&watched, 1, static_cast<int>(std::chrono::milliseconds(patience).count())), 1);
 }
 
-// Asks to join with those descriptors as the proof, and expects a refusal without descriptors.
+// Asks to join with the descriptors in `proof`, and expects a refusal without descriptors.
 void expect_refusal(const Fd& socket, const std::vector<int>& proof, const std::string& words) {
   proto::Request request;
   request.set_layout_version(detail::layout_version);

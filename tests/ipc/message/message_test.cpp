@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// What a message carries, and that its tensors arrive as the very storages that were sent.
+// Tests what a message carries, and that its tensors arrive as the same storages that were sent.
 #include <sys/mman.h>
 
 #include <numeric>
@@ -166,7 +166,7 @@ TEST_F(Messages, CarryAPayloadOfAnySize) {
   std::mt19937 random(1);
   for (char& byte : bytes) byte = static_cast<char>(random());
   const Tensor tensor = filled(domain, 64, 7);
-  // Every small size, to cross the point at which a message no longer fits in the queue itself.
+  // Every small size is tried, to cross the point at which a message stops fitting in a cell.
   for (std::size_t size = 0; size < 32 * mib; size = size < 1100 ? size + 1 : 5 * size) {
     while (bytes.size() < size) bytes += bytes;
     put(out, {{{"t", tensor}}, bytes.substr(0, size)});

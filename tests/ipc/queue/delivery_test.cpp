@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// Delivery among many processes, while they race, stop and die.
+// Tests delivery among many processes, while they race, stop and die.
 #include <unistd.h>
 
 #include <algorithm>
@@ -17,7 +17,7 @@ namespace {
 using SentIsSafe = InSmallDomain;
 using NeverWedged = InSmallDomain;
 
-// The two kinds of ring: one that wraps round often, and one that grows.
+// These capacities give both kinds of ring: one that wraps round often, and one that grows.
 constexpr std::array<std::size_t, 2> capacities{3, Queue::unbounded};
 
 // Receives until the end of the stream, counting each message in `counters`. Numbers that differ by
@@ -208,7 +208,7 @@ TEST(NeverWedgedByAStop, EveryWaitKeepsItsTimeout) {
   for (int round = 0; round < 10; ++round) {
     std::this_thread::sleep_for(random() % 2000 * 1us);
     child.stop();
-    // Each call may give up, since the child may be in the middle of the same thing.
+    // Each call may time out, since the stopped child may be in the middle of the same operation.
     EXPECT_TRUE(lasts(0ms, [&] {
       try {
         static_cast<void>(

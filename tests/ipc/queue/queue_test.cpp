@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// A queue's calls, its options, its life and the end of its stream.
+// Tests a queue's calls, its options, its lifetime and the end of its stream.
 #include <csignal>
 #include <future>
 

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// The repair of a queue that has far more cells than its domain has storages.
+// Tests the repair of a queue that has far more cells than its domain has storages.
 #include "queue/ring.hpp"
 
 #include <sys/mman.h>

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// The table of channel kinds, and the statistics on their way over the control socket.
+// Tests the table of channel kinds, and the encoding of statistics for the control socket.
 #include <gmock/gmock.h>
 
 #include <set>
@@ -57,7 +57,8 @@ TEST(EncodedStats, AreRefusedUnlessTheyFitExactly) {
   expect_refusal([](auto& encoded) { encoded.add_strings(""); });
   expect_refusal([](auto& encoded) { encoded.mutable_numbers()->RemoveLast(); });
   expect_refusal([](auto& encoded) { encoded.mutable_strings()->RemoveLast(); });
-  expect_refusal([](auto& encoded) { encoded.set_numbers(0, 256); });  // too large for `backing`
+  // This number is too large for `backing`.
+  expect_refusal([](auto& encoded) { encoded.set_numbers(0, 256); });
 
   // The last number of empty statistics is the length of a vector.
   proto::EncodedStats endless = encode_stats({});

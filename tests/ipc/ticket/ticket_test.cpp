@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// Tickets carry one hold, once, for as long as their scope lasts.
+// Tests that a ticket carries one hold, once, for as long as its scope lasts.
 #include <future>
 
 #include "support/in_domain.hpp"

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// Topics and the catalog in interleavings that a test can arrange only through internal calls.
+// Tests topics and the catalog in interleavings that only internal calls can arrange.
 #include "topic/log.hpp"
 
 #include <future>

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// A topic's calls, its policies, its subscribers and the end of its stream.
+// Tests a topic's calls, its policies, its subscribers and the end of its stream.
 #include <atomic>
 #include <future>
 #include <thread>

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// The switches, counts and injected failures that control.hpp gives access to.
+// This file has the switches, counts and injected failures that control.hpp gives access to.
 #include <fcntl.h>
 #include <pthread.h>
 #include <unistd.h>

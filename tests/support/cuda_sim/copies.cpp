@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// Copies, fills, and the values that streams write and wait for.
+// Simulates copies, fills, and the values that streams write and wait for.
 #include <algorithm>
 #include <chrono>
 #include <cstring>

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// Initialisation, devices and primary contexts.
+// Simulates initialisation, devices and primary contexts.
 #include <sys/random.h>
 #include <unistd.h>
 

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// The simulated driver's state, and the wrapper through which every call enters.
+// This file has the simulated driver's state, and the wrapper through which every call enters.
 //
 // One mutex guards everything. Calls hold it, and so does queued work while it runs. Processes
 // share nothing but anonymous files, which a peer opens through /proc or receives as descriptors,
@@ -58,7 +58,7 @@ struct Driver {
 extern Driver driver;
 extern thread_local bool in_host_function;
 
-/// The exception that makes a call fail.
+/// Throwing this exception makes a call fail.
 struct Refusal {
   CUresult error;
 };
@@ -92,10 +92,10 @@ int current_device();
 
 struct Call {
   const char* name;
-  int since;    // The first driver version that has this name.
-  int current;  // The version from which a lookup gives `function`.
+  int since;    // This is the first driver version that has the name.
+  int current;  // From this version on, a lookup gives `function`.
   void (*function)();
-  void (*obsolete)();  // What a lookup gives for an earlier version.
+  void (*obsolete)();  // A lookup for an earlier version gives this function.
   std::int64_t count = 0;
   CUresult error = CUDA_SUCCESS;
   std::int64_t skip = 0;
@@ -106,7 +106,7 @@ struct Call {
 Call* call_at(std::size_t index);
 Call& call_named(std::string_view name);
 
-/// What a call requires. Each value includes the values before it.
+/// These values say what a call requires. Each value includes the values before it.
 enum class Needs { nothing, init, no_fault, context };
 
 /// Counts a call, and refuses it if a failure is due or its needs are not met.
@@ -138,7 +138,7 @@ T& out(T* pointer) {
   return *pointer;
 }
 
-/// An object that is never destroyed, because the driver's threads run through `exit`.
+/// Returns an object that is never destroyed, because the driver's threads run through `exit`.
 template <typename T>
 T& lasting() {
   static T& object = *new T;

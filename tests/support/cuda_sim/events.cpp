@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0
-// Events. Each record has a number, and a wait is for one number, so later records do not move it.
+// Simulates events. Each record has a number, and a wait is for one number, so later records do not
+// change the wait.
 
 #include <atomic>
 #include <cstring>
@@ -28,7 +29,7 @@ struct Records {
   std::array<std::atomic<std::uint64_t>, window / 64> pending;
 };
 
-// The interprocess events of one process, in a file that their importers map.
+// A process keeps its interprocess events in a table, in a file that their importers map.
 constexpr std::size_t table_size = 1 << 16;
 constexpr std::size_t table_bytes = table_size * sizeof(Records);
 

@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0
-// Modules and launches. A kernel is known by the name of its entry: see support/gpu/kernels.hpp.
+// Simulates modules and launches. A kernel is known by the name of its entry: see
+// support/gpu/kernels.hpp.
 #include "support/gpu/kernels.hpp"
 
 #include <chrono>
@@ -16,7 +17,7 @@ using tensorlease::test::gpu::pattern;
 // Queues one launch, or returns false if it would touch memory that it may not.
 using Kernel = bool (*)(Stream& stream, void** parameters);
 
-// The number of threads of the launch that is being queued.
+// This is the number of threads of the launch that is being queued.
 std::uint64_t threads = 0;
 
 struct Module {
@@ -132,7 +133,8 @@ TOUCHES_SHARED_MEMORY void write_numbers(const View& view, std::uint32_t first) 
   }
 }
 
-// The example program's kernel: each thread writes `first` plus its index to its own 32 bits.
+// Simulates the example program's kernel, in which each thread writes `first` plus its index to its
+// own 32 bits.
 bool number(Stream& stream, void** parameters) {
   const auto data = view_of(parameter(parameters, 0), threads * 4, Access::write, stream.device);
   if (!data) return false;

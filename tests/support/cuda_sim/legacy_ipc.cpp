@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0
-// Memory handles. Locks on a block's file say who has what, because they end with their process:
-// for each buffer ID, the exporter locks one byte and every importer locks the next.
+// Simulates legacy IPC memory handles. Locks on a block's file record which processes use the
+// block, because a lock ends with its process. For each buffer ID, the exporter locks one byte and
+// every importer locks the next byte.
 #include <fcntl.h>
 #include <unistd.h>
 

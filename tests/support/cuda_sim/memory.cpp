@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// Simulates allocation, address ranges and pointer attributes.
 #include "support/cuda_sim/memory.hpp"
 
 #include <fcntl.h>

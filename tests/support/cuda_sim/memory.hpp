@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// Memory and addresses.
+// This file declares the simulated driver's memory and addresses.
 //
 // Device memory is an anonymous file, mapped where only the simulation looks. The addresses that
 // callers get lie in a reservation that the host cannot touch. Bytes are stored XORed with the
@@ -40,7 +40,8 @@ struct File {
   std::uint8_t* start = nullptr;
 };
 
-/// A write that a process has queued, on record so that it can land after that process has died.
+/// Records a write that a process has queued, so that the write can land after that process has
+/// died.
 struct QueuedWrite {
   std::atomic<pid_t> writer;
   std::size_t offset;
@@ -48,9 +49,9 @@ struct QueuedWrite {
   std::atomic<std::int64_t> due;
 };
 
-/// A piece of physical device memory.
+/// A block is a piece of physical device memory.
 struct Block {
-  /// The first page of its file.
+  /// The header is the first page of the block's file.
   struct Header {
     static constexpr std::uint64_t expected_magic = 0x6375'6461'2d73'696d;
 
@@ -78,7 +79,7 @@ struct Block {
   bool imported;
 };
 
-/// Addresses with memory behind them.
+/// A range is a span of addresses with memory behind them.
 struct Range {
   /// A registration has two ranges: its host addresses, and an alias for the device.
   enum class Kind { legacy, pool, imported, vmm, managed, host, registered, alias };
@@ -91,11 +92,12 @@ struct Range {
   std::shared_ptr<Block> block = nullptr;  // This is null for host memory.
   unsigned readers = ~0U;                  // These two fields have a bit for each device.
   unsigned writers = ~0U;
-  std::uint64_t link = 0;  // A mapping's handle, or the base of a registration's other range.
+  // This is a mapping's handle, or the base of a registration's other range.
+  std::uint64_t link = 0;
   std::uint64_t buffer_id = new_id();
 };
 
-/// A range of device addresses that is reserved.
+/// A reservation is a span of device addresses that is set aside.
 struct Reservation {
   std::size_t size;
   bool by_caller;

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0
-// The few calls of NVML that count devices. Like the real ones, they ignore CUDA_VISIBLE_DEVICES
-// and leave CUDA uninitialised.
+// Simulates the few calls of NVML that count devices. Like the real calls, they ignore
+// CUDA_VISIBLE_DEVICES and leave CUDA uninitialised.
 #include <algorithm>
 #include <string>
 

@@ -1,9 +1,10 @@
 // SPDX-License-Identifier: Apache-2.0
-// Registered host memory.
+// Simulates registered host memory.
 //
-// A real device would stay on pages that are punched out, truncated or mapped over. To notice that,
-// a shared mapping gets a witness: a second mapping, populated once and never touched. The kernel
-// takes a punched page out of it, and nothing puts the replacement in.
+// A real device would keep using pages that are punched out, truncated or mapped over. To detect
+// that mistake, a shared mapping gets a witness: a second mapping, which is populated once and
+// never touched. The kernel removes a punched page from the witness, and nothing maps the
+// replacement.
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
@@ -20,7 +21,7 @@ namespace {
 
 using Kind = Range::Kind;
 
-// What /proc/self/maps says about some addresses.
+// Holds what /proc/self/maps says about some addresses.
 struct Mapping {
   bool readable = true;  // This and `writable` are true if they hold for all the addresses.
   bool writable = true;
@@ -85,7 +86,7 @@ bool has_all_pages(const Registration& registration) {
   const auto got = ::pread(pagemap, entries.data(), entries.size() * 8,
                            static_cast<off_t>(registration.witness / page_size * 8));
   ::close(pagemap);
-  // The top two bits mean present, and swapped or on the move.
+  // The top two bits say that a page is present, or that it is swapped out or migrating.
   return got < 0 || std::all_of(entries.begin(), entries.end(),
                                 [](std::uint64_t entry) { return entry >> 62 != 0; });
 }

@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// Simulates streams, and the device's thread that runs their work.
 #include "support/cuda_sim/streams.hpp"
 
 #include <pthread.h>

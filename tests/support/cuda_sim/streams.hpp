@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0
-// Queued work. A thread of the driver's runs it, and so does any caller that waits for it or
-// asks about it. An asynchronous call never runs the work that it queues.
+// This file declares streams and their queued work. A thread of the driver runs the work, and so
+// does any caller that waits for it or queries it. An asynchronous call never runs the work that it
+// queues.
 #pragma once
 
 #include <deque>

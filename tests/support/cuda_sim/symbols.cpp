@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0
-// The names and versions of the calls, as in cudaTypedefs.h, and the names of errors.
+// This file lists the names and versions of the calls, as in cudaTypedefs.h, and the names of
+// errors.
 #include <iterator>
 
 #include "support/cuda_sim/driver.hpp"

@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// This file resolves addresses to views, and queues work that uses them.
 #include "support/cuda_sim/view.hpp"
 
 #include <algorithm>

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// The memory that one piece of queued work reads or writes.
+// This file declares a view, which is the memory that one piece of queued work reads or writes.
 #pragma once
 
 #include <initializer_list>
@@ -12,7 +12,7 @@
 
 namespace cuda_sim {
 
-/// Bytes that lie side by side in the host's memory, stored XORed with `mask`.
+/// A piece is a run of adjacent bytes in the host's memory, which are stored XORed with `mask`.
 struct Piece {
   const Range* range;  // This is null for pageable memory.
   std::uint8_t* data;

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// Virtual memory management. A shareable handle is a descriptor of the block's file.
+// Simulates virtual memory management. A shareable handle is a descriptor of the block's file.
 #include <fcntl.h>
 
 #include "support/cuda_sim/memory.hpp"

@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// This file implements the helpers of gpu.hpp.
 #include "support/gpu/gpu.hpp"
 
 #include <algorithm>

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0
-// GPU work for tests, probes and benchmarks, through the driver API alone, so that it is the same
-// on the simulation and on hardware. All of it needs `use_device` first, and throws on failure.
+// This file provides GPU work for tests, probes and benchmarks. It uses only the driver API, so it
+// works alike on the simulation and on hardware. Call `use_device` first. Every function throws on
+// failure.
 //
 // A process that has used CUDA cannot pass it on to a fork: use `Child::exec`, or fork first.
 #pragma once

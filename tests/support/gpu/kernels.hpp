@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0
-// The kernels that tests use. A real driver compiles the PTX; the simulation goes by entry name.
+// This file has the kernels that tests use. A real driver compiles the PTX, and the simulation
+// recognises each kernel by the name of its entry.
 //
 //   fill(u8* data, u64 size, u32 seed)               data[i] = pattern(seed, i)
 //   check(u8* data, u64 size, u32 seed, u64* wrong)  adds the number of bytes that differ

@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// This file implements the helpers of sharing.hpp.
 #include "support/gpu/sharing.hpp"
 
 #include <fcntl.h>

@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0
-// Sharing through the bare driver, for tests of the driver itself. Handles travel as strings.
+// These helpers share memory and events through the bare driver, for tests of the driver itself.
+// Handles travel as strings.
 #pragma once
 
 #include <cstring>

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// The common header of the programs that `tensorlease_add_gpu_test` makes.
+// This is the common header of the programs that `tensorlease_add_gpu_test` makes.
 //
 // The name of a suite decides how its tests run. With `MultiGpu` in it, they get two devices and
 // the label `multi_gpu`. With `Simulated` in it, they use the simulation even beside a GPU.
