@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// Tests the CUDA calls on a machine or in a build that has no CUDA.
+// Tests that, without CUDA, a request for a GPU is a clear error and host sharing still works.
 #include <dlfcn.h>
 
 #include "support/in_domain.hpp"

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0
-// A library to preload. It gives the two answers of gVisor that differ from Linux's without being
-// errors, which a seccomp filter cannot do.
+// This preloaded library imitates two answers of gVisor that differ from Linux's without being
+// errors. A seccomp filter cannot give such answers.
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>

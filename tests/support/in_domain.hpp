@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0
-// Helpers for tests of the public API. They are inline, as the harness does not link the library.
+// These helpers serve tests of the public API. They are inline, as the harness does not link the
+// library.
 #pragma once
 
 #include <gtest/gtest.h>

@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// This file starts a process in new namespaces, and sets up its mounts.
 #include "support/launch.hpp"
 
 #include <fcntl.h>

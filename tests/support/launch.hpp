@@ -11,7 +11,7 @@
 
 namespace tensorlease::test {
 
-/// What a child and its descendants do not share with the machine. Their user stays the same.
+/// Says what a child and its descendants do not share with the machine. Their user stays the same.
 struct Isolation {
   /// If set, the child has an empty /dev/shm of this many bytes or, if 0, no /dev/shm at all.
   std::optional<std::size_t> dev_shm = std::nullopt;

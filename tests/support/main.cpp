@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// This file has the `main` of the test programs, which also runs the bodies of `Child::exec`.
 #include <gmock/gmock.h>
 #include <pthread.h>
 

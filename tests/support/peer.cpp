@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// This file implements the connection between a parent and its child.
 #include "support/peer.hpp"
 
 #include <poll.h>

@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// This file declares the connection between a parent and its child.
 #pragma once
 
 #include <chrono>

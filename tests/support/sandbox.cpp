@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// This file implements the imitated sandbox of sandbox.hpp.
 #include "support/sandbox.hpp"
 
 #include <fcntl.h>

@@ -7,10 +7,10 @@
 
 namespace tensorlease::test {
 
-/// Which calls a seccomp filter answers in the kernel's place.
+/// Selects the system calls that a seccomp filter answers in the kernel's place.
 struct Call {
   long number;
-  /// The position of an argument that must equal `value`, if not every call is meant.
+  /// If this position is set, only calls whose argument there equals `value` are selected.
   std::optional<int> argument = std::nullopt;
   std::uint32_t value = 0;
 };

@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
+// This file implements the queries and the scratch resources of system.hpp.
 #include "support/system.hpp"
 
 #include <sys/resource.h>

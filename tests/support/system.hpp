@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// What the operating system says about this process, and the scratch resources that tests need.
+// This file declares queries about this process, and the scratch resources that tests need.
 #pragma once
 
 #include <cstddef>
