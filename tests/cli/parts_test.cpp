@@ -363,7 +363,7 @@ TEST_F(LeakCheck, SaysWhoHoldsWhat) {
 TEST_F(LeakCheck, WaitsForHoldersToLetGo) {
   Child holder = start_holder(domain);
   holder.post("leave");
-  EXPECT_NO_THROW(domain.check_no_leaks(patience));
+  EXPECT_NO_THROW(domain.check_no_leaks(wait_limit));
   holder.join();
 }
 

@@ -128,7 +128,7 @@ TEST_F(Death, ForeignMemoryEndsWithItsProducerButTheMessageDoesNot) {
     EXPECT_TRUE(is_filled(message.at("host"), 6));
   }
   EXPECT_TRUE(eventually([&] { return domain.stats().device_mapped == Usage(); }));
-  domain.check_no_leaks(patience);
+  domain.check_no_leaks(wait_limit);
 }
 
 TEST_F(Death, AProducerStaysAMemberOnlyWhileOthersNeedIt) {

@@ -46,7 +46,7 @@ TEST_P(Ordering, AReaderStartsAfterASlowWriter) {
   }
   producer.post();
   EXPECT_TRUE(holds(tensor, 1));
-  EXPECT_TRUE(cuda::wait(tensor, patience));
+  EXPECT_TRUE(cuda::wait(tensor, wait_limit));
   dismiss(producer);
 }
 
@@ -161,7 +161,7 @@ TEST_P(Ordering, AProducersFaultNeverHangsAConsumer) {
   const Tensor tensor = receive();
   if (by_counter()) cuda::use_on(tensor, stream.get());
   producer.post("fault");
-  EXPECT_ERROR(cuda::wait(tensor, patience), ProducerGone, "failed");
+  EXPECT_ERROR(cuda::wait(tensor, wait_limit), ProducerGone, "failed");
   EXPECT_TRUE(eventually([&] { return stream.idle(); }));
 }
 

@@ -17,14 +17,14 @@ TEST_F(Pipelines, EverySubscriberStartsAfterASlowWriter) {
   };
   std::array subscribers{start(subscribe), start(subscribe)};
   const Topic topic = domain.topic("t");
-  ASSERT_TRUE(topic.wait_for_subscribers(subscribers.size(), patience));
+  ASSERT_TRUE(topic.wait_for_subscribers(subscribers.size(), wait_limit));
   warm_up();
   gpu::Gate gate(stream.get());
   put(topic, {{"t", pooled(1)}});
   for (Child& subscriber : subscribers) subscriber.await();
   gate.open();
   for (Child& subscriber : subscribers) subscriber.join();
-  domain.check_no_leaks(patience);
+  domain.check_no_leaks(wait_limit);
 }
 
 TEST_F(Pipelines, ACatalogEntryOutlivesItsPublisherAndItsReplacement) {
@@ -32,7 +32,7 @@ TEST_F(Pipelines, ACatalogEntryOutlivesItsPublisherAndItsReplacement) {
     const Side side(parent);
     const Tensor tensor = side.pooled(1);
     side.domain.catalog().publish("w", {{"gpu", tensor}, {"host", filled(side.domain, 8, 7)}});
-    EXPECT_TRUE(cuda::wait(tensor, patience));
+    EXPECT_TRUE(cuda::wait(tensor, wait_limit));
     parent.post_and_linger();
   });
   publisher.await();
@@ -49,7 +49,7 @@ TEST_F(Pipelines, ACatalogEntryOutlivesItsPublisherAndItsReplacement) {
   EXPECT_TRUE(holds(catalog.get("w").value().message.at("gpu"), 2));
   old.reset();
   catalog.remove("w");
-  domain.check_no_leaks(patience);
+  domain.check_no_leaks(wait_limit);
 }
 
 }  // namespace

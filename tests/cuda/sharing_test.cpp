@@ -89,7 +89,7 @@ TEST_F(Sharing, ACachingOwnerGetsItsMemoryBackWhileTheBlockIsOpen) {
     consumer.ask("drop");
     EXPECT_TRUE(eventually([&] { return alive.expired(); }));
   }
-  EXPECT_TRUE(cuda::collect(domain, patience));
+  EXPECT_TRUE(cuda::collect(domain, wait_limit));
   EXPECT_EQ(domain.stats().device_mapped, Usage());
   dismiss(consumer);
 }
@@ -219,7 +219,7 @@ TEST_F(Sharing, SendingToYourselfAndForwardingCopyNothing) {
     const Tensor part = cuda::share(side.domain, data + 512, kib, side.stream.get(), nullptr);
     EXPECT_EQ(part.storage(), received.storage());
     side.send(side.fill(part, 2));
-    EXPECT_TRUE(cuda::wait(part, patience));
+    EXPECT_TRUE(cuda::wait(part, wait_limit));
   }).join();
   const Tensor part = receive();
   EXPECT_TRUE(holds(part, 2));
@@ -249,7 +249,7 @@ TEST_F(Sharing, ThePoolRecyclesAndMergesWhatIsDropped) {
   EXPECT_TRUE(eventually([&] { return domain.stats().device_held == Usage(); }));
   EXPECT_EQ(address_of(cuda::empty(domain, {static_cast<std::int64_t>(mapped.bytes)}, uint8)),
             first);
-  EXPECT_TRUE(cuda::collect(domain, patience));
+  EXPECT_TRUE(cuda::collect(domain, wait_limit));
   EXPECT_EQ(domain.stats().device_mapped, Usage());
 }
 
@@ -327,7 +327,7 @@ TEST_F(Sharing, PinnedChunksAreNotGivenBackUntilTheyAreUnpinned) {
   static_cast<void>(cuda::pin(filled(domain, 8 * mib, 1), 0, stream.get()));
   EXPECT_TRUE(eventually([&] { return domain.stats().held == Usage(); }));
   EXPECT_EQ(domain.trim(), 0U);
-  EXPECT_TRUE(cuda::collect(domain, patience));
+  EXPECT_TRUE(cuda::collect(domain, wait_limit));
   EXPECT_GE(domain.trim(), 8 * mib);
 }
 

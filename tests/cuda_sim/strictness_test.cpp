@@ -65,7 +65,7 @@ GPU_TEST(GpuKernels, AgreeWithTheHost) {
   Gate gate(stream.get());
   EXPECT_TRUE(stays_busy(stream));
   gate.open();
-  EXPECT_TRUE(becomes_idle(stream, patience));
+  EXPECT_TRUE(becomes_idle(stream, wait_limit));
 }
 
 TEST(SimulatedMemory, IsOutOfTheHostsReach) {

@@ -47,7 +47,7 @@ void expect_every_sample(const std::string& folder, const Plan& plan, const Samp
   for (int i = 0; i < plan.loaders; ++i) {
     loaders.emplace_back(std::vector{loader_program, domain, folder});
   }
-  Feed feed = Feed::open(domain, plan, patience);
+  Feed feed = Feed::open(domain, plan, wait_limit);
   EXPECT_EQ(count_arrivals(feed.test, test), std::vector(test.labels.size(), 1));
   EXPECT_EQ(count_arrivals(feed.train, train),
             std::vector(train.labels.size(), static_cast<int>(plan.epochs)));
@@ -98,7 +98,7 @@ TEST(FashionMnistLoader, WaitsForTheTrainerEvenIfAllItsBatchesFitTheQueues) {
   EXPECT_EQ(domain.stats().members.size(), 2);
   EXPECT_FALSE(domain.find_queue("test"));
 
-  Feed feed = Feed::open(domain.name(), {.loaders = 1, .epochs = 1}, patience);
+  Feed feed = Feed::open(domain.name(), {.loaders = 1, .epochs = 1}, wait_limit);
   ASSERT_EQ(loader.wait(), 0) << loader.errors();
   EXPECT_EQ(count_arrivals(feed.train, data.train), std::vector(301, 1));
 }

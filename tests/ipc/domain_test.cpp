@@ -145,7 +145,7 @@ TEST(Domains, WaitingForOneDelaysNoOther) {
   const std::string name = unique_name();
   const auto member = start_member(name);
   member.stop();
-  auto waiter = std::async(std::launch::async, [&] { return Domain::join(name, patience); });
+  auto waiter = std::async(std::launch::async, [&] { return Domain::join(name, wait_limit); });
   EXPECT_EQ(waiter.wait_for(50ms), std::future_status::timeout);
   EXPECT_TRUE(lasts(0ms, [] { filled(Domain::open(unique_name()), 1, 1); }));
   EXPECT_TRUE(lasts(0ms, [] { Child::fork([](Parent&) {}).join(); }));
@@ -287,7 +287,7 @@ TEST(NoDaemon, LinkingStartsNoThreadAndOpeningStartsOnlyOne) {
     // ThreadSanitizer starts a thread of its own along with the program's first.
     std::promise<void> done;
     const auto first =
-        std::async(std::launch::async, [wait = done.get_future()] { wait.wait_for(patience); });
+        std::async(std::launch::async, [wait = done.get_future()] { wait.wait_for(wait_limit); });
     const std::size_t before = thread_count();
     const Domain domain = Domain::open(unique_name());
     put(Domain::open(domain.name()).queue("q"), numbered(domain, 1));
@@ -307,7 +307,7 @@ TEST(NoDaemon, TheLoopThreadTakesNoSignal) {
     ::sigaddset(&blocked, SIGUSR1);
     ::pthread_sigmask(SIG_BLOCK, &blocked, nullptr);
     ::kill(::getpid(), SIGUSR1);  // This signal is fatal in any thread that does not block it.
-    const timespec deadline{patience.count(), 0};
+    const timespec deadline{wait_limit.count(), 0};
     EXPECT_EQ(::sigtimedwait(&blocked, nullptr, &deadline), SIGUSR1);
   }).join();
 }

@@ -15,7 +15,7 @@ import uuid
 
 import torch
 import torch.distributed as dist
-from support import PATIENCE, finish, start
+from support import WAIT_LIMIT, finish, start
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _SET_PARENT_DEATH_SIGNAL = 1
@@ -40,7 +40,7 @@ def start_ranks(folder, *bodies, hosts=None):
             store=dist.FileStore(path),
             rank=rank,
             world_size=len(bodies),
-            timeout=datetime.timedelta(seconds=PATIENCE),
+            timeout=datetime.timedelta(seconds=WAIT_LIMIT),
         )
         # A rank must not end while the others still connect. `dist.barrier` would start CUDA.
         dist.all_reduce(torch.zeros(1))
@@ -96,7 +96,7 @@ class Host:
             env=os.environ | {"PATH": os.environ["PATH"] + ":/usr/sbin:/sbin"},
             capture_output=True,
             text=True,
-            timeout=PATIENCE,
+            timeout=WAIT_LIMIT,
         )
         if result.returncode != 0:
             raise NoNamespacesError(result.stderr.strip())
@@ -164,6 +164,6 @@ def torchrun(hosts, script, *arguments):
             )
             agents.append(stack.enter_context(agent))
             stack.callback(agent.kill)
-        outputs = [agent.communicate(timeout=2 * PATIENCE)[0] for agent in agents]
+        outputs = [agent.communicate(timeout=2 * WAIT_LIMIT)[0] for agent in agents]
         assert [agent.returncode for agent in agents] == [0] * len(agents)
     return outputs

@@ -9,7 +9,7 @@ import sys
 import textwrap
 import time
 
-PATIENCE = 60
+WAIT_LIMIT = 60
 """Any wait fails after this many seconds."""
 
 
@@ -21,7 +21,7 @@ def start(body, *args):
 
 
 def finish(child, exit_code=0):
-    child.join(PATIENCE)
+    child.join(WAIT_LIMIT)
     assert child.exitcode == exit_code, f"the child's exit code is {child.exitcode}"
 
 
@@ -39,7 +39,7 @@ def die():
 
 
 def wait_until(condition):
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + WAIT_LIMIT
     while not condition():
         assert time.monotonic() < deadline, "timed out"
         time.sleep(0.002)
@@ -52,7 +52,7 @@ def run_script(source, *args, prefix=(), **environment):
         env=os.environ | environment,
         capture_output=True,
         text=True,
-        timeout=2 * PATIENCE,
+        timeout=2 * WAIT_LIMIT,
     )
     assert (result.returncode, result.stderr) == (0, "")
     return result.stdout
@@ -60,4 +60,4 @@ def run_script(source, *args, prefix=(), **environment):
 
 def through(queue, obj):
     queue.put(obj)
-    return queue.get(timeout=PATIENCE)
+    return queue.get(timeout=WAIT_LIMIT)

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support import PATIENCE, run
+from support import WAIT_LIMIT, run
 
 from tensorlease import _native
 
@@ -54,7 +54,7 @@ def test_the_commands_of_the_stress_guide_succeed():
     commands = re.findall(r"(?m)^tensorlease ([^#\n]+)", guide)
     assert len(commands) == 2
     for command in commands:
-        subprocess.run([PROGRAMS / "tensorlease", *command.split()], check=True, timeout=PATIENCE)
+        subprocess.run([PROGRAMS / "tensorlease", *command.split()], check=True, timeout=WAIT_LIMIT)
 
 
 def test_hogwild_trains_the_parents_model(capfd):
@@ -99,5 +99,5 @@ def test_python_feeds_a_cpp_consumer(domain):
     queue.put({"same": labels, "images": labels})
     queue.put(collections.OrderedDict(images=domain.zeros(1, torch.float32)))
     queue.finish_sending()
-    output = subprocess.check_output([PROGRAMS / "consumer", domain.name], timeout=PATIENCE)
+    output = subprocess.check_output([PROGRAMS / "consumer", domain.name], timeout=WAIT_LIMIT)
     assert output == b"16 bytes of 5\n400000 bytes of 6\n12 bytes of 1\n4 bytes of 0\n"

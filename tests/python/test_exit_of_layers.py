@@ -7,7 +7,7 @@ import sys
 import textwrap
 
 import pytest
-from support import PATIENCE
+from support import WAIT_LIMIT
 
 PRELUDE = """
 import os, random, sys, threading, time, torch, tensorlease
@@ -41,7 +41,7 @@ else:
 """
 
 ENDING = f"""
-assert is_at_work.wait({PATIENCE})
+assert is_at_work.wait({WAIT_LIMIT})
 time.sleep(random.Random(trial).random() / 20)
 """
 
@@ -91,6 +91,6 @@ def test_daemon_threads_do_not_disturb_the_exit(name, tmp_path):
         env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
         capture_output=True,
         text=True,
-        timeout=2 * PATIENCE,
+        timeout=2 * WAIT_LIMIT,
     )
     assert result.returncode == 0, result.stderr

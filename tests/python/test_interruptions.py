@@ -17,7 +17,7 @@ import pytest
 import torch
 from interrupting import Interrupted, Sweep, interrupt, one_step
 from loading import Mapped, Streamed, assert_same, is_alive
-from support import PATIENCE, die, finish, kill, start, wait_until
+from support import WAIT_LIMIT, die, finish, kill, start, wait_until
 from torch.utils import data
 
 import tensorlease
@@ -43,7 +43,7 @@ def in_a_child(test):
             test(**arguments)
 
         child = start(body)
-        child.join(PATIENCE)
+        child.join(WAIT_LIMIT)
         finish(child)
 
     return run
@@ -203,7 +203,7 @@ def test_an_interrupted_iter_leaves_a_loader_that_works():
 def test_a_served_loader_gives_whole_epochs(error, domain):
     batches = [Boxed(0), 1, Boxed(2)]
     server = start(serve, domain, "data", batches)
-    with ServedLoader(domain, "data", timeout=PATIENCE) as loader:
+    with ServedLoader(domain, "data", timeout=WAIT_LIMIT) as loader:
         for sweep in Sweep(error):
             assert sweep.exhaust(sweep.retry(lambda: iter(loader))) == batches
     kill(server)
@@ -222,9 +222,9 @@ def test_a_served_loader_still_tells_of_its_servers_failure(domain):
     for sweep in Sweep():
         server = threading.Thread(target=run_server)
         server.start()
-        batches = iter(ServedLoader(domain, "data", timeout=PATIENCE))
+        batches = iter(ServedLoader(domain, "data", timeout=WAIT_LIMIT))
         assert next(batches) == 0
-        server.join(PATIENCE)
+        server.join(WAIT_LIMIT)
         with pytest.raises(ServerError, match="no more"):
             sweep.exhaust(batches)
 
@@ -238,7 +238,7 @@ def test_an_interrupted_server_leaves_no_trainer_waiting_and_frees_its_name(doma
                 batches = iter(loader)
             except (TimeoutError, ServerError):
                 continue
-            loader._timeout = PATIENCE
+            loader._timeout = WAIT_LIMIT
             try:
                 outcomes.append(list(batches))
             except (TimeoutError, ServerError) as error:
@@ -246,7 +246,7 @@ def test_an_interrupted_server_leaves_no_trainer_waiting_and_frees_its_name(doma
 
     def run_server():
         try:
-            serve(domain, "data", range(3), epochs=1, timeout=PATIENCE)
+            serve(domain, "data", range(3), epochs=1, timeout=WAIT_LIMIT)
         except Interrupted as error:
             # Keeping the exception keeps the server's frames alive, through its traceback.
             kept[:] = [error]
@@ -259,7 +259,7 @@ def test_an_interrupted_server_leaves_no_trainer_waiting_and_frees_its_name(doma
         trainer.start()
         sweep.attempt(run_server)
         is_over.set()
-        trainer.join(PATIENCE)
+        trainer.join(WAIT_LIMIT)
         assert not trainer.is_alive()
         assert outcomes in ([], [[0, 1, 2]], [ServerError])
 
@@ -302,7 +302,7 @@ def test_join_waits_for_a_task_whose_unpickling_was_interrupted():
         interrupted.fill_(True)
         wait_until(go_on.item)
         signal.signal(signal.SIGUSR1, signal.SIG_IGN)
-        queue.get(timeout=PATIENCE)
+        queue.get(timeout=WAIT_LIMIT)
         queue.task_done()
 
     class Signalling:
@@ -347,4 +347,4 @@ def test_a_pool_runs_a_task_once_or_not_at_all():
     with mp.get_context("fork").Pool(1) as pool:
         for count, sweep in enumerate(Sweep(), 1):
             result = sweep.retry(lambda: pool.apply_async(operator.iadd, (runs, 1)))
-            assert sweep.retry(lambda result=result: result.get(PATIENCE)).item() == count
+            assert sweep.retry(lambda result=result: result.get(WAIT_LIMIT)).item() == count

@@ -97,7 +97,7 @@ def test_between_processes_it_is_a_reference(domain, queue, kind, transport):
     if transport == "pipe":
         reader, writer = mp.Pipe(duplex=False)
         writer.send(shared)
-        assert reader.poll(support.PATIENCE)
+        assert reader.poll(support.WAIT_LIMIT)
         got = reader.recv()
     elif transport == "forking pickler":
         got = pickle.loads(ForkingPickler.dumps(shared))
@@ -132,7 +132,7 @@ def test_the_domain_must_be_one():
 
 def test_in_a_queue_it_outlives_its_sender(domain, queue):
     support.run(lambda: queue.put({"index": SharedList(ITEMS, domain=domain)}))
-    assert list(queue.get(timeout=support.PATIENCE)["index"]) == ITEMS
+    assert list(queue.get(timeout=support.WAIT_LIMIT)["index"]) == ITEMS
 
 
 class WithSlot(SharedList):

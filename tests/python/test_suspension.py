@@ -11,7 +11,7 @@ import pytest
 import torch
 from loading import Mapped
 from ranks import finish_all, start_ranks
-from support import PATIENCE, finish, start, wait_until
+from support import WAIT_LIMIT, finish, start, wait_until
 
 import tensorlease
 from tensorlease import ServedLoader, _timeouts, serve
@@ -81,7 +81,7 @@ def test_a_workers_time_to_leave(flags, monkeypatch):
         (worker,) = [worker.process for worker in batches._pool.workers]
         wait_until(flags[0].item)
         del batches
-        loader_pool._exiting_pools[-1].wait(PATIENCE)
+        loader_pool._exiting_pools[-1].wait(WAIT_LIMIT)
         assert worker.exitcode == 0
 
     def sample(index):
@@ -118,13 +118,13 @@ def test_a_trainers_waits_for_a_server_and_for_a_batch(domain):
 
     trainer = start(train)
     suspend(trainer)
-    serve(domain, "data", batches(), timeout=PATIENCE)
+    serve(domain, "data", batches(), timeout=WAIT_LIMIT)
     finish(trainer)
 
 
 def test_a_servers_waits_for_trainers_to_ask_and_to_take_a_batch(domain):
     server = start(partial(serve, domain, "data", range(9), epochs=1, timeout=TIMEOUT))
-    with ServedLoader(domain, "data", timeout=PATIENCE) as loader:
+    with ServedLoader(domain, "data", timeout=WAIT_LIMIT) as loader:
         assert len(loader) == 9
         suspend(server)
         batches = iter(loader)
@@ -136,7 +136,7 @@ def test_a_servers_waits_for_trainers_to_ask_and_to_take_a_batch(domain):
 
 def test_a_servers_patience(domain):
     server = start(partial(serve, domain, "data", [0], trainers=2, epochs=2, patience=TIMEOUT))
-    early, late = (ServedLoader(domain, "data", timeout=PATIENCE) for _ in range(2))
+    early, late = (ServedLoader(domain, "data", timeout=WAIT_LIMIT) for _ in range(2))
     with early, late:
         assert [list(batches) for batches in [iter(early), iter(late)]] == [[0], [0]]
         batches = iter(early)
@@ -157,7 +157,7 @@ def test_a_relays_rendezvous_and_heartbeats(domain, tmp_path, flags):
     def receive():
         wait_until(flags[1].item)
         with relay(sink, src=0, timeout=TIMEOUT) as running:
-            running.wait(PATIENCE)
+            running.wait(WAIT_LIMIT)
 
     ranks = start_ranks(tmp_path, send, receive)
     wait_until(flags[0].item)
@@ -165,7 +165,7 @@ def test_a_relays_rendezvous_and_heartbeats(domain, tmp_path, flags):
     flags[1] = True
     for order in ranks, ranks[::-1]:
         source.put(1)
-        assert sink.get(timeout=PATIENCE) == 1
+        assert sink.get(timeout=WAIT_LIMIT) == 1
         suspend(*order)
     source.close()
     finish_all(ranks)

@@ -10,7 +10,7 @@ import uuid
 
 import pytest
 from driver import Array, hold_up
-from support import PATIENCE, finish, kill, run, start, wait_until
+from support import WAIT_LIMIT, finish, kill, run, start, wait_until
 
 import tensorlease
 
@@ -43,17 +43,17 @@ def send_filled(queue, value, wrap=lambda tensor: tensor):
     tensor = queue.domain.empty(SIZE, "uint8", device="cuda")
     Array.from_dlpack(tensor).fill(value)
     queue.put(wrap(tensor))
-    assert tensor.wait(PATIENCE)
+    assert tensor.wait(WAIT_LIMIT)
 
 
 def expect(queue, value):
-    assert Array.from_dlpack(queue.get(timeout=PATIENCE)).values() == {value}
+    assert Array.from_dlpack(queue.get(timeout=WAIT_LIMIT)).values() == {value}
 
 
 def test_a_pool_tensor_outlives_its_producer_and_a_forwarder_needs_no_gpu(domain, queue):
     run(send_filled, queue, 7, lambda tensor: {"needs pickle": {1}, "tensor": tensor})
     assert domain.stats().device_held == tensorlease.Usage(1, SIZE)
-    queue.put(queue.get(timeout=PATIENCE)["tensor"])
+    queue.put(queue.get(timeout=WAIT_LIMIT)["tensor"])
     run(expect, queue, 7)
 
 
@@ -63,12 +63,12 @@ def test_a_consumers_stream_waits_for_the_producers(domain, queue, cue):
         array = Array.from_dlpack(tensor)
         gate = hold_up(array.stream)
         queue.put(tensorlease.from_dlpack(array.fill(3)))
-        cue.get(timeout=PATIENCE)
+        cue.get(timeout=WAIT_LIMIT)
         gate.set()
-        assert tensor.wait(PATIENCE)
+        assert tensor.wait(WAIT_LIMIT)
 
     def consume():
-        tensor = queue.get(timeout=PATIENCE)
+        tensor = queue.get(timeout=WAIT_LIMIT)
         array = Array.from_dlpack(tensor)
         assert tensor.device == "cuda:0" and not tensor.wait(0.05) and not array.is_idle()
         cue.put("go")
@@ -85,17 +85,17 @@ def test_anothers_memory_is_shared_in_place_and_kept_alive(domain, queue, cue):
         assert tensor.data_ptr() == array.address
         queue.put(tensor)
         del tensor
-        cue.get(timeout=PATIENCE)
+        cue.get(timeout=WAIT_LIMIT)
         domain.collect(0.1)
         assert array.values() == {2} and not array.deleted.is_set()
         queue.put("drop it")
-        assert array.deleted.wait(PATIENCE)
+        assert array.deleted.wait(WAIT_LIMIT)
 
     def consume():
-        array = Array.from_dlpack(queue.get(timeout=PATIENCE))
+        array = Array.from_dlpack(queue.get(timeout=WAIT_LIMIT))
         assert array.values() == {1} and array.fill(2).values() == {2}
         cue.put("written")
-        queue.get(timeout=PATIENCE)
+        queue.get(timeout=WAIT_LIMIT)
 
     for child in [start(produce), start(consume)]:
         finish(child)
@@ -104,11 +104,11 @@ def test_anothers_memory_is_shared_in_place_and_kept_alive(domain, queue, cue):
 def test_shared_memory_ends_with_its_producer(domain, queue):
     def produce():
         queue.put(domain.share(Array.allocate(SIZE)))
-        time.sleep(PATIENCE)
+        time.sleep(WAIT_LIMIT)
 
     def consume():
         with pytest.raises(tensorlease.ProducerGoneError):
-            Array.from_dlpack(queue.get(timeout=PATIENCE))
+            Array.from_dlpack(queue.get(timeout=WAIT_LIMIT))
 
     producer = start(produce)
     wait_until(queue.qsize)
@@ -174,14 +174,14 @@ def test_served_batches_reach_every_trainer(domain):
             tensor = domain.empty(SIZE, "uint8", device="cuda")
             Array.from_dlpack(tensor).fill(value)
             yield tensor
-            assert tensor.wait(PATIENCE)
+            assert tensor.wait(WAIT_LIMIT)
 
     def train():
-        loader = tensorlease.ServedLoader(domain, "data", timeout=PATIENCE)
+        loader = tensorlease.ServedLoader(domain, "data", timeout=WAIT_LIMIT)
         values = [set(memoryview(domain.copy(batch, device="cpu"))) for batch in loader]
         assert values == [{value} for value in range(8)]
 
     trainers = [start(train) for _ in range(2)]
-    run(lambda: tensorlease.serve(domain, "data", batches(), trainers=2, timeout=PATIENCE))
+    run(lambda: tensorlease.serve(domain, "data", batches(), trainers=2, timeout=WAIT_LIMIT))
     for trainer in trainers:
         finish(trainer)

@@ -9,7 +9,7 @@ import uuid
 import numpy as np
 import pytest
 from driver import Array, hold_up
-from support import PATIENCE
+from support import WAIT_LIMIT
 
 import tensorlease
 
@@ -42,17 +42,17 @@ def test_a_gpu_tensor_arrives_on_a_gpu_if_there_is_one(tmp_path, monkeypatch, vi
             queue.close()
             time.sleep(0.2)  # A relay that did not wait for the fill would send during this sleep.
             gate.set()
-        both_done.wait(PATIENCE)
+        both_done.wait(WAIT_LIMIT)
 
     def receive():
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
         with relay(queue := far.queue("queue"), src=0) as running:
-            got = queue.get(timeout=PATIENCE)
-            running.wait(PATIENCE)
+            got = queue.get(timeout=WAIT_LIMIT)
+            running.wait(WAIT_LIMIT)
         assert (got["gpu"].device, got["gpu"].domain, got["host"]) == (device, far, b"text")
         assert got["gpu"].data_ptr() == got["same"].data_ptr()
         assert set(far.copy(got["gpu"], device="cpu").numpy()) == {7}
-        both_done.wait(PATIENCE)
+        both_done.wait(WAIT_LIMIT)
 
     run_ranks(tmp_path, send, receive)
     near.check_no_leaks(timeout=5)
@@ -90,7 +90,7 @@ def test_gpu_segments_go_to_nccl_if_the_group_has_it(tmp_path, monkeypatch):
                 if self.sends:
                     wire.put((array.size, *array.values()))
                 else:
-                    size, value = wire.get(timeout=PATIENCE)
+                    size, value = wire.get(timeout=WAIT_LIMIT)
                     assert array.size == size and array.fill(value + 100).values()
 
         def close(self):
@@ -107,8 +107,8 @@ def test_gpu_segments_go_to_nccl_if_the_group_has_it(tmp_path, monkeypatch):
 
     def receive():
         with relay(queue := far.queue("queue"), src=0) as running:
-            got = queue.get(timeout=PATIENCE)
-            running.wait(PATIENCE)
+            got = queue.get(timeout=WAIT_LIMIT)
+            running.wait(WAIT_LIMIT)
         assert [tensor.device for tensor in got] == ["cuda:0", "cpu", "cuda:0"]
         assert [set(far.copy(t, device="cpu").numpy()) for t in got] == [{101}, {2}, {103}]
 

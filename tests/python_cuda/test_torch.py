@@ -9,7 +9,7 @@ import os
 import uuid
 
 import pytest
-from support import PATIENCE, finish, run, start
+from support import WAIT_LIMIT, finish, run, start
 
 import tensorlease
 
@@ -40,7 +40,7 @@ def native_queue():
 def both(producer, consumer):
     """Runs both functions at once, and keeps the producer alive until the consumer has ended."""
     done = mp.Queue()
-    producing = start(lambda: (producer(), done.get(timeout=PATIENCE)))
+    producing = start(lambda: (producer(), done.get(timeout=WAIT_LIMIT)))
     run(consumer)
     done.put(None)
     finish(producing)
@@ -61,7 +61,7 @@ def test_tensors_arrive_after_the_work_on_their_stream(make):
 
     def consume():
         with torch.cuda.stream(torch.cuda.Stream()):
-            view, parameter, halved, empty = queue.get(timeout=PATIENCE)
+            view, parameter, halved, empty = queue.get(timeout=WAIT_LIMIT)
             assert view.is_cuda and view.is_shared() and view[:, 0].tolist() == [1, 2, 3, 4, 5]
             assert type(parameter) is torch.nn.Parameter and parameter.sum().item() == 60
             assert halved.dtype == torch.bfloat16 and empty.is_cuda and empty.shape == (0, 3)
@@ -77,12 +77,12 @@ def test_the_drop_in_shares_in_place_and_forwards(expandable):
         os.environ["PYTORCH_CUDA_ALLOC_CONF"] = f"expandable_segments:{expandable}"
         tensor = torch.zeros(8, device="cuda")
         there.put((tensor, tensor[2:4]))
-        returned = back.get(timeout=PATIENCE)
+        returned = back.get(timeout=WAIT_LIMIT)
         assert returned.untyped_storage()._cdata == tensor.untyped_storage()._cdata
         assert tensor.tolist() == [0, 0, 1, 1, 0, 0, 0, 0]
 
     def consume():
-        whole, view = there.get(timeout=PATIENCE)
+        whole, view = there.get(timeout=WAIT_LIMIT)
         assert whole.untyped_storage()._cdata == view.untyped_storage()._cdata
         assert view.storage_offset() == 2
         back.put(view.add_(1))
@@ -99,7 +99,7 @@ def test_a_dropped_tensor_is_not_reused_while_it_is_held():
         torch.cuda.empty_cache()
 
     def consume():
-        kept = [queue.get(timeout=PATIENCE) for _ in range(50)]
+        kept = [queue.get(timeout=WAIT_LIMIT) for _ in range(50)]
         assert [tensor.unique().item() for tensor in kept] == list(range(50))
 
     both(produce, consume)
@@ -116,7 +116,7 @@ def test_a_pool_tensor_is_not_copied_and_outlives_its_producer():
         queue.put(tensor.fill_(4))
 
     def consume():
-        assert queue.get(timeout=PATIENCE).sum().item() == 4000
+        assert queue.get(timeout=WAIT_LIMIT).sum().item() == 4000
 
     run(produce)
     run(consume)
@@ -136,8 +136,8 @@ def test_an_event_crosses(make):
         queue.put(kept[0])
 
     def consume():
-        tensor = queue.get(timeout=PATIENCE)
-        queue.get(timeout=PATIENCE).synchronize()
+        tensor = queue.get(timeout=WAIT_LIMIT)
+        queue.get(timeout=WAIT_LIMIT).synchronize()
         assert tensor.item() == 1
 
     both(produce, consume)

@@ -17,7 +17,7 @@ namespace tensorlease::test {
 [[nodiscard]] bool eventually(std::chrono::nanoseconds deadline,
                               const std::function<bool()>& predicate);
 [[nodiscard]] inline bool eventually(const std::function<bool()>& predicate) {
-  return eventually(patience, predicate);
+  return eventually(wait_limit, predicate);
 }
 
 /// Checks that `call` takes at least `timeout`, and not so long that it must have ignored it.

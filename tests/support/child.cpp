@@ -69,7 +69,7 @@ std::string contents(int file) {
 
 void Parent::post_and_linger(std::string_view bytes) {
   post(bytes);
-  std::this_thread::sleep_for(10 * patience);
+  std::this_thread::sleep_for(10 * wait_limit);
   throw std::runtime_error("the parent never killed this child");
 }
 
@@ -173,12 +173,12 @@ void Child::kill_unreaped() {
   if (reaped_ || reaches(WEXITED, {})) return;
   killed_ = true;
   send_signal(SIGKILL);
-  EXPECT_TRUE(reaches(WEXITED, patience)) << "child " << pid_ << " does not die";
+  EXPECT_TRUE(reaches(WEXITED, wait_limit)) << "child " << pid_ << " does not die";
 }
 
 void Child::stop() const {
   send_signal(SIGSTOP);
-  EXPECT_TRUE(reaches(WSTOPPED, patience)) << "child " << pid_ << " does not stop";
+  EXPECT_TRUE(reaches(WSTOPPED, wait_limit)) << "child " << pid_ << " does not stop";
 }
 
 void Child::resume() const { send_signal(SIGCONT); }

@@ -70,7 +70,7 @@ class Child : public Peer {
   ~Child();
 
   /// Waits for the body to return. After `deadline`, fails the test and kills the child.
-  void join(std::chrono::milliseconds deadline = patience);
+  void join(std::chrono::milliseconds deadline = wait_limit);
   /// Sends SIGKILL and reaps the child.
   void kill();
   /// Sends SIGKILL and waits for the death, but leaves a zombie.

@@ -88,7 +88,7 @@ inline std::int64_t number_of(const Message& message) {
 /// Returns the next message of a queue or a subscription. Throws if none comes.
 template <typename Source>
 Message next(const Source& source) {
-  auto message = source.receive(patience);
+  auto message = source.receive(wait_limit);
   if (!message) throw std::runtime_error("no message came");
   return std::move(*message);
 }
@@ -96,7 +96,7 @@ Message next(const Source& source) {
 /// Sends on a queue or a topic, and throws if there is no room.
 template <typename Sink>
 void put(const Sink& sink, const Message& message) {
-  if (!sink.send(message, patience)) throw std::runtime_error("no room on " + sink.name());
+  if (!sink.send(message, wait_limit)) throw std::runtime_error("no room on " + sink.name());
 }
 
 /// Starts an unrelated process that holds a `most`-byte tensor of sevens, and is its only holder.

@@ -31,7 +31,7 @@ bool Peer::readable(std::chrono::milliseconds deadline) const {
 }
 
 void Peer::write(const void* data, std::size_t size) const {
-  const timeval deadline{patience.count(), 0};
+  const timeval deadline{wait_limit.count(), 0};
   ::setsockopt(socket_.get(), SOL_SOCKET, SO_SNDTIMEO, &deadline, sizeof deadline);
   for (std::size_t done = 0; done < size;) {
     const auto sent = TEMP_FAILURE_RETRY(

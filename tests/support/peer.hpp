@@ -12,7 +12,7 @@
 namespace tensorlease::test {
 
 /// The deadline for what should happen at once. Only a failing test waits this long.
-inline constexpr std::chrono::seconds patience{30};
+inline constexpr std::chrono::seconds wait_limit{30};
 
 /// One end of the connection over which a parent and its child take turns.
 class Peer {
@@ -22,7 +22,7 @@ class Peer {
   /// Lets one `await` at the other end return `bytes`.
   void post(std::string_view bytes = {});
   /// Returns the next post. Throws if the other end has gone, or is silent for `deadline`.
-  std::string await(std::chrono::milliseconds deadline = patience);
+  std::string await(std::chrono::milliseconds deadline = wait_limit);
   /// Posts, then awaits the answer.
   std::string ask(std::string_view bytes = {}) {
     post(bytes);

@@ -178,7 +178,7 @@ TEST_F(Inside, ARememberedEntryIsReadWithoutTheLock) {
   const auto holder = start_lock_holder(member);
   EXPECT_EQ(catalog.version("w"), 1U);
   EXPECT_TRUE(catalog.get("w"));
-  EXPECT_TRUE(catalog.wait("w", 0, patience));
+  EXPECT_TRUE(catalog.wait("w", 0, wait_limit));
   EXPECT_FALSE(catalog.wait("w", 1, 0s));
 }
 

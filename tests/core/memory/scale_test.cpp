@@ -39,7 +39,7 @@ class ForkedMembers {
       if (pid == 0) {
         ::prctl(PR_SET_PDEATHSIG, SIGKILL);
         body();
-        std::this_thread::sleep_for(10 * patience);
+        std::this_thread::sleep_for(10 * wait_limit);
         ::_exit(0);
       }
       pids_.push_back(pid);
@@ -59,7 +59,7 @@ TEST_F(FlatCost, DescriptorsAndMappingsDoNotGrowWithTensors) {
     std::vector<Message> kept{next(queue)};
     const std::size_t descriptors = descriptor_count();
     const std::size_t mappings = mapping_count();
-    while (auto message = queue.receive(patience)) {
+    while (auto message = queue.receive(wait_limit)) {
       message->add("own", redeem(joined.ticket(filled(joined, 64, 1))));
       kept.push_back(std::move(*message));
     }

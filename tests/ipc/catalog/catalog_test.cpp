@@ -69,7 +69,7 @@ TEST_F(TheCatalog, LetsAReaderKeepItsVersion) {
 TEST_F(TheCatalog, WaitsForANewerVersionEvenAcrossARemoval) {
   const auto await = [this](std::uint64_t newer_than) {
     return std::async(std::launch::async,
-                      [=, this] { return domain.catalog().wait("w", newer_than, patience); });
+                      [=, this] { return domain.catalog().wait("w", newer_than, wait_limit); });
   };
   auto first = await(0);
   EXPECT_TRUE(lasts(50ms, [&] { EXPECT_FALSE(catalog.wait("w", 0, 50ms)); }));
@@ -154,7 +154,7 @@ TEST_F(TheCatalog, ReplacesWholeWhileOthersRead) {
   const auto read = [&](Parent& /*parent*/) {
     for (std::uint64_t seen = 0; seen < versions;) {
       const Catalog::Entry entry =
-          (seen == 0 ? catalog.wait("w", 0, patience) : catalog.get("w")).value();
+          (seen == 0 ? catalog.wait("w", 0, wait_limit) : catalog.get("w")).value();
       ASSERT_GE(entry.version, std::exchange(seen, entry.version));
       for (const auto& [name, tensor] : entry.message) {
         ASSERT_TRUE(is_filled(tensor, static_cast<std::uint8_t>(entry.message.payload().at(0))));
@@ -166,7 +166,7 @@ TEST_F(TheCatalog, ReplacesWholeWhileOthersRead) {
   for (Child& child : children) child.join();
   EXPECT_EQ(catalog.version("w"), versions);
   catalog.remove("w");
-  domain.check_no_leaks(patience);
+  domain.check_no_leaks(wait_limit);
 }
 
 TEST_F(TheCatalog, KeepsTheOldEntryWhenAPublishFails) {

@@ -20,7 +20,7 @@ using namespace detail;
 
 constexpr uid_t nobody = 65534;
 
-bool becomes_readable(const Fd& fd, std::chrono::milliseconds deadline = patience) {
+bool becomes_readable(const Fd& fd, std::chrono::milliseconds deadline = wait_limit) {
   pollfd watched{fd.get(), POLLIN, 0};
   return poll(&watched, 1, static_cast<int>(deadline.count())) == 1;
 }

@@ -69,7 +69,7 @@ struct UnmappedUsers : ::testing::Test {
 
 void await_input(const Fd& socket) {
   pollfd watched{socket.get(), POLLIN, 0};
-  ASSERT_EQ(poll(&watched, 1, static_cast<int>(std::chrono::milliseconds(patience).count())), 1);
+  ASSERT_EQ(poll(&watched, 1, static_cast<int>(std::chrono::milliseconds(wait_limit).count())), 1);
 }
 
 // Asks to join with the descriptors in `proof`, and expects a refusal without descriptors.

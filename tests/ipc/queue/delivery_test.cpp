@@ -24,7 +24,7 @@ constexpr std::array<std::size_t, 2> capacities{3, Queue::unbounded};
 // a multiple of `senders` come from one sender, so they must arrive in order.
 void drain(const Queue& queue, const Tensor& counters, std::int64_t senders) {
   std::vector<std::int64_t> last(senders, -1);
-  while (auto message = queue.receive(patience)) {
+  while (auto message = queue.receive(wait_limit)) {
     const std::int64_t number = number_of(*message);
     ASSERT_LT(number, counters.numel());
     ASSERT_GT(number, std::exchange(last[number % senders], number));
@@ -37,7 +37,7 @@ void drain(const Queue& queue, const Tensor& counters, std::int64_t senders) {
 void churn(const Domain& domain, const Queue& queue, unsigned seed, Parent& parent) {
   std::mt19937 random(seed);
   parent.post();
-  for (const auto end = std::chrono::steady_clock::now() + patience;
+  for (const auto end = std::chrono::steady_clock::now() + wait_limit;
        std::chrono::steady_clock::now() < end;) {
     const auto mark = static_cast<std::uint8_t>(random());
     const Tensor tensor = filled(domain, 1 + random() % (64 << random() % 10), mark);
@@ -102,7 +102,7 @@ TEST_F(SentIsSafe, WhenASenderIsKilledInMidStream) {
     sender.kill();
     queue.close();
     domain.trim();
-    while (auto message = queue.receive(patience)) ASSERT_EQ(number_of(*message), received++);
+    while (auto message = queue.receive(wait_limit)) ASSERT_EQ(number_of(*message), received++);
     EXPECT_TRUE(queue.ended());
     // The last send may have been complete without having returned.
     EXPECT_TRUE(received == confirmed || received == confirmed + 1) << received << " " << confirmed;
@@ -157,7 +157,7 @@ TEST_F(SentIsSafe, ASendThatRacesWithCloseIsDeliveredOrRefused) {
     int received = 0;
     for (; received < round % 16; ++received) next(queue);
     queue.close();
-    while (queue.receive(patience)) ++received;
+    while (queue.receive(wait_limit)) ++received;
     ASSERT_EQ(received, first.get() + second.get()) << "round " << round;
   }
 }

@@ -23,7 +23,7 @@ auto blocked(Call call) {
 // happens.
 bool ends_after(const Queue& queue, const std::function<void()>& event) {
   EXPECT_FALSE(queue.ended());
-  auto receiver = blocked([&] { return queue.receive(patience); });
+  auto receiver = blocked([&] { return queue.receive(wait_limit); });
   event();
   return receiver.wait_for(5s) == std::future_status::ready && !receiver.get() && queue.ended();
 }
@@ -213,7 +213,7 @@ TEST_F(EndOfStream, CloseRefusesSendsAndKeepsWhatWasSent) {
   EXPECT_FALSE(queue.ended());
   EXPECT_EQ(number_of(next(queue)), 1);
   EXPECT_TRUE(queue.ended());
-  EXPECT_TRUE(lasts(0ms, [&] { EXPECT_FALSE(queue.receive(patience)); }));
+  EXPECT_TRUE(lasts(0ms, [&] { EXPECT_FALSE(queue.receive(wait_limit)); }));
   EXPECT_EQ(domain.stats().held, Usage{});
 }
 

@@ -32,7 +32,7 @@ struct LargeQueue : ::testing::Test {
   std::shared_ptr<DomainState> state = std::make_shared<DomainState>(
       Address(unique_name()),
       Region::create_file({.backing = Backing::memfd, .capacity = small_capacity}),
-      make_socket_pair(), true, patience);
+      make_socket_pair(), true, wait_limit);
   Member& member = state->member();
   Domain domain = DomainState::handle_to(state);
 };

@@ -44,7 +44,7 @@ TEST(Log, AReaderThatIsAlwaysOutrunKeepsItsTimeout) {
     };
     replace();
 
-    in_window = [&, end = Clock::now() + patience / 2] {
+    in_window = [&, end = Clock::now() + wait_limit / 2] {
       if (Clock::now() < end) std::thread(replace).join();
     };
     EXPECT_FALSE(subscription.try_receive());
@@ -81,7 +81,7 @@ TEST_F(LogInDomain, ClosingEndsASendThatWaitsBehindAStoppedSender) {
   const Topic topic = domain.topic("batches");
   const detail::Log log = log_of(domain, topic);
   ASSERT_TRUE(log.try_lock(member_of(domain).self()));
-  auto sent = std::async(std::launch::async, [&] { return topic.send({}, patience); });
+  auto sent = std::async(std::launch::async, [&] { return topic.send({}, wait_limit); });
   EXPECT_EQ(sent.wait_for(50ms), std::future_status::timeout);
   topic.close();
   EXPECT_ERROR(sent.get(), ClosedError, "batches");

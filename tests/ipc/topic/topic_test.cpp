@@ -36,7 +36,7 @@ TEST_F(Topics, GiveEverySubscriberTheSameMemory) {
   // There are more subscribers than a slot has hold words.
   std::vector<Child> children;
   while (children.size() < 8) children.push_back(Child::exec(subscribe, {domain.name()}));
-  ASSERT_TRUE(topic.wait_for_subscribers(8, patience));
+  ASSERT_TRUE(topic.wait_for_subscribers(8, wait_limit));
 
   const Tensor tensor = filled(domain, most, 1);
   put(topic, {{{"t", tensor}}, std::string(1000, 'p')});
@@ -97,7 +97,7 @@ TEST_F(Topics, AreNotHeldBackByOneThatLeavesOrDies) {
   EXPECT_FALSE(topic.send({}, 50ms));
   EXPECT_FALSE(fits(domain, most));
   victim.kill_unreaped();
-  EXPECT_TRUE(topic.send({}, patience));
+  EXPECT_TRUE(topic.send({}, wait_limit));
   EXPECT_TRUE(fits(domain, most));
 }
 
@@ -107,7 +107,7 @@ TEST_F(Topics, ReleaseWhatOnlyTheDeadHadUnreadWithNoFurtherCall) {
   put(topic, numbered(domain, 1));
   EXPECT_ERROR(domain.check_no_leaks(0s), LeakError, "topic \"t\" holds 8 B");
   victim.kill();
-  domain.check_no_leaks(patience);
+  domain.check_no_leaks(wait_limit);
 }
 
 TEST_F(Topics, ThatKeepTheLatestNeverWaitAndKeepNothingElse) {
@@ -146,7 +146,7 @@ TEST_F(Topics, KeepOneOrderAmongManySendersAndSubscribers) {
       std::string order;
       std::int64_t count = 0;
       const Subscription subscription = topic.subscribe();
-      for (; auto message = subscription.receive(patience); ++count) {
+      for (; auto message = subscription.receive(wait_limit); ++count) {
         const std::int64_t number = number_of(*message);
         ASSERT_GT(number, std::exchange(last[number % senders], number));
         if (!waits) order.clear();
@@ -158,7 +158,7 @@ TEST_F(Topics, KeepOneOrderAmongManySendersAndSubscribers) {
     };
     std::vector<Child> children;
     while (children.size() < 3) children.push_back(Child::fork(subscribe));
-    ASSERT_TRUE(topic.wait_for_subscribers(3, patience));
+    ASSERT_TRUE(topic.wait_for_subscribers(3, wait_limit));
     for (std::int64_t first = 0; first < senders; ++first) {
       children.push_back(Child::fork([&](Parent& /*parent*/) {
         for (auto number = first; number < total; number += senders) {
@@ -171,7 +171,7 @@ TEST_F(Topics, KeepOneOrderAmongManySendersAndSubscribers) {
     EXPECT_EQ(children[2].await(), order);
     for (Child& child : children) child.join();
   }
-  domain.check_no_leaks(patience);
+  domain.check_no_leaks(wait_limit);
 }
 
 TEST_F(Topics, LetThreadsShareASubscriptionUntilOneClosesIt) {
@@ -179,7 +179,7 @@ TEST_F(Topics, LetThreadsShareASubscriptionUntilOneClosesIt) {
   const Subscription subscription = topic.subscribe();
   std::atomic<std::int64_t> sum{0};
   const auto drain = [&] {
-    while (auto message = subscription.receive(patience)) sum += number_of(*message);
+    while (auto message = subscription.receive(wait_limit)) sum += number_of(*message);
     EXPECT_TRUE(subscription.ended());
   };
   std::array threads{std::jthread(drain), std::jthread(drain), std::jthread(drain)};
@@ -203,7 +203,7 @@ TEST_F(Topics, EndWithTheirSendersAndDeliverWhatWasSent) {
   scribble(domain);
   EXPECT_FALSE(subscription.ended());
   EXPECT_EQ(number_of(next(subscription)), 1);
-  EXPECT_FALSE(subscription.receive(patience));
+  EXPECT_FALSE(subscription.receive(wait_limit));
   EXPECT_TRUE(subscription.ended());
   EXPECT_ERROR(topic.send({}), ClosedError, "cannot send on topic \"t\"", "closed");
   EXPECT_FALSE(topic.wait_for_subscribers(2));

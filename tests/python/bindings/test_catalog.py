@@ -7,7 +7,7 @@ import signal
 import numpy as np
 import pytest
 import torch
-from support import PATIENCE, die, finish, run_script, start
+from support import WAIT_LIMIT, die, finish, run_script, start
 
 import tensorlease
 
@@ -61,14 +61,14 @@ def test_waiting_for_a_newer_version(catalog):
     def follow():
         version = 0
         for step in range(3):
-            version, value = catalog.wait("w", newer_than=version, timeout=PATIENCE)
+            version, value = catalog.wait("w", newer_than=version, timeout=WAIT_LIMIT)
             assert value == step
             catalog.publish("seen", step)
 
     child = start(follow)
     for step in range(3):
         catalog.publish("w", step)
-        assert catalog.wait("seen", step, PATIENCE).value == step
+        assert catalog.wait("seen", step, WAIT_LIMIT).value == step
     finish(child)
     with pytest.raises(TimeoutError, match="'w' got no version above 3"):
         catalog.wait("w", 3, timeout=0)

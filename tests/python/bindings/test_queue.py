@@ -14,7 +14,7 @@ from queue import Empty, Full
 import numpy as np
 import pytest
 import torch
-from support import PATIENCE, die, finish, kill, run, start, through, wait_until
+from support import WAIT_LIMIT, die, finish, kill, run, start, through, wait_until
 
 import tensorlease
 
@@ -110,7 +110,7 @@ def test_shared_memory_is_not_copied(domain, queue, wrap):
     queue.put(wrap([tensor.t()[1:], array[::-2]]))
 
     def write():
-        got = queue.get(timeout=PATIENCE)
+        got = queue.get(timeout=WAIT_LIMIT)
         got = getattr(got, "content", got)
         got[0][0, 2] = 5
         got[1][0] = 6
@@ -246,7 +246,7 @@ def test_the_stream_ends_when_its_senders_are_gone(domain):
 
 def test_a_killed_holder_leaks_nothing(domain, queue):
     queue.put(np.ones(100_000))
-    child = start(lambda: (queue.get(), time.sleep(PATIENCE)))
+    child = start(lambda: (queue.get(), time.sleep(WAIT_LIMIT)))
     wait_until(queue.empty)
     assert domain.stats().held.storages == 1
     kill(child)

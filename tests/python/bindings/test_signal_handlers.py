@@ -11,7 +11,7 @@ import time
 import numpy as np
 import pytest
 import torch
-from support import PATIENCE, finish, run, run_script, start
+from support import WAIT_LIMIT, finish, run, run_script, start
 
 import tensorlease
 import tensorlease.multiprocessing as mp
@@ -78,7 +78,7 @@ class Pickled:
 def interrupt_get(source, error=InterruptionError):
     signals_to_raise.append(signal.SIGUSR1)
     with pytest.raises(error):
-        source.get(timeout=PATIENCE)
+        source.get(timeout=WAIT_LIMIT)
 
 
 @pytest.mark.parametrize(
@@ -162,7 +162,7 @@ def test_a_pipes_end_survives_an_interrupted_unpickling():
         interrupt_get(queue)
     arrived, value = queue.get_nowait()
     arrived.send(value)
-    assert (near.poll(PATIENCE), near.recv()) == (True, 1)
+    assert (near.poll(WAIT_LIMIT), near.recv()) == (True, 1)
 
 
 @pytest.mark.parametrize("library", [np, torch])
@@ -255,7 +255,7 @@ class RapidSignals:
 
 def repeat_under_signals(step, count):
     """Calls `step(results)` until there are `count` results. A step adds a result or raises."""
-    signals, results, deadline = RapidSignals(), [], time.monotonic() + PATIENCE
+    signals, results, deadline = RapidSignals(), [], time.monotonic() + WAIT_LIMIT
     while len(results) < count:
         assert time.monotonic() < deadline
         try:

@@ -11,7 +11,7 @@ from queue import Empty, Full
 import numpy as np
 import pytest
 import torch
-from support import PATIENCE, finish, kill, run, start
+from support import WAIT_LIMIT, finish, kill, run, start
 
 import tensorlease
 
@@ -30,9 +30,9 @@ def test_every_subscriber_gets_every_object_in_the_same_memory(domain):
             batch["marks"][row, batch["step"]] += 1
 
     children = [start(subscriber, row) for row in range(3)]
-    assert topic.wait_for_subscribers(3, PATIENCE)
+    assert topic.wait_for_subscribers(3, WAIT_LIMIT)
     for step in range(20):
-        topic.put({"marks": marks, "step": step}, timeout=PATIENCE)
+        topic.put({"marks": marks, "step": step}, timeout=WAIT_LIMIT)
     topic.finish_sending()
     for child in children:
         finish(child)
@@ -59,7 +59,7 @@ def test_arrays_arrive_read_only_where_their_library_can_say_so(domain, containe
 def test_a_slow_subscriber_holds_senders_back_until_it_is_killed(domain):
     topic = domain.topic("t", capacity=1)
     slow = start(subscribe_and_idle, topic)
-    assert topic.wait_for_subscribers(1, PATIENCE)
+    assert topic.wait_for_subscribers(1, WAIT_LIMIT)
     quick = topic.subscribe()
     topic.put_nowait(np.ones(3))
     assert quick.get().sum() == 3
@@ -72,7 +72,7 @@ def test_a_slow_subscriber_holds_senders_back_until_it_is_killed(domain):
     assert [(s.pid, s.unread) for s in stats.subscribers] == [(slow.pid, 1), (os.getpid(), 0)]
 
     kill(slow)
-    topic.put(None, timeout=PATIENCE)
+    topic.put(None, timeout=WAIT_LIMIT)
     assert (topic.subscribers(), quick.qsize(), quick.get()) == (1, 1, None)
 
 
@@ -96,7 +96,7 @@ def test_closing_a_subscription_ends_another_threads_loop(domain):
     thread = threading.Thread(target=list, args=(subscription,), daemon=True)
     thread.start()
     subscription.close()
-    thread.join(PATIENCE)
+    thread.join(WAIT_LIMIT)
     assert not thread.is_alive()
     assert subscription.ended()
     assert subscription.topic.subscribers() == 0

@@ -11,7 +11,7 @@ from queue import Empty, Full
 
 import numpy as np
 import pytest
-from support import PATIENCE, finish, kill, start, wait_until
+from support import WAIT_LIMIT, finish, kill, start, wait_until
 
 import tensorlease
 import tensorlease.multiprocessing as mp
@@ -35,7 +35,7 @@ def signalled_after(seconds, handler):
         yield
     finally:
         timer.cancel()
-        timer.join(PATIENCE)
+        timer.join(WAIT_LIMIT)
         signal.signal(signal.SIGUSR1, previous)
 
 
@@ -180,10 +180,10 @@ def test_a_signal_ends_the_wait_for_a_stopped_domain(domain, queue):
     def keep_open():
         far = tensorlease.Domain(name)
         queue.put(far.ticket(far.zeros(1, "int8")))
-        time.sleep(PATIENCE)
+        time.sleep(WAIT_LIMIT)
 
     child = start(keep_open)
-    ticket = queue.get(timeout=PATIENCE)
+    ticket = queue.get(timeout=WAIT_LIMIT)
     stop(child)
     for call in (
         lambda: tensorlease.Domain(name, timeout=None),
@@ -206,7 +206,7 @@ def test_a_blocked_put_encodes_once_and_copies_once(domain):
 
     queue = domain.queue("full", capacity=1, temporary=True)
     queue.put(None)
-    sender = threading.Thread(target=queue.put, args=(Counted(),), kwargs={"timeout": PATIENCE})
+    sender = threading.Thread(target=queue.put, args=(Counted(),), kwargs={"timeout": WAIT_LIMIT})
     sender.start()
     wait_until(lambda: domain.stats().held.storages == 1)
     # A send that restarted would release its copy between its attempts.
@@ -214,7 +214,7 @@ def test_a_blocked_put_encodes_once_and_copies_once(domain):
     while time.monotonic() < until:
         assert domain.stats().held.storages == 1
     assert queue.get_nowait() is None
-    sender.join(PATIENCE)
+    sender.join(WAIT_LIMIT)
     assert (queue.get_nowait(), Counted.reductions) == (bytes(100_000), 1)
 
 
@@ -229,7 +229,7 @@ def test_a_handler_may_use_the_queue_on_which_its_thread_waits(domain):
         seen.extend((other.get_nowait()["inner"].sum(), queue.get_nowait()))
 
     with signalled_after(0.02, make_room):
-        queue.put({"outer": np.full(3, 1), "text": "a" * 1000}, timeout=PATIENCE)
+        queue.put({"outer": np.full(3, 1), "text": "a" * 1000}, timeout=WAIT_LIMIT)
     sent = queue.get_nowait()
     assert (seen, sent["outer"].tolist(), sent["text"]) == ([18, "first"], [1, 1, 1], "a" * 1000)
 
@@ -246,7 +246,7 @@ def test_a_put_goes_on_only_in_the_parent_if_a_handler_forks(domain):
 
     try:
         with signalled_after(0.02, fork):
-            queue.put(np.full(1 << 16, 7), timeout=PATIENCE)
+            queue.put(np.full(1 << 16, 7), timeout=WAIT_LIMIT)
     except tensorlease.DomainError as error:
         if os.getpid() != parent:
             os._exit("forked during this call" not in str(error))

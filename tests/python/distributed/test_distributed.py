@@ -21,7 +21,7 @@ import torch
 import torch.distributed as dist
 from interrupting import Sweep
 from ranks import finish_all, run_ranks, start_ranks
-from support import PATIENCE, finish, kill, start, wait_until
+from support import WAIT_LIMIT, finish, kill, start, wait_until
 from test_examples import PROGRAMS, needs_programs
 
 import tensorlease
@@ -61,13 +61,13 @@ def relays(tmp_path):
             connected.release()
             if rank in (fail or {}):
                 with pytest.raises(RelayError, match=fail[rank]), running:
-                    running.wait(PATIENCE)
+                    running.wait(WAIT_LIMIT)
             else:
                 with running:
-                    running.wait(PATIENCE)
+                    running.wait(WAIT_LIMIT)
 
         ranks = start_ranks(tmp_path, *(functools.partial(body, n) for n in range(len(handles))))
-        assert all(connected.acquire(timeout=PATIENCE) for _ in ranks)
+        assert all(connected.acquire(timeout=WAIT_LIMIT) for _ in ranks)
         return ranks
 
     return launch
@@ -81,7 +81,7 @@ def across(near, far, relays):
 
     def cross(obj):
         source.put(obj)
-        return sink.get(timeout=PATIENCE)
+        return sink.get(timeout=WAIT_LIMIT)
 
     yield cross
     source.close()
@@ -94,7 +94,7 @@ def drain(receiver):
     items = []
     while True:
         try:
-            items.append(receiver.get(timeout=PATIENCE))
+            items.append(receiver.get(timeout=WAIT_LIMIT))
         except tensorlease.ClosedError:
             return items
 
@@ -103,7 +103,7 @@ def until_broken(receiver, match):
     items = []
     with pytest.raises(RelayError, match=match):
         while True:
-            items.append(receiver.get(timeout=PATIENCE))
+            items.append(receiver.get(timeout=WAIT_LIMIT))
     return items
 
 
@@ -198,7 +198,7 @@ def test_a_stream_may_be_idle_or_held_back_for_longer_than_the_timeout(near, far
     ranks = relays(source, sink, timeout=SHORT)
     time.sleep(1.3 * SHORT)
     for number in range(2 + 1 + 3):
-        source.put(number, timeout=PATIENCE)
+        source.put(number, timeout=WAIT_LIMIT)
     with pytest.raises(Full):
         source.put("too many", timeout=1.3 * SHORT)
     source.close()
@@ -210,7 +210,7 @@ def test_a_queue_gives_each_message_to_one_host(near, far, third, relays):
     source, *sinks = near.queue("q"), far.queue("q", capacity=50), third.queue("q", capacity=50)
     ranks = relays(source, *sinks)
     for number in range(100):
-        source.put(number, timeout=PATIENCE)
+        source.put(number, timeout=WAIT_LIMIT)
     wait_until(source.empty)
     source.close()
     halves = [drain(sink) for sink in sinks]
@@ -237,7 +237,7 @@ def test_the_latest_of_a_topic_crosses(near, far, relays):
     source, sink = (domain.topic("t", policy="latest", temporary=True) for domain in (near, far))
     source.put("before")
     ranks = relays(source, sink)
-    assert sink.subscribe().get(timeout=PATIENCE) == "before"
+    assert sink.subscribe().get(timeout=WAIT_LIMIT) == "before"
     for number in range(1000):
         source.put_nowait(number)
     source.close()
@@ -251,7 +251,7 @@ def test_several_hosts_feed_one_queue(near, far, third, relays):
     for number, source in enumerate(sources):
         source.put(number)
         source.close()
-        assert sink.get(timeout=PATIENCE) == number
+        assert sink.get(timeout=WAIT_LIMIT) == number
         finish(ranks[1 + number])
     assert drain(sink) == []
     finish(ranks[0])
@@ -280,12 +280,12 @@ def test_a_catalog_entry_follows_its_source(near, far, tmp_path):
     def sink():
         catalog = far.catalog()
         with relay(catalog, "weights", src=0) as running:
-            weights = catalog.wait("weights", timeout=PATIENCE).value
+            weights = catalog.wait("weights", timeout=WAIT_LIMIT).value
             assert weights["a"].data_ptr() == weights["b"].data_ptr() and weights["a"].all()
             dist.barrier()
             wait_until(lambda: "weights" not in catalog)
             dist.barrier()
-            running.wait(PATIENCE)
+            running.wait(WAIT_LIMIT)
 
     run_ranks(tmp_path, source, sink)
     assert far.catalog().get("weights").value == 99
@@ -300,7 +300,7 @@ def test_a_model_runs_on_weights_from_another_host(near, far, relays):
     ranks = relays(near.catalog(), far.catalog(), entry="model")
     original, loaded, inputs = build(), build(), torch.randn(3, 200)
     publish_state_dict(near.catalog(), "model", original)
-    load_state_dict(far.catalog(), "model", loaded, timeout=PATIENCE)
+    load_state_dict(far.catalog(), "model", loaded, timeout=WAIT_LIMIT)
     assert torch.equal(loaded(inputs), original(inputs))
     assert loaded[1].weight is loaded[0].weight and tensorlease.is_shared(loaded[0].weight)
     # While it is stopped, rank 0 cannot see the other rank die.
@@ -331,7 +331,7 @@ def test_a_full_queue_is_emptied_for_the_error_only_when_its_relay_closes(near, 
     def receive():
         with pytest.raises(RelayError), relay(sink, src=0) as running:
             with pytest.raises(RelayError):
-                running.wait(PATIENCE)
+                running.wait(WAIT_LIMIT)
             assert sink.get_nowait() == 0
             wait_until(sink.full)
             assert sink.get_nowait() == 1
@@ -353,7 +353,7 @@ def test_a_full_queue_is_emptied_for_the_error_only_when_its_relay_closes(near, 
 
     def leave():
         with pytest.raises(RelayError), relay(sink, src=0, timeout=SHORT) as running:
-            running.wait(PATIENCE)
+            running.wait(WAIT_LIMIT)
 
     run_ranks(tmp_path, functools.partial(send, timeout=SHORT), leave)
     assert until_broken(sink, "rank 0") == []
@@ -372,11 +372,11 @@ def test_a_busy_receiver_loses_nothing_to_a_broken_relay_that_closes(near, far, 
     def leave():
         with pytest.raises(RelayError), relay(sink, src=0) as running:
             with pytest.raises(RelayError):
-                running.wait(PATIENCE)
+                running.wait(WAIT_LIMIT)
             closing.put(None)
 
     ranks = start_ranks(tmp_path, send, leave)
-    closing.get(timeout=PATIENCE)
+    closing.get(timeout=WAIT_LIMIT)
     time.sleep(0.3)
     assert until_broken(sink, "rank 0") == [0, 1]
     finish_all(ranks)
@@ -386,11 +386,11 @@ def test_a_killed_receiver_releases_the_senders(near, far, relays):
     source, sink = near.queue("queue", capacity=1), far.queue("queue", capacity=1, temporary=True)
     sender, receiver = relays(source, sink, fail={0: "connection to rank 1 was lost"})
     for _ in range(3):
-        source.put(torch.ones(100_000), timeout=PATIENCE)
+        source.put(torch.ones(100_000), timeout=WAIT_LIMIT)
     kill(receiver)
     with pytest.raises(tensorlease.ClosedError):
         for _ in range(2):
-            source.put(0, timeout=PATIENCE)
+            source.put(0, timeout=WAIT_LIMIT)
     finish(sender)
     drain(source)
 
@@ -402,7 +402,7 @@ def test_a_kill_in_mid_transfer_leaks_nothing(near, far, relays, victim):
     batch = near.copy(torch.ones(10_000_000))
     for _ in range(20):
         source.put(batch)
-    assert sink.get(timeout=PATIENCE).all()
+    assert sink.get(timeout=WAIT_LIMIT).all()
     kill(ranks[victim])
     finish(ranks[1 - victim])
     if victim == 0:
@@ -433,7 +433,7 @@ def test_a_receiver_that_is_no_rank_can_watch_the_relay(near, far, relays):
             assert until_broken(sink, "died") == [1]
 
     watcher = start(receive)
-    assert watching.wait(PATIENCE)
+    assert watching.wait(WAIT_LIMIT)
     sender, receiver = relays(source, sink, fail={0: "rank 1"})
     source.put(1)
     wait_until(lambda: far.stats().queues[0].received)
@@ -459,10 +459,10 @@ def test_a_broken_topic_is_an_error_for_late_subscribers_too(near, far, tmp_path
 def test_a_broken_entry_is_an_error_for_whoever_waits(near, far, relays):
     near.catalog().publish("weights", 1)
     sender, receiver = relays(near.catalog(), far.catalog(), entry="weights", fail={1: "rank 0"})
-    version = far.catalog().wait("weights", timeout=PATIENCE).version
+    version = far.catalog().wait("weights", timeout=WAIT_LIMIT).version
     kill(sender)
     with pytest.raises(RelayError, match="rank 0"):
-        far.catalog().wait("weights", version, PATIENCE)
+        far.catalog().wait("weights", version, WAIT_LIMIT)
     finish(receiver)
 
 
@@ -477,11 +477,11 @@ def test_a_silent_host_disturbs_neither_the_others_nor_the_group(near, far, thir
 
     def send():
         with pytest.raises(RelayError), relay(source, src=0, timeout=SHORT) as running:
-            assert stopped.wait(PATIENCE)
+            assert stopped.wait(WAIT_LIMIT)
             for number in range(10):
-                source.put(number, timeout=PATIENCE)
+                source.put(number, timeout=WAIT_LIMIT)
             with pytest.raises(RelayError, match="rank 1 gave no answer for 1 s"):
-                running.wait(PATIENCE)
+                running.wait(WAIT_LIMIT)
             source.close()
         resumed.set()
         all_reduce()
@@ -489,7 +489,7 @@ def test_a_silent_host_disturbs_neither_the_others_nor_the_group(near, far, thir
     def stop():
         with pytest.raises(RelayError), relay(lost, src=0, timeout=SHORT) as running:
             os.kill(os.getpid(), signal.SIGSTOP)
-            running.wait(PATIENCE)
+            running.wait(WAIT_LIMIT)
         all_reduce()
 
     def receive():
@@ -501,7 +501,7 @@ def test_a_silent_host_disturbs_neither_the_others_nor_the_group(near, far, thir
     ranks = start_ranks(tmp_path, send, stop, receive)
     wait_until(lambda: os.waitid(os.P_PID, ranks[1].pid, os.WSTOPPED | os.WNOHANG))
     stopped.set()
-    assert resumed.wait(PATIENCE)
+    assert resumed.wait(WAIT_LIMIT)
     os.kill(ranks[1].pid, signal.SIGCONT)
     finish_all(ranks)
 
@@ -523,10 +523,10 @@ def test_a_receiver_may_leave_and_nothing_is_left_of_a_relay(near, far, tmp_path
     def send(queue):
         with pytest.raises(tensorlease.ClosedError):
             while True:
-                queue.put(torch.ones(10), timeout=PATIENCE)
+                queue.put(torch.ones(10), timeout=WAIT_LIMIT)
 
     def receive(queue):
-        assert queue.get(timeout=PATIENCE).all()
+        assert queue.get(timeout=WAIT_LIMIT).all()
 
     run_ranks(tmp_path, lambda: repeat(near, send), lambda: repeat(far, receive))
 
@@ -543,7 +543,7 @@ def test_interrupted_waits_disturb_no_relay(near, far, tmp_path):
             signal.signal(signal.SIGALRM, signal.default_int_handler)
             with pytest.raises(KeyboardInterrupt):
                 signal.setitimer(signal.ITIMER_REAL, 0.05)
-                running.wait(PATIENCE)
+                running.wait(WAIT_LIMIT)
             source.put(1)
             source.close()
 

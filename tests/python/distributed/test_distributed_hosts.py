@@ -12,7 +12,7 @@ import pytest
 import ranks
 import torch
 import torch.distributed as dist
-from support import PATIENCE, finish, kill, wait_until
+from support import WAIT_LIMIT, finish, kill, wait_until
 from test_distributed import SHORT, drain, until_broken
 from test_examples import EXAMPLES
 
@@ -75,7 +75,7 @@ def send_until_broken(match):
     queue = open_domain().queue("batches", capacity=2)
     with pytest.raises(RelayError, match=match), relay(queue, src=0, timeout=SHORT):
         while True:
-            queue.put(torch.ones(BATCH), timeout=PATIENCE)
+            queue.put(torch.ones(BATCH), timeout=WAIT_LIMIT)
     drain(queue)
     queue.domain.check_no_leaks()
 
@@ -86,7 +86,7 @@ def receive_until_broken(match, flowing):
         pytest.raises(RelayError, match=match),
         relay(queue, src=0, timeout=SHORT),
     ):
-        while queue.get(timeout=PATIENCE).all():
+        while queue.get(timeout=WAIT_LIMIT).all():
             flowing.set()
     until_broken(queue, match)
     queue.domain.remove_queue("batches")
@@ -103,11 +103,11 @@ def test_a_silent_network_is_an_error_on_both_sides(hosts, tmp_path):
     children = ranks.start_ranks(
         tmp_path, lambda: send_until_broken("rank 1 gave no answer"), receive, hosts=hosts
     )
-    assert flowing.wait(PATIENCE)
+    assert flowing.wait(WAIT_LIMIT)
     hosts[0].unplug()
     unplugged = time.monotonic()
     ranks.finish_all(children)
-    assert time.monotonic() - unplugged < PATIENCE / 2, "the group's timeout ended it"
+    assert time.monotonic() - unplugged < WAIT_LIMIT / 2, "the group's timeout ended it"
 
 
 @pytest.mark.parametrize("victim", [0, 1])
@@ -119,7 +119,7 @@ def test_a_kill_is_an_error_and_leaves_no_memory_on_either_host(hosts, tmp_path,
         lambda: receive_until_broken("rank 0", flowing),
         hosts=hosts,
     )
-    assert flowing.wait(PATIENCE)
+    assert flowing.wait(WAIT_LIMIT)
     folders = [f"/proc/{host.pid}/root/dev/shm" for host in hosts]
     assert all(map(used_in, folders))
     kill(children[victim])
@@ -133,13 +133,13 @@ def test_a_kill_in_the_middle_of_a_transfer_is_an_error(hosts, tmp_path, victim)
         queue = open_domain().queue("batches")
         queue.put(torch.ones(64 * BATCH))
         with pytest.raises(RelayError, match="rank 1"):
-            relay(queue, src=0, timeout=SHORT).wait(PATIENCE)
+            relay(queue, src=0, timeout=SHORT).wait(WAIT_LIMIT)
         queue.domain.check_no_leaks()
 
     def receive():
         queue = open_domain().queue("batches")
         with pytest.raises(RelayError, match="rank 0"):
-            relay(queue, src=0, timeout=SHORT).wait(PATIENCE)
+            relay(queue, src=0, timeout=SHORT).wait(WAIT_LIMIT)
         until_broken(queue, "rank 0")
         queue.domain.check_no_leaks()
 

@@ -20,7 +20,7 @@ import numpy as np
 import pytest
 import torch
 import torch.multiprocessing
-from support import PATIENCE, die, finish, kill, run, run_script, start, through, wait_until
+from support import WAIT_LIMIT, die, finish, kill, run, run_script, start, through, wait_until
 
 import tensorlease
 import tensorlease.multiprocessing as mp
@@ -138,7 +138,7 @@ def test_a_tensor_of_another_domain_is_still_shared(domain):
 
 def serve_everything(argument, tasks, results, pipe):
     argument.add_(1)
-    tasks.get(timeout=PATIENCE).add_(1)
+    tasks.get(timeout=WAIT_LIMIT).add_(1)
     tasks.task_done()
     pipe.recv().add_(1)
     made = tensorlease.Domain().zeros(1, torch.int32)
@@ -165,7 +165,7 @@ def test_every_start_method(method):
 
 
 def count_up(queue):
-    assert [queue.get(timeout=PATIENCE).item() for _ in range(2)] == [0, 1]
+    assert [queue.get(timeout=WAIT_LIMIT).item() for _ in range(2)] == [0, 1]
 
 
 def test_a_queue_that_the_parent_drops_still_reaches_the_child():
@@ -206,7 +206,7 @@ def test_a_forked_child_admits_newcomers_after_its_parent_is_gone():
         os._exit(0)
 
     start(parent)
-    assert report.get(timeout=PATIENCE) == "joined"
+    assert report.get(timeout=WAIT_LIMIT) == "joined"
 
 
 @pytest.mark.parametrize("method", ["fork", "forkserver"])
@@ -214,19 +214,19 @@ def test_pool(method):
     tensors = [torch.full((2,), n) for n in range(10)]
     with mp.get_context(method).Pool(2, maxtasksperchild=4) as pool:
         doubled = pool.map_async(functools.partial(torch.Tensor.mul_, other=2), tensors, 1)
-        assert [t[0].item() for t in doubled.get(PATIENCE)] == list(range(0, 20, 2))
+        assert [t[0].item() for t in doubled.get(WAIT_LIMIT)] == list(range(0, 20, 2))
         assert tensors[9].tolist() == [18, 18]
         with pytest.raises(RuntimeError, match="non-leaf"):
-            pool.apply_async(id, (torch.ones(1, requires_grad=True) * 2,)).get(PATIENCE)
+            pool.apply_async(id, (torch.ones(1, requires_grad=True) * 2,)).get(WAIT_LIMIT)
         with pytest.raises(multiprocessing.pool.MaybeEncodingError):
-            pool.apply_async(threading.Lock).get(PATIENCE)
+            pool.apply_async(threading.Lock).get(WAIT_LIMIT)
         pool.close()
         pool.join()
 
 
 def test_a_pool_ends_with_endless_work_waiting():
     with mp.Pool(1) as pool:
-        assert pool.imap(time.sleep, itertools.repeat(0.01)).next(PATIENCE) is None
+        assert pool.imap(time.sleep, itertools.repeat(0.01)).next(WAIT_LIMIT) is None
 
 
 def test_a_pool_survives_the_death_of_its_idle_workers():
@@ -235,14 +235,14 @@ def test_a_pool_survives_the_death_of_its_idle_workers():
             workers = mp.active_children()
             for worker in workers:
                 worker.kill()
-                multiprocessing.connection.wait([worker.sentinel], PATIENCE)
-            assert pool.map_async(abs, [-1, -2]).get(PATIENCE) == [1, 2]
+                multiprocessing.connection.wait([worker.sentinel], WAIT_LIMIT)
+            assert pool.map_async(abs, [-1, -2]).get(WAIT_LIMIT) == [1, 2]
 
 
 def test_executors_managers_and_loaders_work_with_it():
     context, tensor = mp.get_context("fork"), torch.zeros(2)
     with concurrent.futures.ProcessPoolExecutor(1, context) as executor:
-        assert executor.submit(torch.Tensor.add_, tensor, 1).result(PATIENCE).tolist() == [1, 1]
+        assert executor.submit(torch.Tensor.add_, tensor, 1).result(WAIT_LIMIT).tolist() == [1, 1]
     with context.Manager() as manager:
         manager.list([tensor])[0].add_(1)
     assert tensor.tolist() == [2, 2]
@@ -292,7 +292,7 @@ def test_twenty_thousand_tensors_under_a_low_descriptor_limit():
         resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
         queue = mp.Queue()
         child = start(lambda: [queue.put(torch.full((4,), n)) for n in range(20_000)])
-        kept = [queue.get(timeout=PATIENCE) for _ in range(20_000)]
+        kept = [queue.get(timeout=WAIT_LIMIT) for _ in range(20_000)]
         finish(child)
         assert torch.equal(torch.stack(kept)[:, 3], torch.arange(20_000))
 
@@ -322,7 +322,7 @@ def test_killed_writers_and_readers_block_nobody():
 
     for _ in range(15):
         writer, reader = start(write), start(idle.get)
-        check(queue.get(timeout=PATIENCE))
+        check(queue.get(timeout=WAIT_LIMIT))
         time.sleep(rng.random() / 500)
         kill(writer)
         kill(reader)
@@ -475,10 +475,10 @@ def test_a_task_that_cannot_be_unpickled_waits_for_task_done():
 
 def test_a_joinable_queues_get_keeps_its_timeout():
     queue, begun = mp.JoinableQueue(), time.monotonic()
-    for arguments in (False,), (False, PATIENCE), (True, -1), (True, 0.25):
+    for arguments in (False,), (False, WAIT_LIMIT), (True, -1), (True, 0.25):
         with pytest.raises(Empty):
             queue.get(*arguments)
-    assert 0.25 <= time.monotonic() - begun < PATIENCE
+    assert 0.25 <= time.monotonic() - begun < WAIT_LIMIT
 
 
 def test_a_tasks_error_ends_a_chunked_imap_but_not_a_plain_one():
@@ -490,7 +490,7 @@ def test_a_tasks_error_ends_a_chunked_imap_but_not_a_plain_one():
                 next(results)
             assert list(results) == rest
         with pytest.raises(mp.TimeoutError):
-            pool.imap(time.sleep, [PATIENCE]).next(0.01)
+            pool.imap(time.sleep, [WAIT_LIMIT]).next(0.01)
 
 
 SMALL_SHM = ["unshare", "--map-root-user", "--mount", "sh", "-c"]

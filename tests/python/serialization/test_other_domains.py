@@ -9,7 +9,7 @@ from queue import Full
 import numpy as np
 import pytest
 import torch
-from support import PATIENCE, die, finish, run, start, through
+from support import WAIT_LIMIT, die, finish, run, start, through
 
 import tensorlease
 import tensorlease.multiprocessing as mp
@@ -109,7 +109,7 @@ def make_in_a_domain_of_its_own(size):
 
 def test_the_results_of_pool_workers_that_exit():
     with mp.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
-        for got in pool.map_async(make_in_a_domain_of_its_own, [4] * 4, 1).get(PATIENCE):
+        for got in pool.map_async(make_in_a_domain_of_its_own, [4] * 4, 1).get(WAIT_LIMIT):
             check_everything(got, 4)
 
 

@@ -6,7 +6,7 @@ import warnings
 
 import pytest
 import torch
-from support import PATIENCE, run, through
+from support import WAIT_LIMIT, run, through
 
 import tensorlease.multiprocessing as mp
 from tensorlease._torch import patches, tensors
@@ -29,11 +29,11 @@ def send(request):
     """Gives a function that returns an object after its round trip through another process."""
     if request.param == "pipe":
         here, there = mp.Pipe()
-        put, get = here.send, lambda: here.poll(PATIENCE) and here.recv()
+        put, get = here.send, lambda: here.poll(WAIT_LIMIT) and here.recv()
         echo = lambda: there.send(there.recv())  # noqa: E731
     else:
         queue = mp.Queue() if request.param == "queue" else request.getfixturevalue("queue")
-        put, get = queue.put, lambda: queue.get(timeout=PATIENCE)
+        put, get = queue.put, lambda: queue.get(timeout=WAIT_LIMIT)
         echo = lambda: queue.put(get())  # noqa: E731
 
     def send(obj):
@@ -198,7 +198,7 @@ class TestWithoutSwappingStorages:
     def add_one_in_a_child(tensor):
         queue = mp.Queue()
         queue.put(tensor)
-        run(lambda: queue.get(timeout=PATIENCE).detach().add_(1))
+        run(lambda: queue.get(timeout=WAIT_LIMIT).detach().add_(1))
 
     @pytest.mark.parametrize("wrap", [lambda x: x, torch.nn.Parameter])
     def test_a_lone_tensor_moves_to_the_domain(self, wrap):

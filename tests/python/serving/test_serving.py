@@ -13,7 +13,7 @@ import loading
 import numpy as np
 import pytest
 import torch
-from support import PATIENCE, die, finish, kill, run, run_script, start, wait_until
+from support import WAIT_LIMIT, die, finish, kill, run, run_script, start, wait_until
 from torch.utils.data import DistributedSampler, default_collate
 
 from tensorlease import ServedLoader, ServerError, serve
@@ -49,12 +49,12 @@ def domain(domain):
 
 def start_server(domain, batches=None, **options):
     # No test may pass only because the server's patience ran out.
-    options.setdefault("patience", 10 * PATIENCE)
+    options.setdefault("patience", 10 * WAIT_LIMIT)
     return start(partial(serve, domain, "data", batches or Batches(), **options))
 
 
 def open_loader(domain):
-    return ServedLoader(domain, "data", timeout=PATIENCE)
+    return ServedLoader(domain, "data", timeout=WAIT_LIMIT)
 
 
 def indices(batches):
@@ -95,7 +95,7 @@ def test_the_first_epoch_waits_for_the_trainers(domain):
         next(epoch)
     other = start(train, domain, [0])
     wait_until(lambda: any(topic.depth == 4 for topic in domain.stats().topics))
-    loader._timeout = PATIENCE
+    loader._timeout = WAIT_LIMIT
     assert indices(epoch) == WHOLE
     finish(other)
     finish(server)
@@ -161,7 +161,7 @@ def test_a_killed_trainer_holds_nothing_back(domain, after):
 def test_what_a_killed_trainer_had_not_read_is_freed_while_the_server_is_idle(domain):
     def read_nothing():
         _epoch = iter(open_loader(domain))
-        time.sleep(PATIENCE)
+        time.sleep(WAIT_LIMIT)
 
     server = start_server(domain, [np.ones(10)] * 3)
     trainer = start(read_nothing)
@@ -245,7 +245,7 @@ def test_the_servers_death_is_an_error_and_a_new_server_takes_over(domain):
         if index == 3:
             # Like a loader's worker, this child inherits all of the server's handles.
             if os.fork() == 0:
-                cue.get(timeout=PATIENCE)
+                cue.get(timeout=WAIT_LIMIT)
                 os._exit(0)
             wait_until(lambda: asking_for(domain, 1) == 1)
             die()
@@ -309,7 +309,7 @@ def test_a_second_server_is_refused_and_the_first_goes_on(domain):
     with pytest.raises(ServerError, match="has a server already"):
         serve(domain, "data", [1])
     assert indices(loader) == WHOLE
-    first.join(PATIENCE)
+    first.join(WAIT_LIMIT)
     assert not first.is_alive()
 
 
@@ -344,7 +344,7 @@ def test_waits_end_at_their_timeouts(domain):
 
     def take_nothing():
         _epoch = iter(open_loader(domain))
-        time.sleep(PATIENCE)
+        time.sleep(WAIT_LIMIT)
 
     def is_held_up():
         with pytest.raises(TimeoutError) as failure:

@@ -87,7 +87,7 @@ def random_options(rng):
         "persistent_workers": rng.random() < 0.6,
         "worker_init_fn": rng.choice([None, seed_again]),
         "generator": rng.choice([None, torch.Generator().manual_seed(rng.randrange(99))]),
-        "timeout": rng.choice([0, support.PATIENCE]),
+        "timeout": rng.choice([0, support.WAIT_LIMIT]),
         "batch_size": rng.choice([None, 1, 3, 4]),
     }
     if options["batch_size"]:
@@ -184,7 +184,7 @@ def test_a_timeout_holds_and_iteration_can_go_on():
     with pytest.raises(RuntimeError, match=r"timed out after 0\.2 seconds"):
         next(batches)
     gate[0] = True
-    batches._timeout = support.PATIENCE
+    batches._timeout = support.WAIT_LIMIT
     assert list(batches) == [0, 1]
 
 
@@ -292,7 +292,7 @@ def test_workers_forked_after_threaded_work_and_backward_do_not_hang():
         dataset = Mapped(lambda index: torch.ones(256, 256) @ torch.ones(256, 256), 4)
         for _ in range(2):
             (weights @ weights).exp().sum().backward()
-            for batch in DataLoader(dataset, 2, num_workers=2, timeout=support.PATIENCE):
+            for batch in DataLoader(dataset, 2, num_workers=2, timeout=support.WAIT_LIMIT):
                 assert batch.mean() == 256
 
     support.run(train)
@@ -302,7 +302,7 @@ def test_workers_outlast_the_thread_that_started_them():
     made = queue.SimpleQueue()
     thread = threading.Thread(target=lambda: made.put(iter(DataLoader(range(9), num_workers=1))))
     thread.start()
-    thread.join(support.PATIENCE)
+    thread.join(support.WAIT_LIMIT)
     time.sleep(0.05)
     assert [batch.item() for batch in made.get_nowait()] == list(range(9))
 

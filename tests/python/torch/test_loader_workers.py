@@ -99,7 +99,7 @@ def test_workers_die_with_their_parent_whatever_they_are_doing(method):
         time.sleep(600)
 
     child = support.start(parent)
-    (worker,) = {reports.get(timeout=3 * support.PATIENCE) for _ in range(2)}
+    (worker,) = {reports.get(timeout=3 * support.WAIT_LIMIT) for _ in range(2)}
     child.kill()
     try:
         wait_until(lambda: not is_alive(worker))
@@ -193,7 +193,7 @@ def test_loaders_that_are_kept_do_not_multiply_anything(consume):
 
 @pytest.mark.parametrize("kind", [Mapped, loading.Streamed])
 def test_retirement_changes_no_random_number(idle_limit, monkeypatch, kind):
-    monkeypatch.setattr(loader_pool, "_SECONDS_TO_SAVE_RANDOM_STATE", support.PATIENCE)
+    monkeypatch.setattr(loader_pool, "_SECONDS_TO_SAVE_RANDOM_STATE", support.WAIT_LIMIT)
 
     def epochs(make_loader):
         torch.manual_seed(3)

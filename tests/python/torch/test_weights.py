@@ -7,7 +7,7 @@ import time
 
 import pytest
 import torch
-from support import PATIENCE, die, finish, kill, run, start, wait_until
+from support import WAIT_LIMIT, die, finish, kill, run, start, wait_until
 from torch import nn
 
 import tensorlease
@@ -274,7 +274,7 @@ def test_a_language_model_with_tied_weights(catalog):
 
     def generate():
         model = on_meta(lambda: LlamaForCausalLM(config)).eval()
-        load_state_dict(catalog, "llama", model, timeout=PATIENCE)
+        load_state_dict(catalog, "llama", model, timeout=WAIT_LIMIT)
         assert model.lm_head.weight is model.model.embed_tokens.weight
         assert all(map(tensorlease.is_shared, model.parameters()))
         assert torch.equal(model(tokens).logits, original(tokens).logits)
