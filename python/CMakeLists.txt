@@ -34,7 +34,8 @@ add_custom_command(OUTPUT ${docstrings} DEPENDS extract_docstrings.py tensorleas
   COMMAND Python::Interpreter extract_docstrings.py tensorlease/_native.pyi ${docstrings}
   WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR} VERBATIM)
 file(MAKE_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/generated)
-target_sources(_native PRIVATE ${docstrings})
+add_custom_target(native_docstrings DEPENDS ${docstrings})
+add_dependencies(_native native_docstrings)
 target_include_directories(_native PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/generated)
 
 # With this folder of the build tree on PYTHONPATH, the package imports without being installed.

@@ -9,7 +9,9 @@ namespace tensorlease::detail {
 
 class CudaBackend final : public DeviceBackend {
   std::byte* data(LocalHold& local) const override { return cuda_data(local); }
-  int device_of(const Tensor& tensor) const override { return cuda::device_of(tensor); }
+  [[nodiscard]] int device_of(const Tensor& tensor) const override {
+    return cuda::device_of(tensor);
+  }
   void use_on(const Tensor& tensor, void* stream) const override {
     cuda::use_on(tensor, static_cast<cuda::Stream>(stream));
   }

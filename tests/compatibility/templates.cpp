@@ -8,7 +8,9 @@
 #include <dlpack/dlpack.h>
 #endif
 #include <tensorlease/dlpack.hpp>
+#ifndef DLPACK_COMES_FIRST
 #include <dlpack/dlpack.h>
+#endif
 // clang-format on
 
 #include <array>
@@ -65,6 +67,7 @@ bool comes_back(const tensorlease::Domain& domain) {
 
 }  // namespace
 
+// NOLINTNEXTLINE(bugprone-exception-escape): an exception fails the test
 int main() {
   const std::string name = "compatibility-" + std::to_string(std::random_device()());
   const auto domain = tensorlease::Domain::open(name);

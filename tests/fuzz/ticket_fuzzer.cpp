@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include "fuzz.hpp"
+#include "tensorlease/ipc/collect_stats.hpp"
 #include "tensorlease/ipc/domain_state.hpp"
 #include "ticket/tickets.hpp"
 
@@ -53,7 +54,7 @@ void test_one(std::string_view input) {
     if (try_redeem(real)) ++redemptions;
     require(redemptions == 1, "a hold is redeemed once, and a bad ticket does not use it up");
   }
-  require(domain().stats().held.storages == 0, "nothing stays held");
+  require(collect_stats(domain().member().region()).held.storages == 0, "nothing stays held");
 }
 
 std::vector<std::string> seeds() {

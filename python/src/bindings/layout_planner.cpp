@@ -17,6 +17,7 @@ using Geometry = std::tuple<std::uint16_t, std::int64_t, Sizes, Sizes>;
 
 nb::tuple plan_storage_copy(const std::vector<Geometry>& geometries) {
   std::vector<detail::SourceView> views;
+  views.reserve(geometries.size());
   for (const auto& [size, offset, shape, strides] : geometries) {
     views.push_back({0, offset * size, {DType::Code::unsigned_int, 8, size}, shape, strides});
   }
