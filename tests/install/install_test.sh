@@ -22,7 +22,7 @@ prefix="$scratch/moved prefix"
 mv prefix "$prefix"
 if grep -rIlF -e "$source/" -e "$build/" "$prefix"; then fail "those files point into the checkout"; fi
 
-for header in "$source"/{core,ipc,cuda}/include/tensorlease/*.hpp; do
+for header in "$source"/*/include/tensorlease/*.hpp; do
   [[ -f $prefix/include/tensorlease/${header##*/} ]] || fail "${header##*/} is not installed"
 done
 for header in "$prefix"/include/tensorlease/*.hpp; do

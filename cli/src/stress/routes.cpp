@@ -28,6 +28,7 @@ Routes open_routes(Storm& storm, const Domain& domain) {
 void account_for_dead_worker(Storm& storm, std::uint32_t worker) {
   for (ThreadState& thread : storm.threads_of(storm.workers[worker])) {
     thread.receiving = 0;
+    // `taking` is one more than the index of the route from which the thread was taking a message.
     if (const std::size_t taking = thread.taking.exchange(0))
       storm.deliveries.allow_one_loss(taking - 1);
   }

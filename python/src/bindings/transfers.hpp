@@ -26,7 +26,7 @@ template <typename Sink, typename MakeMessage>
 void send_or_raise(const Sink& sink, Timeout timeout, MakeMessage make_message) {
   park_this_thread_at_exit();
   const CallDeadline deadline(timeout);
-  static_cast<void>(CallDeadline::left());  // The first look starts the deadline.
+  static_cast<void>(CallDeadline::left());  // The first call of `left` starts the clock.
   try {
     const Message& message = make_message();
     if (PyErr_CheckSignals() != 0) throw nb::python_error();

@@ -44,7 +44,7 @@ def _reduce_channel(channel: Queue | Topic) -> Reduction:
 
 
 def _find_channel(domain: Domain, kind: str, name: str) -> Queue | Topic:
-    found = domain.find_queue(name) if kind == "queue" else domain.find_topic(name)
+    found: Queue | Topic | None = getattr(domain, f"find_{kind}")(name)
     if found is None:
         raise DomainError(f"{kind} {name!r} ended before it reached this process")
     return found

@@ -92,6 +92,10 @@ def check_exportable(tensor: torch.Tensor) -> None:
     """Raises if `__dlpack__`, which the native module is about to call, would be wrong."""
     if tensor.is_neg():
         raise BufferError("DLPack cannot describe a negated view; call resolve_neg() first")
+    if tensor.dtype in OPAQUE_DTYPES:
+        raise BufferError(
+            f"DLPack cannot describe {tensor.dtype}; view the tensor as integers first"
+        )
     if tensor.layout == torch.strided and not tensor.is_nested and compat.has_storage(tensor):
         check_fits_its_storage(tensor)
 

@@ -216,3 +216,10 @@ class TestWithoutSwappingStorages:
     def test_a_model_is_shared(self):
         model = torch.nn.Linear(2, 2).share_memory()
         assert tensors._is_in_domain(model.weight.untyped_storage())
+
+
+@pytest.mark.parametrize("dtype", [torch.uint4, torch.int4, torch.bits8], ids=str)
+def test_a_copy_refuses_a_dtype_that_it_would_change(domain, dtype):
+    tensor = torch.zeros(4, dtype=torch.uint8).view(dtype)
+    with pytest.raises(BufferError, match=f"cannot describe {dtype}"):
+        domain.copy(tensor)

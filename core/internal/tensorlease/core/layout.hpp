@@ -24,6 +24,7 @@
 namespace tensorlease::detail {
 
 inline constexpr std::uint64_t layout_magic = 0x5341454c'534e4554;  // "TENSLEAS"
+/// Release 0.1.0 has version 1, and no release has version 2.
 inline constexpr std::uint32_t layout_version = 2;
 
 inline constexpr std::uint32_t max_members = 4096;
@@ -93,7 +94,7 @@ enum class StorageKind : std::uint32_t {
   control,   ///< Members hold this while they have a named object open. The tag is the object's id.
   attached,  ///< The storage lives as long as the named object in its `owner`.
   pin,       ///< This has no bytes. The members that pinned the chunk in its tag hold it.
-  device,    ///< The extent describes `size` bytes on a device. The tag numbers their block.
+  device,    ///< The extent describes `size` bytes of the device block whose number is the tag.
   block,     ///< This stands for `size` bytes of device memory. Exporter and importers hold it.
 };
 
@@ -153,7 +154,7 @@ struct Chunk {
   static constexpr HoldWord partial{1};
   static constexpr HoldWord committed{2};
 
-  /// The state is one of the constants above, or the member that is punching the chunk.
+  /// The state is one of the constants above, or the member that is freeing the chunk's pages.
   SharedWord state;
   std::atomic<std::uint32_t> punches;  ///< This counts how often the pages were replaced.
   Guarded<std::uint32_t> freed_at;     ///< This is the tick when a part was last freed.

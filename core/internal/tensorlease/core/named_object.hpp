@@ -4,8 +4,9 @@
 //
 // A member that has a named object open holds the object's control storage, which is an ordinary
 // storage. So, by the rules of any storage, the object passes to a forked child, and ends with its
-// last member whether that member leaves or dies. Ending an object raises its floor, which makes
-// all its holds stale at once.
+// last member whether that member leaves or dies. Each of an object's holds has a serial number,
+// and counts only if that is at least the object's floor. So ending an object releases all its
+// holds at once, by raising the floor.
 #pragma once
 
 #include <cstdint>
@@ -28,7 +29,9 @@ struct OpenObject {
 
 /// Says how to make a named object that does not exist yet.
 struct ObjectSpec {
+  /// The size of the control storage. It may be 0 if the state fits in `ObjectRecord::body`.
   std::uint64_t control_size = 0;
+  /// A permanent object lasts until it is removed, even while no member has it open.
   bool permanent = false;
   /// Fills in the control storage's bytes before any other member can see them.
   std::function<void(std::byte* control)> format_control;

@@ -26,13 +26,14 @@ struct ChannelKind {
   /// The field of `Stats` that lists such channels.
   std::vector<ChannelStats> Stats::*list;
   /// Finishes or undoes what dead members left half done in a channel. The caller holds the cold
-  /// lock, so the channel cannot end meanwhile.
+  /// lock (see transaction.hpp), so the channel cannot end meanwhile.
   void (*repair)(const Context& context, std::uint32_t object_id);
   /// Returns a channel's statistics without those three fields, or nothing to leave the channel
   /// out. The caller holds no lock, so the channel may end meanwhile and its memory may be reused.
   std::optional<ChannelStats> (*read_stats)(const Region& region, std::uint32_t object_id);
 };
 
+// The kinds are numbered in this order, from 2. tests/ipc/stats/stats_test.cpp checks the numbers.
 extern const ChannelKind<QueueStats> queue_kind;
 extern const ChannelKind<TopicStats> topic_kind;
 extern const ChannelKind<EntryStats> catalog_entry_kind;

@@ -64,7 +64,8 @@ class DomainState : boost::noncopyable {
   /// state if there is none. `State` must be the same type for all channels of one kind.
   template <typename State>
   std::shared_ptr<State> share_channel(OpenObject object) {
-    std::shared_ptr<State> state;  // It must be destroyed with the gate open.
+    // The state is declared first, because its destructor must not run while the fork gate is held.
+    std::shared_ptr<State> state;
     const ForkGate gate;
     std::weak_ptr<void>& shared = channels_[{member_.region().objects[object.id].kind, object.id}];
     state = std::static_pointer_cast<State>(shared.lock());

@@ -107,7 +107,10 @@ class WorkerIterator(compat.MultiProcessingDataLoaderIter):  # type: ignore[misc
         return batch
 
     def _save_state(self) -> tuple[Any, ...]:
-        """Returns all that torch's `__next__` changes, other than through the recorder."""
+        """Returns the fields that torch's `__next__` changes, for `_restore_state`.
+
+        Effects outside these fields, such as a receive, are recorded by `EffectRecorder` instead.
+        """
         counters = self._num_yielded, self._rcvd_idx, self._send_idx, self._tasks_outstanding
         statuses, task_counts = self._workers_status.copy(), self._workers_num_tasks.copy()
         return counters, self._task_info.copy(), statuses, task_counts
