@@ -392,9 +392,9 @@ class Domain:
     def copy(self, array: object, *, device: _Device = None) -> Any:
         """Returns a copy, in shared memory, of anything with DLPack or the buffer protocol.
 
-        The copy of a torch tensor or a numpy array has the same type. Any other copy, and that of a
-        numpy array on a GPU, is a `Tensor`. A copy on the host is contiguous. DLPack elements of
-        under 8 bits must be packed, not padded.
+        The copy of a `torch.Tensor` or a `numpy.ndarray` has the same type. The copy of anything
+        else, their subclasses included, and that of a numpy array on a GPU, is a `Tensor`. A copy
+        on the host is contiguous. DLPack elements of under 8 bits must be packed, not padded.
 
         `device` is as for `empty`, but its default is the array's own device. Raises `TypeError` if
         `array` offers neither protocol, `BufferError` if its elements cannot be read, and
@@ -563,6 +563,5 @@ def _find_bytes(address: int, size: int) -> Tensor | None:
 def _is_lent(address: int) -> bool:
     """Returns whether an address is in a shared storage that some array of this process views."""
 
-def _is_plain(tensor: object, allow_grad: bool) -> bool: ...
 def _pin(array: object, devices: list[int]) -> Any:
     """Returns a DLPack capsule of a shared host array, page-locked for `devices`."""

@@ -73,10 +73,6 @@ std::optional<Library> library_of(nb::handle object);
 /// in full. Returns nothing for a sparse or conjugated array, or one that needs gradients.
 std::optional<PlainArray> plain_elements(nb::handle array, Library library);
 
-/// Decides whether a torch tensor is plain, for Python too, and returns its elements if it is.
-/// `plain_torch_elements` adds the limits of a message, such as the dtypes that it can carry.
-std::optional<Elements> describe_if_plain(nb::handle tensor, bool allow_grad);
-
 /// Returns the elements of any host or CUDA array that offers DLPack or the buffer protocol, and
 /// the object that keeps those elements valid.
 std::pair<Elements, nb::object> foreign_elements(nb::handle array);

@@ -100,25 +100,19 @@ bool fits_its_storage(nb::handle tensor, const Elements& elements) {
 
 nb::handle torch_tensor_type() { return load_once<TorchApi>().tensor_type; }
 
-std::optional<Elements> describe_if_plain(nb::handle tensor, bool allow_grad) {
+// `is_plain` in _torch/tensors.py defines a plain tensor, but a call into Python would slow every
+// send. So this takes only the plain tensors that DLPack describes, and leaves all others to the
+// pickler. tests/python/torch/test_compat.py checks that it takes none that is not plain.
+std::optional<Elements> plain_torch_elements(nb::handle tensor) {
   const auto& api = load_once<TorchApi>();
-  if (!allow_grad && checked(PyObject_GetAttr(tensor.ptr(), api.requires_grad.ptr())).is(Py_True)) {
-    return std::nullopt;
-  }
+  if (checked(PyObject_GetAttr(tensor.ptr(), api.requires_grad.ptr())).is(Py_True)) return {};
   for (const nb::object& check : api.not_plain_checks) {
     if (checked(PyObject_CallOneArg(check.ptr(), tensor.ptr())).is(Py_True)) return std::nullopt;
   }
   std::optional<Elements> elements = describe_torch(tensor);
-  if (elements && elements->data == nullptr && !elements->empty()) elements.reset();
-  return elements;
-}
-
-std::optional<Elements> plain_torch_elements(nb::handle tensor) {
-  const auto& api = load_once<TorchApi>();
-  std::optional<Elements> elements = describe_if_plain(tensor, false);
   if (!elements || elements->dtype.bits < 8 || !is_named(elements->dtype) ||
       elements->shape.size() > Tensor::max_ndim ||
-      (!elements->empty() && !fits_its_storage(tensor, *elements))) {
+      (!elements->empty() && (elements->data == nullptr || !fits_its_storage(tensor, *elements)))) {
     return std::nullopt;
   }
   if (elements->device) {

@@ -127,10 +127,6 @@ std::int64_t fetch_add(const PyTensor& self, std::int64_t index, std::int64_t am
   return std::atomic_ref(*self.tensor().select(0, index).data<std::int64_t>()).fetch_add(amount);
 }
 
-bool is_plain(nb::handle tensor, bool allow_grad) {
-  return describe_if_plain(tensor, allow_grad).has_value();
-}
-
 }  // namespace
 
 Tensor shared_view(nb::handle array) {
@@ -167,7 +163,6 @@ void bind_tensor(nb::module_& module) {
 
   module.def("from_dlpack", to_py_tensor, "array"_a, docstring("from_dlpack"));
   module.def("_pin", pin, "array"_a, "devices"_a);
-  module.def("_is_plain", is_plain, "tensor"_a, "allow_grad"_a);
   module.def("_find_bytes", find_bytes, "address"_a, "size"_a);
   module.def("_is_lent", is_lent, "address"_a);
   module.def("_read_only", read_only_view, "tensor"_a);

@@ -135,7 +135,10 @@ nb::object decode(const Message& message, Writability writability) {
 unsigned flags_of(const Message& message) {
   const std::string_view payload = message.payload();
   if (!payload.starts_with(magic) || payload.size() == magic.size()) return 0;
-  return static_cast<std::uint8_t>(payload[magic.size()]) >> format_bits;
+  // Only a pickle has flags. Any other byte here may be part of a user's own payload.
+  const unsigned byte = static_cast<std::uint8_t>(payload[magic.size()]);
+  const bool is_pickle = static_cast<Format>(byte % (1U << format_bits)) == Format::pickle;
+  return is_pickle ? byte >> format_bits : 0;
 }
 
 }  // namespace tensorlease::python

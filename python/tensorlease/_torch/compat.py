@@ -3,13 +3,14 @@
 
 A name is private if any part of its path starts with an underscore. Other modules get a private
 function, class or module as `compat.ALIAS`, and may use the private members that `MEMBERS` lists.
-Paths are written `module:attribute`. Each path is resolved when it is first used, so importing
-this module does not import torch, and a missing name stops only the features that need it.
+Paths are written `module:attribute`. Importing this module resolves no path, so it does not import
+torch. A missing name stops only the features that need it.
 
 To support a new version of torch or Python, run tests/python/torch/test_compat.py and correct the
 names that it reports here. That test also fails if a module uses a name that is not declared here.
 """
 
+import contextlib
 import pkgutil
 import sys
 from typing import Any
@@ -20,6 +21,7 @@ ALIASES = {
     "DisableTorchFunction": "torch._C:DisableTorchFunction",
     "DisableTorchFunctionSubclass": "torch._C:DisableTorchFunctionSubclass",
     "has_storage": "torch._C:_has_storage",
+    "is_functorch_wrapped": "torch._C._functorch:is_functorch_wrapped_tensor",
     "storage_use_count": "torch._C:_storage_Use_Count",
     "neg_view": "torch:_neg_view",
     "nested_view_from_buffer": "torch:_nested_view_from_buffer",
@@ -89,3 +91,11 @@ def __getattr__(alias: str) -> Any:
     if alias not in ALIASES:
         raise AttributeError(f"module {__name__!r} has no attribute {alias!r}")
     return globals().setdefault(alias, require(ALIASES[alias]))
+
+
+def resolve_torch_aliases() -> None:
+    """Resolves the aliases that torch has, since nothing can be resolved while Python exits."""
+    for alias, path in ALIASES.items():
+        if path.startswith("torch"):
+            with contextlib.suppress(ImportError):
+                __getattr__(alias)

@@ -32,30 +32,36 @@ class Patch:
 
     def __init__(self, owner: str, name: str) -> None:
         self.owner, self.name = owner, name
-        self._undo: Callable[[], None] | None = None
+        self.is_applied = False
+        self._restore: Callable[[], None] | None = None
 
-    def apply(self, replacement: object) -> None:
-        """Puts `replacement` in place. A repeated call does not change what `revert` restores."""
+    def save_original(self) -> Callable[[object], None]:
+        """Saves what `revert` restores, at the first call only. Returns the target's setter."""
         owner, key = compat.require(self.owner), self.name
         store: Callable[..., None] = partial(setattr, owner)
         if isinstance(owner, dict):
             key, store = compat.require(key), owner.__setitem__
         old = owner if isinstance(owner, dict) else vars(owner)
-        undo = partial(store, key, old[key]) if key in old else partial(delattr, owner, key)
-        self._undo = self._undo or undo
-        store(key, replacement)
+        restore = partial(store, key, old[key]) if key in old else partial(delattr, owner, key)
+        self._restore = self._restore or restore
+        return partial(store, key)
+
+    def apply(self, replacement: object) -> None:
+        """Puts `replacement` in place."""
+        self.save_original()(replacement)
+        self.is_applied = True
 
     def wrap(self, decorator: Callable[[Any], Callable[..., Any]]) -> None:
         """Replaces a function with `decorator(function)`, unless the patch is applied already."""
-        if self._undo is None:
+        if not self.is_applied:
             function = getattr(compat.require(self.owner), self.name)
             self.apply(functools.wraps(function)(decorator(function)))
 
     def revert(self) -> None:
-        """Restores the original, if the patch is applied."""
-        if self._undo is not None:
-            self._undo()
-            self._undo = None
+        """Restores the original, if it has been saved."""
+        if self._restore is not None:
+            self._restore()
+        self.is_applied = False
 
 
 # Moment 1. Torch recognises a domain's memory as shared, and does not move a storage out of it.

@@ -6,7 +6,6 @@ order to share it. So importing this module patches `is_shared`, `share_memory_`
 pickler of `multiprocessing` to recognise a domain's memory. `patches` says when that happens.
 """
 
-import contextlib
 import os
 import re
 import weakref
@@ -54,23 +53,31 @@ def sample_tensor() -> torch.Tensor:
         return torch.empty(0)
 
 
+def _is_strided_over_memory(tensor: torch.Tensor) -> bool:
+    """Returns whether a tensor's elements lie in a storage of its own, as its strides say."""
+    return (
+        tensor.layout == torch.strided
+        and type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        and compat.has_storage(tensor)
+        and not (tensor.is_nested or tensor.is_quantized or tensor._is_zerotensor())
+        and not compat.is_functorch_wrapped(tensor)
+    )
+
+
 def is_plain(value: Any, *, allow_autograd: bool = False, allow_cuda: bool = False) -> bool:
     """Returns whether `value` is a tensor that is only a dtype, a shape and strides over memory.
 
-    A plain tensor is no subclass, and is not sparse, nested, quantized, conjugated or negated. The
-    native module decides, by the check that it makes on every tensor that is sent. `allow_autograd`
-    also accepts a `Parameter` or a tensor that requires gradients. `allow_cuda` also accepts GPU
-    memory.
+    `allow_autograd` also accepts a `Parameter` or a tensor that requires gradients. `allow_cuda`
+    also accepts GPU memory. The answer does not depend on DLPack, whose support of dtypes differs
+    between versions of torch.
     """
-    if type(value) not in (ORDINARY_TYPES if allow_autograd else (torch.Tensor,)):
-        return False
-    if not (value.is_cpu or (allow_cuda and value.is_cuda)):
-        return False
-    if value.dtype in OPAQUE_DTYPES:
-        # The native check uses DLPack, which lacks the dtype. Only a plain tensor has this view.
-        with contextlib.suppress(RuntimeError):
-            value = value.view(INTEGERS_BY_SIZE[value.element_size()])
-    return _native._is_plain(value, allow_autograd)
+    return (
+        type(value) in (ORDINARY_TYPES if allow_autograd else (torch.Tensor,))
+        and (allow_autograd or not value.requires_grad)
+        and (value.is_cpu or (allow_cuda and value.is_cuda))
+        and _is_strided_over_memory(value)
+        and not (value.is_conj() or value.is_neg())
+    )
 
 
 def fits_its_storage(tensor: torch.Tensor) -> bool:
@@ -296,19 +303,24 @@ def _keeping_shape(resize: Callable[..., Any]) -> Callable[..., Any]:
     """A refused resize leaves a tensor with the larger shape, which would reach other tensors."""
 
     def resize_or_keep(self: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        if not (is_plain(self, allow_autograd=True) and _is_in_domain(self.untyped_storage())):
-            return resize(self, *args, **kwargs)
-        offset, shape, strides = geometry(self)
+        # A subclass must not see the calls that are made here on its behalf.
+        with compat.DisableTorchFunctionSubclass():
+            is_on_host = self.is_cpu and _is_strided_over_memory(self)
+            is_shared = is_on_host and _is_in_domain(self.untyped_storage())
+            before = geometry(self) if is_shared else None
         try:
             return resize(self, *args, **kwargs)
         except RuntimeError:
-            if self.shape != shape:
-                self.as_strided_(shape, strides, offset)
+            with compat.DisableTorchFunctionSubclass():
+                if before is not None and geometry(self) != before:
+                    offset, shape, strides = before
+                    self.as_strided_(shape, strides, offset)
             raise
 
     return resize_or_keep
 
 
+compat.resolve_torch_aliases()
 patches.STORAGE_IS_SHARED.apply(_is_shared)
 patches.STORAGE_SHARE_MEMORY.apply(_share_memory_)
 patches.STORAGE_REDUCER.apply(_reduce_storage)

@@ -23,6 +23,8 @@ from tensorlease.distributed._connection import PeerConnection
 from tensorlease.distributed._outcome import Outcome
 from tensorlease.distributed._rendezvous import Rendezvous
 
+# Raise this number with any change to what ranks send each other. Release 0.1.0 has format 1.
+_FORMAT = 2
 _LONGEST_HEARTBEAT = 0.1
 _LONGEST_GRACE = 5.0
 
@@ -94,7 +96,7 @@ class Setup:
             f"relay({self._channel.kind}, {'src' if self._root_sends else 'dst'}={self._root}, "
             f"timeout={self._timeout:g})"
         )
-        build = f"tensorlease {_native.__version__}, {sys.byteorder}-endian"
+        build = f"tensorlease {_native.__version__}, {sys.byteorder}-endian, format {_FORMAT}"
         return {"call": call, "build": build, "status": self._status.name, "nccl": self._has_nccl}
 
     def _choose_leader(self, ranks: dict[int, Any]) -> int:

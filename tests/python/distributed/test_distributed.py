@@ -25,7 +25,8 @@ from support import WAIT_LIMIT, finish, kill, start, wait_until
 from test_examples import PROGRAMS, needs_programs
 
 import tensorlease
-from tensorlease.distributed import RelayError, relay, watch
+from tensorlease import _native
+from tensorlease.distributed import RelayError, _setup, relay, watch
 from tensorlease.torch import load_state_dict, publish_state_dict
 
 fork = multiprocessing.get_context("fork")
@@ -577,6 +578,11 @@ def test_a_handle_is_refused_rather_than_taken_for_a_namesake(near, far, relays)
     finish_all(ranks)
 
 
+def test_a_payload_that_only_starts_like_an_object_has_no_flags(queue):
+    queue.put(tensorlease.Message({}, b"\x89TLP\xff"))
+    assert _native._RawMessage.get(queue, 0).flags == 0
+
+
 def test_a_break_crosses_the_next_relay(near, far, third, relays):
     first, second, last = (d.queue("queue", temporary=True) for d in (near, far, third))
     sender, receiver = relays(first, second, fail={1: "rank 0"})
@@ -608,6 +614,15 @@ def test_a_host_with_no_memory_at_all_still_gets_the_error(near, relays):
     finish_all(ranks)
     for _ in range(3):
         assert until_broken(sink, "(?i)memory") == []
+
+
+def test_ranks_with_different_formats_refuse_each_other(near, far, tmp_path):
+    def body(domain):
+        _setup._FORMAT += dist.get_rank()
+        with pytest.raises(ValueError, match=r"rank 0 has .*format \d+, but rank 1 has"):
+            relay(domain.queue("queue"), src=0)
+
+    run_ranks(tmp_path, lambda: body(near), lambda: body(far))
 
 
 def test_ranks_that_disagree_all_raise_and_can_try_again(near, far, tmp_path):

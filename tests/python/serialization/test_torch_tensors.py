@@ -6,7 +6,7 @@ import warnings
 
 import pytest
 import torch
-from support import WAIT_LIMIT, run, through
+from support import WAIT_LIMIT, run, run_script, through
 
 import tensorlease.multiprocessing as mp
 from tensorlease._torch import patches, tensors
@@ -179,6 +179,43 @@ def test_a_refused_resize_leaves_the_tensor_as_it_was(send, resize):
     assert tensor.tolist() == [1] * 4
     assert tensor.resize_(2, 1).tolist() == [[1], [1]]
     assert torch.ones(2).resize_(50).shape == (50,)
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda tensor: tensor.as_subclass(Tagged),
+        lambda tensor: tensor.view(torch.complex64).conj(),
+        lambda tensor: tensor.view(torch.float8_e5m2),
+        lambda tensor: tensor.view(torch.bits8),
+    ],
+    ids=["subclass", "conjugate", "float8", "bits8"],
+)
+def test_a_refused_resize_keeps_the_shape_of_any_view(domain, view):
+    tensor = view(domain.zeros(4, torch.float32))
+    shape = tensor.shape
+    with pytest.raises(RuntimeError, match="not resizable"):
+        tensor.resize_(100_000)
+    assert tensor.shape == shape
+
+
+def test_a_private_tensor_is_resized_under_functionalize():
+    resized = torch.func.functionalize(lambda x: x.new_empty(0).resize_(3).fill_(1))(torch.ones(2))
+    assert resized.tolist() == [1, 1, 1]
+
+
+def test_the_patches_import_nothing_so_they_work_while_python_exits():
+    script = """
+        import sys, torch, tensorlease.torch
+
+        class Late:
+            def __del__(self, ones=torch.ones, out=sys.stdout):
+                out.write(f"{ones(2).resize_(1).tolist()}\\n")
+                out.flush()
+
+        late = Late()
+    """
+    assert run_script(script) == "[1.0]\n"
 
 
 class TestWithoutSwappingStorages:

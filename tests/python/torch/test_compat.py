@@ -14,6 +14,7 @@ import pytest
 import torch
 from support import run_script
 
+from tensorlease import Message
 from tensorlease._torch import compat, tensors
 
 DECLARED = {name for names in compat.MEMBERS.values() for name in names.split()}
@@ -168,15 +169,24 @@ def test_every_declared_name_is_used():
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_a_tensor_of_any_dtype_is_plain_unless_it_is_quantized():
-    """If this fails, add the dtypes to `_NOT_IN_DLPACK` in `_torch/tensors.py`."""
+def test_the_dtypes_that_dlpack_cannot_carry_are_known():
+    """If this fails, correct `_NOT_IN_DLPACK` in `_torch/tensors.py`."""
+
+    def survives(tensor):
+        try:
+            return torch.from_dlpack(tensor).dtype == tensor.dtype
+        except (BufferError, RuntimeError):
+            return False
+
     dtypes = {value for value in vars(torch).values() if isinstance(value, torch.dtype)}
     samples = [torch.empty(2, dtype=dtype) for dtype in dtypes]
     assert [each.dtype for each in samples if tensors.is_plain(each) == each.is_quantized] == []
+    lost = {each.dtype for each in samples if not (each.is_quantized or survives(each))}
+    assert lost == tensors.OPAQUE_DTYPES
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_which_tensors_are_plain():
+def test_which_tensors_are_plain(queue):
     ones, conjugate = torch.ones(2, 2), torch.ones(2, dtype=torch.cfloat).conj()
     assert all(map(tensors.is_plain, (ones, ones.t(), ones[:0], ones[0, 0])))
     for tensor in torch.nn.Parameter(ones, False), ones.clone().requires_grad_():
@@ -187,3 +197,10 @@ def test_which_tensors_are_plain():
         ones.as_subclass(type("Subclass", (torch.Tensor,), {})),
     ]
     assert not any(tensors.is_plain(each, allow_autograd=True, allow_cuda=True) for each in others)
+
+    # A `Message` has no pickle, so it takes only what the native module reads by itself.
+    queue.put(Message({"plain": ones}))
+    queue.get_nowait()
+    for tensor in filter(torch.is_tensor, [*others, ones.clone().requires_grad_()]):
+        with pytest.raises(TypeError, match="plain arrays"):
+            queue.put(Message({"other": tensor}))

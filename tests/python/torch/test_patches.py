@@ -5,7 +5,10 @@ import ast
 
 import package_source as source
 import pytest
+import torch
 from support import run_script
+
+import tensorlease.torch
 
 # This script compares the state of everything that has a patch before and after each moment.
 MOMENTS = """
@@ -23,7 +26,7 @@ MOMENTS = """
         return [{k: id(v) for k, v in table.items() if not is_ours(k)} for table in tables]
 
     def applied():
-        return {name for name, group in groups.items() if all(patch._undo for patch in group)}
+        return {name for name, group in groups.items() if all(patch.is_applied for patch in group)}
 
     def check(action, names):
         before, applied_before = state(), applied()
@@ -102,3 +105,17 @@ def test_no_other_module_changes_a_foreign_module_or_class():
 )
 def test_a_change_of_a_foreign_object_is_found(text):
     assert list(foreign_assignments(ast.parse(text)))
+
+
+def test_uninstall_restores_torchs_own_methods_whatever_came_between(monkeypatch):
+    loader = torch.utils.data.DataLoader
+    stock = loader._get_iterator
+    with monkeypatch.context() as hooks:
+        hooks.setattr(loader, "_get_iterator", lambda self: stock(self))
+        tensorlease.torch.install()
+        ours = loader._get_iterator
+        tensorlease.torch.uninstall()
+        assert loader._get_iterator is stock
+        hooks.setattr(loader, "_get_iterator", ours)
+        tensorlease.torch.uninstall()
+        assert loader._get_iterator is stock

@@ -19,7 +19,7 @@ import torch
 
 from tensorlease._errors import ClosedError
 from tensorlease._native import Queue, Tensor
-from tensorlease._torch import compat
+from tensorlease._torch import compat, reducers  # noqa: F401  (or each worker would import it)
 from tensorlease.torch._loader import collate, parent_death
 
 # These are the commands. RUN passes its argument to torch's loop.

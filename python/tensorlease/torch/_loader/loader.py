@@ -13,6 +13,9 @@ _T_co = TypeVar("_T_co", covariant=True)
 
 _stock_get_iterator = data.DataLoader._get_iterator
 _stock_iter = data.DataLoader.__iter__
+# `uninstall` restores these same two methods, whatever else has replaced them before `install`.
+patches.LOADER_GET_ITERATOR.save_original()
+patches.LOADER_ITER.save_original()
 
 
 def _get_iterator(self: data.DataLoader[Any]) -> Any:

@@ -57,7 +57,8 @@ def snapshot(
     storages: dict[Hashable, dict[Hashable, list[str]]] = {}
     memo: dict[int, Any] = {}
     for key, value in values.items():
-        if tensors.is_plain(value, allow_autograd=True, allow_cuda=True) and value.numel() > 0:
+        is_plain = tensors.is_plain(value, allow_autograd=True, allow_cuda=True)
+        if is_plain and value.numel() > 0 and value.data_ptr() != 0:
             views = storages.setdefault((value.device, value.untyped_storage().data_ptr()), {})
             views.setdefault((value.dtype, tensors.geometry(value)), []).append(key)
         elif isinstance(value, torch.Tensor):
