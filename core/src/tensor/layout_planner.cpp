@@ -53,10 +53,11 @@ std::vector<Run> merge_spans(std::span<const SourceView> views, LayoutOptions op
   std::ranges::sort(spans, {}, [](const Run& span) { return std::pair(span.storage, span.begin); });
 
   const bool joins_all = options.aliasing == Aliasing::whole_storage;
+  const auto by_storage = [](const Run& a, const Run& b) { return a.storage < b.storage; };
   std::vector<Run> runs;
   for (const Run& span : spans) {
-    const bool must_alias =
-        joins_all && std::ranges::equal_range(spans, span.storage, {}, &Run::storage).size() > 1;
+    const auto [first, last] = std::equal_range(spans.begin(), spans.end(), span, by_storage);
+    const bool must_alias = joins_all && last - first > 1;
     if (!must_alias && is_worth_compacting(views[span.view], span, options)) continue;
     if (runs.empty() || runs.back().storage != span.storage ||
         (!joins_all && runs.back().end < span.begin)) {
