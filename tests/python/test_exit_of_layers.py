@@ -64,6 +64,13 @@ PROGRAMS = {
         forever(lambda: (results.put((tasks.get(), Slow())), tasks.task_done()))
         forever(results._reader.recv)
         """,
+    "a pool's caller that goes on in torch": """
+        pool = mp.Pool(1)
+        def call_and_go_on():
+            pool.apply(int)
+            consume(torch.ones(9) for _ in iter(int, 1))
+        forever(call_and_go_on)
+        """,
     "relay": """
         import torch.distributed as dist
         from tensorlease.distributed import relay

@@ -13,6 +13,8 @@ namespace {
 struct CallBySubscript {};
 
 PyObject* call_by_subscript(PyObject* /*self*/, PyObject* call) noexcept {
+  // A thread that only gives jobs to a pool makes no other native call, yet it frees their tensors.
+  park_this_thread_at_exit();
   if (!PyTuple_Check(call)) return PyObject_CallNoArgs(call);
   const Py_ssize_t size = PyTuple_GET_SIZE(call);
   if (size == 0) return PyErr_Format(PyExc_TypeError, "there is no function to call");
