@@ -4,7 +4,8 @@
 A name is private if any part of its path starts with an underscore. Other modules get a private
 function, class or module as `compat.ALIAS`, and may use the private members that `MEMBERS` lists.
 Paths are written `module:attribute`. Importing this module resolves no path, so it does not import
-torch. A missing name stops only the features that need it.
+torch. A drop-in gives way to stock if `fit` finds that a name which it needs is missing or changed.
+Any other feature raises an error when it needs a missing name.
 
 To support a new version of torch or Python, run tests/python/torch/test_compat.py and correct the
 names that it reports here. That test also fails if a module uses a name that is not declared here.
@@ -42,13 +43,14 @@ ALIASES = {
     "pop_function_mode": "torch._C:_pop_torch_function_stack",
     "cuda_has_primary_context": "torch._C:_cuda_hasPrimaryContext",
     # The standard library.
+    "process_objects": "multiprocessing.process:_dangling",
     "IMapIterator": "multiprocessing.pool:IMapIterator",
     "RLock": "_thread:RLock",
     "forking_reducers": "multiprocessing.reduction:ForkingPickler._extra_reducers",
 }
 
 # The private members that the package reads, writes, overrides or imitates, for each class or
-# module. Only the tests check this list, so that a missing member stops nothing but its own use.
+# module. It also has the members that are undocumented, though their names are public.
 MEMBERS = {
     # python/src/arrays/torch.cpp also reads `_cdata`, to find a tensor's `TensorImpl`.
     "torch:Tensor": """_cdata _indices _is_zerotensor _make_subclass _reduce_ex_internal _use_count
@@ -58,7 +60,8 @@ MEMBERS = {
     "torch.nn:Module": """_buffers _parameters _non_persistent_buffers_set _metadata
         _load_from_state_dict _load_state_dict_post_hooks _load_state_dict_pre_hooks""",
     "torch._C._distributed_c10d:Backend.Options": "_timeout",
-    "torch.utils.data:DataLoader": "_get_iterator",
+    "torch.multiprocessing:reductions": "reduce_storage reduce_typed_storage",
+    "torch.utils.data:DataLoader": "_get_iterator check_worker_number_rationality",
     "torch.utils.data:_utils": "MP_STATUS_CHECK_INTERVAL python_exit_status",
     "torch.utils.data.dataloader:_BaseDataLoaderIter": "_reset",
     "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter": """_next_data _reset
@@ -69,9 +72,41 @@ MEMBERS = {
         _cache _change_notifier _inqueue _outqueue _quick_get _quick_put _taskqueue""",
     "multiprocessing.pool:ApplyResult": "_cache _event _job _pool",
     "multiprocessing.pool:IMapIterator": "_cache _cond _index _items _job _length _pool",
-    "multiprocessing.process:BaseProcess": "_popen",
+    "multiprocessing.process:BaseProcess": "_config _popen",
     "multiprocessing.queues:SimpleQueue": "_reader",
     "_thread:RLock": "_at_fork_reinit",
+}
+
+# The package works without these members and aliases, which some versions or builds lack.
+OPTIONAL = {
+    "_swap_data_ptr_",  # Torch has it from 2.12.
+    "_workers_num_tasks",  # Torch has it from 2.7.
+    "cuda_has_primary_context",
+}
+
+# The parameters of the functions that the package overrides, imitates or calls. `a|b` accepts
+# either name, `_` accepts any name, and a final `...` accepts more parameters that have defaults.
+_ITERATOR = ALIASES["MultiProcessingDataLoaderIter"]
+SIGNATURES = {
+    "torch:Tensor._reduce_ex_internal": "self _ ...",
+    "torch.multiprocessing.reductions:reduce_storage": "_",
+    "torch.multiprocessing.reductions:reduce_typed_storage": "_ ...",
+    ALIASES["get_obj_state"]: "_ ...",
+    ALIASES["set_obj_state"]: "obj state ...",
+    "torch.utils.data:DataLoader.__iter__": "self",
+    "torch.utils.data:DataLoader._get_iterator": "self",
+    f"{_ITERATOR}.__init__": "self loader ...",
+    f"{_ITERATOR}._next_data": "self",
+    f"{_ITERATOR}._reset": "self loader first_iter",
+    f"{_ITERATOR}._shutdown_workers": "self",
+    f"{_ITERATOR}._try_get_data": "self timeout",
+    "torch.utils.data._utils.worker:_worker_loop": """dataset_kind dataset|dataset_holder
+        index_queue data_queue done_event auto_collation collate_fn drop_last base_seed init_fn
+        worker_id num_workers persistent_workers shared_seed ...""",
+    ALIASES["ExceptionWrapper"]: "exc_info where ...",
+    ALIASES["remove_worker_pids"]: "_ ...",
+    ALIASES["collate_tensor_fn"]: "batch collate_fn_map",
+    ALIASES["pin_memory"]: "_ ...",
 }
 
 

@@ -3,13 +3,15 @@
 
 This module declares what is replaced, and it is the only module that assigns to a foreign class,
 module or table. Each replacement is written in the module that applies it. `import tensorlease`
-applies no patch. The patches are applied at these moments:
+applies no patch, and neither does a drop-in that gives way to stock. The patches are applied at
+these moments:
 
 1. When tensorlease first meets a torch tensor, or when `tensorlease.torch` or
    `tensorlease.multiprocessing` is imported. `tensors.py` applies the patches as it is imported.
 2. When `tensorlease.multiprocessing` is imported, by `reducers.share_in_place_everywhere`.
 3. When a tensor of torch's CUDA allocator is first shared in place, by `cuda.lend`.
-4. When the program calls `tensorlease.torch.install`, until it calls `uninstall`.
+4. When the program calls `tensorlease.torch.install`, until it calls `uninstall`. The same
+   happens in the processes that it starts, through `child_processes`.
 5. When a worker of our data loader starts, by `collate.collate_into`, in that process only.
 
 Every patch can be reverted. The package itself reverts only those of `install`, because shared
@@ -17,11 +19,16 @@ tensors that are still alive depend on the others.
 """
 
 import functools
+import multiprocessing
+import os
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from tensorlease._torch import compat
+
+declared: list["Patch"] = []
 
 
 class Patch:
@@ -34,6 +41,11 @@ class Patch:
         self.owner, self.name = owner, name
         self.is_applied = False
         self._restore: Callable[[], None] | None = None
+        declared.append(self)
+
+    def __str__(self) -> str:
+        target = f"{self.owner}[{self.name}]" if ":" in self.name else f"{self.owner}.{self.name}"
+        return target.replace(":", ".")
 
     def save_original(self) -> Callable[[object], None]:
         """Saves what `revert` restores, at the first call only. Returns the target's setter."""
@@ -62,6 +74,25 @@ class Patch:
         if self._restore is not None:
             self._restore()
         self.is_applied = False
+
+
+def add_process_setting(key: str, value: object) -> None:
+    """Adds an entry to the settings that `multiprocessing` passes on to every child."""
+    # A process object that has been made already may be started later.
+    references = compat.process_objects.data.copy()
+    for process in multiprocessing.current_process(), *(each() for each in references):
+        getattr(process, "_config", {})[key] = value
+
+
+def set_import_hook(hook: Any, *, is_wanted: bool) -> None:
+    """Adds or removes a finder. The list is replaced, as a thread may be iterating over it."""
+    if is_wanted != (hook in sys.meta_path):
+        others = [finder for finder in sys.meta_path if finder is not hook]
+        sys.meta_path = [hook, *others] if is_wanted else others
+
+
+def set_environment_variable(name: str, value: str) -> None:
+    os.environ[name] = value
 
 
 # Moment 1. Torch recognises a domain's memory as shared, and does not move a storage out of it.

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch.multiprocessing.reductions import reduce_storage as _stock_reduce
 
-from tensorlease import _native
+from tensorlease import _fallbacks, _native
 from tensorlease._errors import InvalidArgumentError
 from tensorlease._native import Domain, Tensor
 from tensorlease._serialization import transport
@@ -131,6 +131,9 @@ def share_storage(
         _storages.setdefault((address, size), storage)
         return True
     if _stock_is_shared(storage):
+        _fallbacks.leave_to_torch(
+            "tensors in torch's own shared memory", "other processes may be using them there"
+        )
         return False
 
     domain = domain or transport.destination()
@@ -165,6 +168,10 @@ def share_storage(
         with torch.inference_mode(tensor.is_inference()):
             tensor.data = view_of(storage, tensor.dtype, *geometry(tensor))
     else:
+        _fallbacks.leave_to_torch(
+            "private storages that are reached by more than one tensor",
+            f"torch {torch.__version__} cannot move a storage together with its views",
+        )
         return False
     _storages[storage.data_ptr(), size] = storage
     return True

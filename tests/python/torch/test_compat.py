@@ -5,6 +5,7 @@ Run this file first on a new version of torch or Python.
 """
 
 import ast
+import functools
 import importlib
 import inspect
 import re
@@ -15,21 +16,12 @@ import torch
 from support import run_script
 
 from tensorlease import Message
-from tensorlease._torch import compat, tensors
+from tensorlease._torch import compat, fit, tensors
 
+NEWEST = "2.16"
 DECLARED = {name for names in compat.MEMBERS.values() for name in names.split()}
 # These names start with an underscore but are documented, or they belong to numpy.
 ALLOWED = {"_thread", "_typeshed", "_asdict", "_fields", "_replace", "_ARRAY_API"}
-# The package works without these members, which older versions of torch lack.
-OPTIONAL = {"_swap_data_ptr_"}
-
-
-def has_member(owner, name):
-    """An attribute of instances counts as present if a method of the class mentions it."""
-    values = (value for base in getattr(owner, "__mro__", ()) for value in vars(base).values())
-    methods = (inspect.unwrap(value) for value in values if inspect.isfunction(value))
-    codes = (method.__code__ for method in methods if inspect.isfunction(method))
-    return hasattr(owner, name) or any(name in code.co_names for code in codes)
 
 
 def is_private(name):
@@ -67,17 +59,51 @@ def undeclared_names(tree, own_names):
             yield name
 
 
-@pytest.mark.parametrize("path", sorted({*compat.ALIASES.values(), *compat.MEMBERS}))
-def test_a_declared_name_exists(path):
-    if "_cuda_" in path and torch.version.cuda is None:
-        pytest.skip("this build of torch has no CUDA")
-    owner, members = compat.require(path), set(compat.MEMBERS.get(path, "").split())
-    assert {name for name in members - OPTIONAL if not has_member(owner, name)} == set()
+def test_the_declared_names_fit():
+    assert fit.misfits(lambda path: True) == []
+
+
+@pytest.mark.parametrize("name", sorted(compat.OPTIONAL))
+def test_the_newest_torch_has_an_optional_name(name):
+    if torch.__version__ < NEWEST or (name.startswith("cuda") and torch.version.cuda is None):
+        pytest.skip("this torch may lack it")
+    if name in compat.ALIASES:
+        compat.require(compat.ALIASES[name])
+    else:
+        paths = [path for path, names in compat.MEMBERS.items() if name in names.split()]
+        assert paths and all(fit.has_member(compat.require(path), name) for path in paths)
+
+
+@pytest.mark.parametrize(
+    ("function", "declared", "fits"),
+    [
+        (lambda a, b=1: 0, "a b", True),
+        (lambda a, b=1: 0, "a", False),
+        (lambda a, b=1: 0, "a ...", True),
+        (lambda a, b: 0, "a ...", False),
+        (lambda a, *, b: 0, "a ...", False),
+        (lambda a: 0, "a b ...", False),
+        (lambda b, a: 0, "a b", False),
+        (lambda b, a: 0, "a|b _", True),
+        (lambda *args, **kwargs: 0, "a", True),
+        (functools.wraps(lambda b: 0)(lambda *args: 0), "a", False),
+        (functools.wraps(lambda a: 0)(lambda a, b: 0), "a", False),
+        (None, "a", False),
+    ],
+)
+def test_parameters_are_compared(function, declared, fits):
+    assert fit.has_parameters(function, declared) == fits
 
 
 def test_a_missing_member_is_found():
-    assert has_member(torch.nn.Module, "_buffers")
-    assert not has_member(torch.nn.Module, "_gone")
+    assert fit.has_member(torch.nn.Module, "_buffers")
+    assert not fit.has_member(torch.nn.Module, "_gone")
+
+    class Reader:
+        def read(self):
+            return self._gone
+
+    assert not fit.has_member(Reader, "_gone")
 
 
 def test_a_missing_name_is_reported_with_the_version(monkeypatch):
@@ -87,23 +113,6 @@ def test_a_missing_name_is_reported_with_the_version(monkeypatch):
         compat.gone  # noqa: B018
     with pytest.raises(ImportError, match=r"threading\._gone, which Python 3\."):
         compat.require("threading:_gone")
-
-
-def test_a_missing_name_stops_only_the_feature_that_uses_it():
-    run_script("""
-        import torch
-        from tensorlease._torch import compat
-        for path in compat.MEMBERS:
-            compat.MEMBERS[path] += " _gone"
-        for alias in "nested_view_from_buffer", "push_function_mode", "pop_function_mode":
-            compat.ALIASES[alias] += "_gone"
-
-        import tensorlease.multiprocessing, tensorlease.torch
-        queue = tensorlease.multiprocessing.Queue()
-        queue.put(torch.ones(2))
-        assert queue.get().tolist() == [1, 1]
-        assert len(list(tensorlease.torch.DataLoader(range(3), num_workers=1))) == 3
-    """)
 
 
 def test_the_standard_librarys_names_need_no_torch():
@@ -151,7 +160,7 @@ def test_subclasses_declare_the_private_members_that_they_share_with_a_foreign_b
             undeclared |= {
                 f"{node.name}.{name}"
                 for name in names
-                if any(has_member(base, name) for base in bases)
+                if any(fit.has_member(base, name) for base in bases)
             }
     assert undeclared == set()
 

@@ -90,7 +90,8 @@ def foreign_assignments(tree):
 
 
 def test_no_other_module_changes_a_foreign_module_or_class():
-    found = {path: list(foreign_assignments(tree)) for path, tree in source.modules().items()}
+    trees = source.modules("_torch/patches.py")
+    found = {path: list(foreign_assignments(tree)) for path, tree in trees.items()}
     assert {path: changes for path, changes in found.items() if changes} == {}
 
 

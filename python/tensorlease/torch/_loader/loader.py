@@ -6,16 +6,21 @@ from typing import Any, TypeVar
 
 from torch.utils import data
 
-from tensorlease._torch import patches
-from tensorlease.torch._loader.iterator import WorkerIterator
+from tensorlease._torch import child_processes, drop_ins, patches
 
 _T_co = TypeVar("_T_co", covariant=True)
 
-_stock_get_iterator = data.DataLoader._get_iterator
-_stock_iter = data.DataLoader.__iter__
-# `uninstall` restores these same two methods, whatever else has replaced them before `install`.
-patches.LOADER_GET_ITERATOR.save_original()
-patches.LOADER_ITER.save_original()
+IS_ACTIVE = drop_ins.activate(drop_ins.LOADER)
+"""If this is False, the class has torch's own workers, and `install` does nothing."""
+
+if IS_ACTIVE:
+    from tensorlease.torch._loader.iterator import WorkerIterator
+
+    _stock_get_iterator = data.DataLoader._get_iterator
+    _stock_iter = data.DataLoader.__iter__
+    # `uninstall` restores these same two methods, whatever else has replaced them before `install`.
+    patches.LOADER_GET_ITERATOR.save_original()
+    patches.LOADER_ITER.save_original()
 
 
 def _get_iterator(self: data.DataLoader[Any]) -> Any:
@@ -74,23 +79,39 @@ class DataLoader(data.DataLoader[_T_co]):
         super().__init__(dataset, *args, **kwargs)
         self.restart_workers = restart_workers
 
-    _get_iterator = _get_iterator
-    __iter__ = _iter
+    if IS_ACTIVE:
+        _get_iterator = _get_iterator
+        __iter__ = _iter
 
 
 def install() -> None:
-    """Makes every `torch.utils.data.DataLoader` in this process start workers as ours does.
+    """Makes every `torch.utils.data.DataLoader` start workers as ours does.
 
     Use it for loaders that a framework builds, as Hugging Face's `Trainer` and Accelerate do. It
     also applies to loaders that exist already, when they next start workers. A subclass with an
     iterator of its own is left as it is. A second call changes nothing.
+
+    The call applies to this process, to the processes that it then starts with `multiprocessing`
+    under any start method, and to their descendants.
     """
-    patches.LOADER_GET_ITERATOR.apply(_get_iterator)
-    patches.LOADER_ITER.apply(_iter)
+    if IS_ACTIVE:
+        patches.LOADER_GET_ITERATOR.apply(_get_iterator)
+        patches.LOADER_ITER.apply(_iter)
+        child_processes.pass_on(f"{__name__}:install", imports_it=True)
 
 
 def uninstall() -> None:
-    """Undoes `install`, if it is in effect. A loader that has started its workers keeps them."""
-    if data.DataLoader._get_iterator is _get_iterator:
+    """Undoes `install` in this process, and for the processes that it starts from then on.
+
+    A loader that has started its workers keeps them.
+    """
+    if is_installed():
         patches.LOADER_GET_ITERATOR.revert()
         patches.LOADER_ITER.revert()
+    if IS_ACTIVE and child_processes.has_call():
+        # A spawned child imports the main module again, which may call `install` as it is imported.
+        child_processes.pass_on(f"{__name__}:uninstall", imports_it=False)
+
+
+def is_installed() -> bool:
+    return IS_ACTIVE and data.DataLoader._get_iterator is _get_iterator

@@ -1,5 +1,9 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Copying a model's tensors so that tied weights and views of one storage stay that way."""
+"""Copying a model's tensors so that tied weights and views of one storage stay that way.
+
+Importing `tensors` patches torch, which `tensorlease.torch` must not do while the drop-ins are
+disabled. So this module imports it at the first use.
+"""
 
 import copy
 from collections.abc import Callable, Hashable, Mapping
@@ -8,10 +12,11 @@ from typing import Any
 import torch
 
 from tensorlease import _native
-from tensorlease._torch import tensors
 
 
 def _view(data: torch.Tensor, dtype: torch.dtype, *geometry: Any) -> torch.Tensor:
+    from tensorlease._torch import tensors
+
     return tensors.view_of(data.untyped_storage(), dtype, *geometry)
 
 
@@ -29,6 +34,8 @@ def _copy_views(
     views: list[torch.Tensor], copy_bytes: Callable[[torch.Tensor], torch.Tensor], to_send: bool
 ) -> list[Any]:
     """Copies distinct views of one storage, as the native layout planner directs."""
+    from tensorlease._torch import tensors
+
     geometries = [(view.element_size(), *tensors.geometry(view)) for view in views]
     begin, end, last, is_compacted = _native._plan_storage_copy(geometries)
     if is_compacted:
@@ -53,6 +60,8 @@ def snapshot(
 
     `copy_bytes` copies a row of bytes. With `to_send`, the result is only good for pickling.
     """
+    from tensorlease._torch import tensors
+
     copies = dict.fromkeys(values)
     storages: dict[Hashable, dict[Hashable, list[str]]] = {}
     memo: dict[int, Any] = {}
