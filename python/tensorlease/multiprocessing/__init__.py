@@ -52,7 +52,7 @@ if _drop_ins.activate(_drop_ins.MULTIPROCESSING):
 
         _reducers.share_in_place_everywhere()
 else:
-    from tensorlease.multiprocessing._stock_classes import (  # type: ignore[assignment]
+    from tensorlease.multiprocessing._stock_classes import (
         JoinableQueue,
         Pool,
         Queue,

@@ -44,8 +44,7 @@ BEFORE = """
 
 # This part uses the names and arguments that only we have, and reports whose objects it got.
 USE = """
-    def use():
-        before = state()
+    def use(before):
         import tensorlease.multiprocessing as mp
         from tensorlease.torch import DataLoader, install, set_max_idle_pools, status, uninstall
         import tensorlease
@@ -99,7 +98,7 @@ def check(report, stock):
 
 @pytest.mark.parametrize("value", ["0", "1"])
 def test_the_variable_turns_every_drop_in_into_stock(tmp_path, value):
-    main = "print(json.dumps(use()))"
+    main = "print(json.dumps(use(state())))"
     output, errors = run_program(tmp_path, BEFORE, USE, main, TENSORLEASE_DISABLE=value)
     assert errors == ""
     check(report := json.loads(output), [LOADER, MULTIPROCESSING] if value == "1" else [])
@@ -182,11 +181,12 @@ def outcomes(tmp_path_factory):
         for change in json.loads(sys.argv[1]):
             if os.fork() == 0:
                 exec(change)
+                before = state()
                 with warnings.catch_warnings(record=True) as caught:
                     warnings.simplefilter("always", RuntimeWarning)
                     import tensorlease.multiprocessing, tensorlease.torch
                     at_import = len(caught)
-                    report = use()
+                    report = use(before)
                 texts = [str(each.message) for each in caught if each.category is RuntimeWarning]
                 print(json.dumps([report, at_import, texts]), flush=True)
                 sys.exit()
