@@ -69,11 +69,13 @@ MEMBERS = {
         _rcvd_idx _sampler_iter _send_idx _task_info _tasks_outstanding _worker_pids_set
         _worker_queue_idx_cycle _workers_num_tasks _workers_status""",
     "multiprocessing.pool:Pool": """_get_sentinels _help_stuff_finish _map_async _setup_queues
-        _cache _change_notifier _inqueue _outqueue _quick_get _quick_put _taskqueue""",
+        _terminate_pool _cache _change_notifier _ctx _inqueue _outqueue _pool _quick_get _quick_put
+        _taskqueue""",
     "multiprocessing.pool:ApplyResult": "_cache _event _job _pool",
     "multiprocessing.pool:IMapIterator": "_cache _cond _index _items _job _length _pool",
     "multiprocessing.process:BaseProcess": "_config _popen",
-    "multiprocessing.queues:SimpleQueue": "_reader",
+    "multiprocessing.queues:Queue": "_closed _maxsize",
+    "multiprocessing.queues:SimpleQueue": "_reader _rlock _writer",
     "_thread:RLock": "_at_fork_reinit",
 }
 

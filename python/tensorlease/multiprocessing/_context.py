@@ -55,17 +55,35 @@ class _ForkServerContext(Context, context.ForkServerContext):
     """The context that starts processes through a fork server."""
 
 
-_contexts = {"fork": _ForkContext(), "spawn": _SpawnContext(), "forkserver": _ForkServerContext()}
+# Each of our contexts is filed under the class of the context that it extends.
+_contexts: dict[type, Context] = {
+    context.ForkContext: _ForkContext(),
+    context.SpawnContext: _SpawnContext(),
+    context.ForkServerContext: _ForkServerContext(),
+}
+
+
+def _extend(other: context.BaseContext, method: str) -> Context:
+    """Extends a context that another library has registered, as joblib does in its workers."""
+    members = {"__reduce__": lambda _: (get_context, (method,))}
+    extended: Context = object.__new__(type(type(other).__name__, (Context, type(other)), members))
+    vars(extended).update(vars(other))
+    return extended
 
 
 def get_context(method: str | None = None) -> Any:
     """Returns a context whose queues, pipes and pools are those of this module.
 
     Args:
-        method: "fork", "spawn" or "forkserver". None selects the start method that
-            `set_start_method` chose, or else Python's default.
+        method: "fork", "spawn", "forkserver", or a method that another library has registered.
+            None selects the method that `set_start_method` chose, or else Python's default.
 
     Raises:
         ValueError: There is no such start method.
     """
-    return _contexts[multiprocessing.get_context(method).get_start_method()]
+    other = multiprocessing.get_context(method)
+    if isinstance(other, Context):
+        return other
+    if type(other) not in _contexts:
+        _contexts.setdefault(type(other), _extend(other, method or other.get_start_method()))
+    return _contexts[type(other)]

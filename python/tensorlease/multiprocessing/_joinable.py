@@ -57,11 +57,11 @@ class JoinableQueue(Queue):
         self._count_values = memoryview(counts)  # type: ignore[arg-type]
 
     def __getstate__(self) -> tuple[Any, ...]:
-        return self._open(), self._counts, self._calls
+        return *super().__getstate__(), self._counts, self._calls
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         super().__setstate__(state)
-        self._attach(*state[1:])
+        self._attach(*state[-2:])
 
     def close(self) -> None:
         """Ends this process's use of the queue. Other processes can go on using the queue."""
@@ -70,11 +70,11 @@ class JoinableQueue(Queue):
 
     def put(self, obj: object, block: bool = True, timeout: float | None = None) -> None:
         """Adds an object as `Queue.put` does, and counts it as an unfinished task."""
-        channel = self._open()
+        self._open()
         call = _call[self._calls.subscribe]
         _call[self._add, _BEGUN, 1]
         try:
-            channel.put(obj, block, timeout)
+            Queue.put(self, obj, block, timeout)
         except BaseException:
             _call[self._add, _FAILED, 1]
             raise
@@ -84,8 +84,8 @@ class JoinableQueue(Queue):
 
     def get(self, block: bool = True, timeout: float | None = None) -> Any:
         """Takes an object as `Queue.get` does. Call `task_done` when its task is finished."""
-        left = 0.0 if not block else math.inf if timeout is None else timeout
-        deadline = left if timeout is None else time.monotonic() + left
+        left = 0.0 if not block else math.inf if timeout is None else float(timeout)
+        deadline = time.monotonic() + left
         while True:
             try:
                 return self._take(_RESUBSCRIBE_SECONDS if left > _RESUBSCRIBE_SECONDS else left)
@@ -94,14 +94,14 @@ class JoinableQueue(Queue):
                     raise
 
     def _take(self, timeout: float) -> Any:
-        channel = self._open()
+        self._open()
         call: Subscription | None
         if self._interrupted is not None and self._interrupted[0] == _call[os.getpid]:
             call, self._interrupted = self._interrupted[1], None
         else:
             call = _call[self._calls.subscribe]
         try:
-            obj = channel.get(True, timeout)
+            obj = self._receive(True, timeout)
             _call[self._add, _TAKEN, 1]
             return obj
         except Empty:

@@ -2,30 +2,15 @@
 """The standard pool, running on native queues, so that a killed worker leaves no lock held."""
 
 import functools
-import multiprocessing
-from collections.abc import Callable, Iterable
-from multiprocessing import pool
-from multiprocessing.context import BaseContext
+from collections.abc import Callable
+from multiprocessing import pool, queues
 from queue import SimpleQueue
 from typing import Any
 
-from tensorlease._errors import ClosedError
 from tensorlease._native import _call
-from tensorlease.multiprocessing import _results
-from tensorlease.multiprocessing._queues import Queue
-
-# Like a full pipe, this limit keeps `imap` from running far ahead of the workers.
-_MAX_QUEUED_TASKS = 64
-
-
-class _TaskQueue(Queue):
-    """The task queue. Once the pool is terminated, `put` fails as it would on a closed pipe."""
-
-    def put(self, obj: object, block: bool = True, timeout: float | None = None) -> None:
-        try:
-            super().put(obj, block, timeout)
-        except ClosedError as error:
-            raise BrokenPipeError("the pool is terminated") from error
+from tensorlease.multiprocessing import _queues, _results
+from tensorlease.multiprocessing._dispatcher import Dispatcher, WorkerList
+from tensorlease.multiprocessing._worker import WorkerChannels
 
 
 class _StagingPool:
@@ -63,24 +48,25 @@ def _submitting_atomically(standard: Callable[..., Any]) -> Any:
 class Pool(pool.Pool):
     """A `multiprocessing.pool.Pool` whose arguments and results share tensors in place.
 
-    It has the methods of the standard pool. A worker that is killed while idle is replaced. A task
-    whose worker is killed while running it never finishes, as in the standard pool. A signal
-    handler that raises while a job is submitted, or while its result is awaited, loses nothing.
-    With a `chunksize` above 1, `imap` returns an iterator that is not a generator.
+    It has the methods of the standard pool. A task fails with `ProcessError` if its worker dies, or
+    if the task, its result or its exception cannot be unpickled, and the pool goes on. The workers
+    exit when the pool's process ends, once they have finished their tasks. A signal handler that
+    raises while a job is submitted, or while its result is awaited, loses nothing. With a
+    `chunksize` above 1, `imap` returns an iterator that is not a generator.
 
     Args:
         processes: The number of workers. The default is the number of CPUs.
         initializer: A function that each worker calls when it starts.
         initargs: The arguments of `initializer`.
         maxtasksperchild: How many tasks a worker runs before it is replaced, or None for no limit.
-        context: A context, of which only the start method is used.
+        context: The context whose `Process` class starts the workers.
 
     Raises:
         ValueError: `processes` or `maxtasksperchild` is less than 1.
         TypeError: `initializer` is not callable.
     """
 
-    _change_notifier: Any
+    _ctx: Any
     _cache: dict[int, Any]
     _taskqueue: SimpleQueue[object]
 
@@ -89,29 +75,32 @@ class Pool(pool.Pool):
     imap_unordered = _submitting_atomically(pool.Pool.imap_unordered)
     _map_async = _submitting_atomically(pool.Pool._map_async)  # type: ignore[attr-defined]
 
-    def __init__(
-        self,
-        processes: int | None = None,
-        initializer: Callable[..., object] | None = None,
-        initargs: Iterable[Any] = (),
-        maxtasksperchild: int | None = None,
-        context: BaseContext | None = None,
-    ) -> None:
-        # The pool's threads wake one another through a queue of the context, which needs a pipe.
-        standard = multiprocessing.get_context(context.get_start_method() if context else None)
-        super().__init__(processes, initializer, initargs, maxtasksperchild, standard)
-
     def _setup_queues(self) -> None:
-        self._inqueue = _TaskQueue(_MAX_QUEUED_TASKS)
-        self._outqueue = Queue()
-        self._quick_put = self._inqueue.put
-        self._quick_get = self._outqueue.get
+        self._inqueue = self._outqueue = channels = WorkerChannels()
+        dispatcher = Dispatcher(channels)
+        self._quick_put, self._quick_get = dispatcher.send_task, dispatcher.receive_result
+        self._pool = WorkerList(dispatcher)
+
+    @property
+    def _change_notifier(self) -> Any:
+        return self._notifier
+
+    @_change_notifier.setter
+    def _change_notifier(self, queue: Any) -> None:
+        """The pool's threads wake one another through this queue, for which a pipe is quicker."""
+        is_ours = isinstance(queue, _queues.SimpleQueue)
+        self._notifier = queues.SimpleQueue(ctx=self._ctx) if is_ours else queue
 
     def _get_sentinels(self) -> list[object]:
         """Leaves out the result queue, which has no descriptor to wait on."""
         return [self._change_notifier._reader]
 
     @staticmethod
-    def _help_stuff_finish(inqueue: _TaskQueue, *_: object) -> None:
+    def _help_stuff_finish(inqueue: WorkerChannels, *_: object) -> None:
         """Wakes the thread that may be waiting to put a task, as the pool terminates."""
-        inqueue._open().close()
+        inqueue.tasks.close()
+
+    @classmethod
+    def _terminate_pool(cls, *parts: Any) -> None:
+        """Hides the jobs. The standard method would refuse a job that a thread has just added."""
+        super()._terminate_pool(*parts[:-1], {})  # type: ignore[misc]

@@ -1,50 +1,155 @@
 # SPDX-License-Identifier: Apache-2.0
 """The standard library's queues, built on native queues, which need no lock or feeder thread."""
 
+import contextlib
+import errno
 import math
+import operator
+import os
+import threading
+import time
 import types
+import weakref
+from multiprocessing import util
+from queue import Empty
 from typing import Any
 
 from tensorlease import _native
+from tensorlease._errors import Error
 from tensorlease._native import _call
 from tensorlease._serialization import transport
+from tensorlease.multiprocessing._ends import Reader, ReadLock, Writer
 from tensorlease.multiprocessing._handle import ChannelHandle
-from tensorlease.multiprocessing._selectable import Selectable
+from tensorlease.multiprocessing._watcher import Watcher, wait_until_noticed
 
 # A queue takes 256 bytes for each message that it can hold, so a larger `maxsize` means no bound.
 _MAX_CAPACITY = 1 << 20
+# This is the `_maxsize` of a standard queue that has no bound.
+_UNBOUNDED = (1 << 31) - 1
+# A process that has closed one end of a `SimpleQueue` looks this often whether all others have too.
+_END_CHECK_SECONDS = 0.1
 # Calling the native methods directly saves a Python call for each message.
-_put, _get = _native.Queue._put, _native.Queue._get
+_put, _get, _qsize = _native.Queue._put, _native.Queue._get, _native.Queue.qsize
 
 
-def _open_channel(capacity: float) -> _native.Queue:
+def _new_queue(name: str, capacity: float = 1) -> _native.Queue:
+    return _native._default_domain().queue(name, capacity=capacity, temporary=True)
+
+
+def open_channel(capacity: float) -> _native.Queue:
     """Returns a new native queue that shares in place, and ends with the last handle to it."""
-    name = transport.unique_name("queue")
-    queue = _native._default_domain().queue(name, capacity=capacity, temporary=True)
-    return queue._in_place()
+    return _new_queue(transport.unique_name("queue"), capacity)._in_place()
 
 
 class _Base(ChannelHandle):
     """The methods that all kinds of queue have."""
 
     _channel: _native.Queue | None
+    _bell: _native.Queue | None = None
+    _watcher: Watcher | None = None
+    _is_read_locked = False
+    _reserved: list[Any]
 
     __class_getitem__ = classmethod(types.GenericAlias)  # type: ignore[var-annotated]
+
+    def _create(self, capacity: float) -> None:
+        channel = open_channel(capacity)
+        _Base.__setstate__(self, (channel, _new_queue(f"{channel.name}-bell")))
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        return self._open(), self._bell
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self._channel, self._bell, self._reserved = state[0]._in_place(), state[1], []
+        self._domain, self._name = state[0].domain, state[0].name
+        _handles[id(self)] = self
 
     def _open(self) -> _native.Queue:
         if self._channel is None:
             raise ValueError(f"Queue {self!r} is closed")
         return self._channel
 
-    def empty(self) -> bool:
-        """Returns whether the queue is empty at this moment."""
-        return self._open().empty()
+    def _send(self, obj: object, block: bool, timeout: float | None) -> None:
+        bell, channel = self._bell, self._channel
+        _call[_put, self._open() if channel is None else channel, obj, block, timeout]
+        # The message is sent, so nothing that could run a signal handler may follow.
+        if _call[_qsize, bell]:
+            try:  # noqa: SIM105
+                _call[_get, bell, False, None]
+            except Empty:
+                pass
 
-    def __getstate__(self) -> tuple[Any, ...]:
-        return (self._open(),)
+    def _receive(self, block: bool, timeout: float | None) -> Any:
+        watcher, channel = self._watcher, self._channel
+        if watcher is not None:
+            return watcher.take(block, timeout)
+        return _call[_get, self._open() if channel is None else channel, block, timeout]
 
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self._channel = state[0]._in_place()
+    def _fileno(self) -> int:
+        if (watcher := self._watcher) is None:
+            with _watchers_lock:
+                bell, channel = self._bell, self._open()
+                assert bell is not None
+                watcher = self._watcher = self._watcher or Watcher(channel, bell)
+        return watcher.fileno()
+
+    def _close_end(self, end: str) -> None:
+        """A `Queue` ignores the closing of its ends."""
+
+    def _wait_until_noticed(self) -> None:
+        bell, channel = self._bell, self._channel
+        if bell is not None and channel is not None and self._watcher is None:
+            with contextlib.suppress(Error):
+                wait_until_noticed(channel, bell)
+
+    @property
+    def _reader(self) -> Reader:
+        return Reader(self)
+
+    @property
+    def _writer(self) -> Writer:
+        return Writer(self)
+
+    @property
+    def _rlock(self) -> ReadLock:
+        return ReadLock(self)
+
+    def close(self) -> None:
+        """Ends this process's use of the queue. Other processes can go on using the queue."""
+        self._wait_until_noticed()
+        self._watcher = None
+        super().close()
+        self._bell = None
+
+    _finalize = close
+
+
+_handles: weakref.WeakValueDictionary[int, _Base] = weakref.WeakValueDictionary()
+_watchers_lock = threading.RLock()
+
+
+def _forget_watchers() -> None:
+    """A forked child lacks the watchers' threads."""
+    global _watchers_lock
+    _watchers_lock = threading.RLock()
+    for handle in list(_handles.values()):
+        handle._watcher = None
+
+
+def _wait_until_all_noticed() -> None:
+    for reference in _handles.valuerefs():
+        if (handle := reference()) is not None:
+            handle._wait_until_noticed()
+
+
+def _wait_at_exit(_: object = None) -> None:
+    """Unlike `atexit`, this also works in a child of multiprocessing."""
+    util.Finalize(None, _wait_until_all_noticed, exitpriority=-5)
+
+
+os.register_at_fork(after_in_child=_forget_watchers)
+util.register_after_fork(_handles, _wait_at_exit)
+_wait_at_exit()
 
 
 class SimpleQueue(_Base):
@@ -57,43 +162,66 @@ class SimpleQueue(_Base):
         ctx: It is accepted as in the standard library, and ignored.
     """
 
-    _selectable: Selectable | None = None
+    # An unused native queue stands for each end, and lasts while some process has that end open.
+    _ends: dict[str, _native.Queue]
+    _next_end_check = 0.0
 
     def __init__(self, *, ctx: object = None) -> None:
-        self._channel = _open_channel(math.inf)
+        self._create(math.inf)
+        self._ends = {end: _new_queue(f"{self._name}-{end}") for end in ("reader", "writer")}
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        return *super().__getstate__(), self._ends
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        super().__setstate__(state)
+        self._ends = dict(state[2])
 
     def _open(self) -> _native.Queue:
         if self._channel is None:
             raise OSError("handle is closed")
         return self._channel
 
+    def _close_end(self, end: str) -> None:
+        self._ends.pop(end, None)
+
+    def _is_closed_everywhere(self, end: str) -> bool:
+        return self._open().domain.find_queue(f"{self._name}-{end}") is None
+
     def put(self, obj: object) -> None:
         """Adds an object to the queue, as `Queue.put` does, and raises any error in pickling it."""
-        _call[_put, self._open(), obj, True, None]
+        if "reader" not in self._ends and time.monotonic() >= self._next_end_check:
+            if self._is_closed_everywhere("reader"):
+                raise BrokenPipeError(errno.EPIPE, os.strerror(errno.EPIPE))
+            self._next_end_check = time.monotonic() + _END_CHECK_SECONDS
+        self._send(obj, True, None)
 
     def get(self) -> Any:
         """Waits for an object, and removes and returns it, as `Queue.get` does."""
-        return _call[_get, self._open(), True, None]
+        while "writer" not in self._ends:
+            try:
+                return self._receive(True, _END_CHECK_SECONDS)
+            except Empty:
+                if self._is_closed_everywhere("writer") and self.empty():
+                    raise EOFError from None
+        return self._receive(True, None)
+
+    def empty(self) -> bool:
+        """Returns whether the queue is empty at this moment."""
+        return self._open().empty()
 
     def close(self) -> None:
         """Ends this process's use of the queue. Other processes can go on using the queue."""
         super().close()
-        self._selectable = None
-
-    @property
-    def _reader(self) -> Selectable:
-        """`ProcessPoolExecutor` waits on this reader, which then takes every message."""
-        if self._selectable is None:
-            self._selectable = Selectable(self._open())
-        return self._selectable
+        self._ends = {}
 
 
 class Queue(_Base):
     """A replacement for `multiprocessing.Queue` that shares tensors in place.
 
     The queue has no lock and no feeder thread, so a process that is killed in `put` or `get` does
-    not block other processes. The queue can be pickled at any time. After `close`, the methods
-    that use the queue raise `ValueError`.
+    not block other processes. The queue can be pickled at any time. After `close`, `put` and
+    `get` raise `ValueError`.
 
     Args:
         maxsize: How many objects the queue holds. It is unbounded if `maxsize` is 0 or less, or
@@ -102,7 +230,25 @@ class Queue(_Base):
     """
 
     def __init__(self, maxsize: int = 0, *, ctx: object = None) -> None:
-        self._channel = _open_channel(maxsize if 0 < maxsize <= _MAX_CAPACITY else math.inf)
+        self._create(operator.index(maxsize) if 0 < maxsize <= _MAX_CAPACITY else math.inf)
+        self._maxsize = _UNBOUNDED if maxsize <= 0 else maxsize
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        return *super().__getstate__(), self._maxsize
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        super().__setstate__(state)
+        self._maxsize = state[2]
+
+    @property
+    def _closed(self) -> bool:
+        return self._channel is None
+
+    def _find(self) -> _native.Queue | None:
+        """Returns the native queue even after `close`, unless it has ended."""
+        if (channel := self._channel) is not None:
+            return channel
+        return self._domain.find_queue(self._name)
 
     def put(self, obj: object, block: bool = True, timeout: float | None = None) -> None:
         """Pickles an object, shares its tensors in place, and adds it to the queue.
@@ -119,7 +265,10 @@ class Queue(_Base):
             OutOfMemoryError: The default domain has no room for the tensors.
             Exception: Any error in pickling `obj` is raised here, and nothing is sent.
         """
-        _call[_put, self._open(), obj, block, timeout]
+        if block:
+            self._send(obj, True, timeout)
+        else:
+            self._send(obj, False, None)
 
     def get(self, block: bool = True, timeout: float | None = None) -> Any:
         """Removes and returns the oldest object. A signal handler that raises loses no object.
@@ -133,7 +282,7 @@ class Queue(_Base):
             ProducerGoneError: The sender of a CUDA tensor ended before the tensor was received.
             TicketError: A tensor belongs to another domain, which has ended, and has no copy.
         """
-        return _call[_get, self._open(), block, timeout]
+        return self._receive(True, timeout) if block else self._receive(False, None)
 
     def put_nowait(self, obj: object) -> None:
         """Does the same as `put(obj, False)`."""
@@ -145,11 +294,15 @@ class Queue(_Base):
 
     def qsize(self) -> int:
         """Returns the number of objects in the queue at this moment."""
-        return self._open().qsize()
+        return 0 if (channel := self._find()) is None else channel.qsize()
+
+    def empty(self) -> bool:
+        """Returns whether the queue is empty at this moment."""
+        return (channel := self._find()) is None or channel.empty()
 
     def full(self) -> bool:
         """Returns whether the queue is full at this moment."""
-        return self._open().full()
+        return (channel := self._find()) is not None and channel.full()
 
     def join_thread(self) -> None:
         """Does nothing, as there is no feeder thread."""

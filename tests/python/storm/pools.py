@@ -45,23 +45,29 @@ def _map(actor):
 def _apply(actor):
     """Submits single tasks to a pool whose workers may be killed.
 
-    Each death may lose one task. If more are lost, this loop never ends, and the supervisor reports
-    the actor as wedged.
+    Each death may fail one task. If a task gets no outcome, this loop never ends, and the
+    supervisor reports the actor as wedged.
     """
-    pending, serial = {}, 0
+    pending, serial, failed = {}, 0, 0
     with _open_pool(actor) as pool:
-        while actor.should_run or len(pending) > actor.worker_deaths:
-            if actor.should_run and len(pending) < actor.worker_deaths + _TASKS:
+        while actor.should_run or pending:
+            if actor.should_run and len(pending) < _TASKS:
                 task = messages.make(1, serial)
                 pending[serial] = actor.retry(partial(pool.apply_async, _echo, (task,)))
                 serial += 1
             else:
                 actor.retry(partial(pending[max(pending)].wait, 0.002))
             for number in [number for number, result in pending.items() if result.ready()]:
-                label = messages.check(actor.retry(pending.pop(number).get), actor.faults)
-                if label != (1, number):
+                try:
+                    message = actor.retry(pending.pop(number).get)
+                except mp.ProcessError:
+                    failed += 1
+                    continue
+                if (label := messages.check(message, actor.faults)) != (1, number):
                     actor.faults.add("corrupt", f"task {number} got the result of {label}")
                 actor.advance()
+    if failed > actor.worker_deaths:
+        actor.faults.add("lost", f"{failed} tasks failed for {actor.worker_deaths} deaths")
 
 
 class PoolScene:

@@ -1,0 +1,110 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Imitations of the pipe ends and the lock of a standard queue.
+
+`multiprocessing.pool.Pool`, `ProcessPoolExecutor` and many programs use these private parts.
+"""
+
+import time
+from multiprocessing import connection
+from queue import Empty
+from typing import Any, Protocol
+
+from tensorlease._native import Queue
+
+MAX_QUEUED_TASKS = 64
+"""Like a full pipe, this limit keeps a pool's `imap` from running far ahead of its workers."""
+
+_SECONDS_TO_FINISH_SENDING = 0.25
+
+
+class _Owner(Protocol):
+    """The queue that an end belongs to."""
+
+    _is_read_locked: bool
+    _reserved: list[Any]
+
+    def _open(self) -> Queue: ...
+    def _send(self, obj: object, block: bool, timeout: float | None) -> None: ...
+    def _receive(self, block: bool, timeout: float | None) -> Any: ...
+    def _fileno(self) -> int: ...
+    def _close_end(self, end: str) -> None: ...
+
+
+class Reader:
+    """The reading end, which `multiprocessing.connection.wait` and `select` accept."""
+
+    def __init__(self, owner: _Owner) -> None:
+        self._owner = owner
+
+    def __eq__(self, other: object) -> bool:
+        """A queue keeps no reference to its ends, which would delay its closing by a cycle."""
+        return isinstance(other, Reader) and other._owner is self._owner
+
+    def __hash__(self) -> int:
+        return id(self._owner)
+
+    def fileno(self) -> int:
+        return self._owner._fileno()
+
+    def poll(self, timeout: float | None = 0.0) -> bool:
+        owner = self._owner
+        if owner._is_read_locked:
+            # The lock stops no other process, so the message is taken before another can take it.
+            try:
+                owner._reserved = owner._reserved or [owner._receive(True, timeout)]
+            except Empty:
+                return False
+            return True
+        if timeout is not None and timeout <= 0:
+            return not owner._open().empty()
+        return bool(connection.wait([self], timeout))  # type: ignore[type-var]
+
+    def recv(self) -> Any:
+        owner = self._owner
+        if owner._reserved:
+            (obj,), owner._reserved = owner._reserved, []
+            return obj
+        # A message counts before it is complete, and the caller may rely on not having to wait.
+        while not owner._open().empty():
+            try:
+                return owner._receive(True, _SECONDS_TO_FINISH_SENDING)
+            except Empty:
+                if owner._open().empty():
+                    raise OSError("the sender of a message died before it was complete") from None
+        return owner._receive(True, None)
+
+    def close(self) -> None:
+        self._owner._close_end("reader")
+
+
+class Writer:
+    """The writing end. Unlike `SimpleQueue.put`, it waits for a reader that is far behind."""
+
+    def __init__(self, owner: _Owner) -> None:
+        self._owner = owner
+
+    def send(self, obj: object) -> None:
+        started = time.monotonic()
+        # A pool sends None to each worker as it ends, when they may have stopped reading.
+        while obj is not None and self._owner._open().qsize() >= MAX_QUEUED_TASKS:
+            time.sleep(min((time.monotonic() - started) / 8 + 0.0002, 0.01))
+        self._owner._send(obj, True, None)
+
+    def close(self) -> None:
+        self._owner._close_end("writer")
+
+
+class ReadLock:
+    """The readers' lock. While it is held, a message that `Reader.poll` has found is reserved."""
+
+    def __init__(self, owner: _Owner) -> None:
+        self._owner = owner
+
+    def acquire(self, block: bool = True, timeout: float | None = None) -> bool:
+        self._owner._is_read_locked = True
+        return True
+
+    def release(self, *_: object) -> None:
+        self._owner._is_read_locked = False
+
+    __enter__, __exit__ = acquire, release
