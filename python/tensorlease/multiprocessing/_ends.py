@@ -57,7 +57,7 @@ class Reader:
             return True
         if timeout is not None and timeout <= 0:
             return not owner._open().empty()
-        return bool(connection.wait([self], timeout))  # type: ignore[type-var]
+        return bool(connection.wait([self], timeout))  # type: ignore[list-item]
 
     def recv(self) -> Any:
         owner = self._owner

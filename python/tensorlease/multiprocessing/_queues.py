@@ -45,6 +45,7 @@ class _Base(ChannelHandle):
     """The methods that all kinds of queue have."""
 
     _channel: _native.Queue | None
+    _domain: _native.Domain
     _bell: _native.Queue | None = None
     _watcher: Watcher | None = None
     _is_read_locked = False
