@@ -46,6 +46,19 @@ class Streamed(IterableDataset):
         return map(self.sample, range(100 * worker, 100 * worker + self.length // (1 + worker)))
 
 
+class Counting(Dataset):
+    """Each copy of this dataset counts its calls, so a new worker starts again from 1."""
+
+    calls = 0
+
+    def __len__(self):
+        return 1
+
+    def __getitem__(self, index):
+        self.calls += 1
+        return self.calls
+
+
 def draws(index):
     worker = get_worker_info()
     return index, worker.id, worker.seed, torch.rand(2), random.random(), np.random.rand(2)
@@ -85,6 +98,10 @@ def is_alive(process_id):
     except (FileNotFoundError, ProcessLookupError):
         return False
     return "State:\tZ" not in status
+
+
+def descriptor_count():
+    return len(os.listdir("/proc/self/fd"))
 
 
 def worker_count():

@@ -18,6 +18,7 @@ from tensorlease import ServedLoader, _timeouts, serve
 from tensorlease.distributed import relay
 from tensorlease.torch import DataLoader, set_max_idle_pools
 from tensorlease.torch._loader import pool as loader_pool
+from tensorlease.torch._loader import processes as loader_processes
 
 pytestmark = loading.more_workers_than_cores
 
@@ -72,20 +73,21 @@ def test_a_loaders_timeout(flags):
 
 
 def test_a_workers_time_to_leave(flags, monkeypatch):
-    monkeypatch.setattr(loader_pool, "_SECONDS_TO_EXIT", TIMEOUT)
+    monkeypatch.setattr(loader_processes, "_SECONDS_TO_EXIT", TIMEOUT)
 
     def body():
         dataset = Mapped(sample, 2)
         batches = iter(DataLoader(dataset, None, num_workers=1))
         next(batches)
-        (worker,) = [worker.process for worker in batches._pool.workers]
+        (worker,) = batches._workers
         wait_until(flags[0].item)
         del batches
-        loader_pool._exiting_pools[-1].wait(WAIT_LIMIT)
         assert worker.exitcode == 0
 
     def sample(index):
         if index:
+            # Torch's handler would turn a premature SIGTERM into the exit code 0.
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
             flags[0] = True
             wait_until(flags[1].item)
 

@@ -29,7 +29,6 @@ ALIASES = {
     "get_obj_state": "torch._utils:_get_obj_state",
     "set_obj_state": "torch._utils:_set_obj_state",
     # The data loader.
-    "BaseDataLoaderIter": "torch.utils.data.dataloader:_BaseDataLoaderIter",
     "MultiProcessingDataLoaderIter": "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter",
     "InfiniteConstantSampler": "torch.utils.data.dataloader:_InfiniteConstantSampler",
     "ExceptionWrapper": "torch._utils:ExceptionWrapper",
@@ -63,16 +62,17 @@ MEMBERS = {
     "torch.multiprocessing:reductions": "reduce_storage reduce_typed_storage",
     "torch.utils.data:DataLoader": "_get_iterator check_worker_number_rationality",
     "torch.utils.data:_utils": "MP_STATUS_CHECK_INTERVAL python_exit_status",
-    "torch.utils.data.dataloader:_BaseDataLoaderIter": "_reset",
     "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter": """_next_data _reset
         _shutdown_workers _try_get_data _base_seed _index_sampler _num_yielded _pin_memory
         _rcvd_idx _sampler_iter _send_idx _task_info _tasks_outstanding _worker_pids_set
-        _worker_queue_idx_cycle _workers_num_tasks _workers_status""",
+        _worker_queue_idx_cycle _workers_num_tasks _workers_status _dataset _shutdown _workers
+        _pin_memory_device""",
     "multiprocessing.pool:Pool": """_get_sentinels _help_stuff_finish _map_async _setup_queues
         _terminate_pool _cache _change_notifier _ctx _inqueue _outqueue _pool _quick_get _quick_put
         _taskqueue""",
     "multiprocessing.pool:ApplyResult": "_cache _event _job _pool",
     "multiprocessing.pool:IMapIterator": "_cache _cond _index _items _job _length _pool",
+    "multiprocessing:process": "_children",
     "multiprocessing.process:BaseProcess": "_config _popen",
     "multiprocessing.queues:Queue": "_closed _maxsize",
     "multiprocessing.queues:SimpleQueue": "_reader _rlock _writer",
@@ -108,7 +108,7 @@ SIGNATURES = {
     ALIASES["ExceptionWrapper"]: "exc_info where ...",
     ALIASES["remove_worker_pids"]: "_ ...",
     ALIASES["collate_tensor_fn"]: "batch collate_fn_map",
-    ALIASES["pin_memory"]: "_ ...",
+    ALIASES["pin_memory"]: "_ _ ...",
 }
 
 

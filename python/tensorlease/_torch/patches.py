@@ -120,6 +120,8 @@ CUDA_RELEASES = (
 # Moment 4. Torch's own loader class starts our workers.
 LOADER_GET_ITERATOR = Patch("torch.utils.data:DataLoader", "_get_iterator")
 LOADER_ITER = Patch("torch.utils.data:DataLoader", "__iter__")
+# A loader records when it was built, from which `idle_pools` tells what the loader replaces.
+LOADER_INIT = Patch("torch.utils.data:DataLoader", "__init__")
 
 # Moment 5. `default_collate` stacks tensors in shared memory.
 COLLATE_TENSORS = Patch(compat.ALIASES["collate_fn_map"], "torch:Tensor")

@@ -1,7 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Tests how a loader's workers end: when a loop is left early, when they die, or when idle."""
+"""Tests how a loader's workers end: when a loop is left early, when they die, or at exit."""
 
 import ctypes
+import fcntl
 import multiprocessing.forkserver
 import multiprocessing.util
 import os
@@ -12,51 +13,121 @@ import loading
 import pytest
 import support
 import torch
-from loading import Mapped, held_bytes, is_alive, queued_bytes, wait_for_workers, worker_count
+from loading import Mapped, held_bytes, is_alive, queued_bytes, wait_for_workers
 from support import wait_until
 from torch.utils import data
 
 import tensorlease
-from tensorlease.torch import DataLoader, set_max_idle_pools
-from tensorlease.torch._loader import pool as loader_pool
+from tensorlease.torch import DataLoader
+from tensorlease.torch._loader import processes
 
 pytestmark = loading.more_workers_than_cores
 
 BLOCK = loading.block(0).nbytes
 
 
-@pytest.fixture
-def idle_limit():
-    previous = set_max_idle_pools(4)
-    yield set_max_idle_pools
-    set_max_idle_pools(previous)
+both_loaders = pytest.mark.parametrize("make", [DataLoader, data.DataLoader], ids=["ours", "torch"])
 
 
-def test_a_break_does_not_wait_for_a_busy_worker_which_still_cleans_up():
-    gate, cleaned = tensorlease.Domain().zeros(2, torch.bool)
+@both_loaders
+@pytest.mark.parametrize("persistent", [False, True])
+def test_after_a_break_busy_workers_have_cleaned_up_and_closed_their_files(
+    make, persistent, tmp_path
+):
+    is_busy, has_finished, has_cleaned = tensorlease.Domain().zeros(3, torch.bool)
+    path = tmp_path / "data"
 
     def sample(index):
-        wait_until(lambda: index == 0 or gate.item())
-        return os.getpid()
+        if index == 1:
+            is_busy.fill_(True)
+            time.sleep(0.3)
+            has_finished.fill_(True)
+        return index
 
-    def clean_up_at_exit(_worker):
-        multiprocessing.util.Finalize(None, cleaned.fill_, [True], exitpriority=0)
+    def set_up(_worker):
+        fcntl.flock(os.open(path, os.O_CREAT), fcntl.LOCK_SH)
+        multiprocessing.util.Finalize(None, has_cleaned.fill_, [True], exitpriority=0)
 
-    loader = DataLoader(Mapped(sample, 9), None, num_workers=1, worker_init_fn=clean_up_at_exit)
-    batches = iter(loader)
-    worker = next(batches)
-    time.sleep(0.1)
+    options = {"num_workers": 1, "worker_init_fn": set_up, "persistent_workers": persistent}
+    for _ in make(Mapped(sample, 9), None, **options):
+        wait_until(is_busy.item)
+        break
+    assert has_finished and has_cleaned
+    with path.open() as file:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+@pytest.mark.parametrize(
+    ("action", "code"), [(signal.SIG_DFL, -signal.SIGTERM), (signal.SIG_IGN, -signal.SIGKILL)]
+)
+def test_a_worker_that_does_not_leave_is_terminated_and_then_killed(monkeypatch, action, code):
+    monkeypatch.setattr(processes, "_SECONDS_TO_EXIT", 0.5)
+    is_stuck = tensorlease.Domain().zeros(1, torch.bool)
+
+    def sample(_index):
+        signal.signal(signal.SIGTERM, action)
+        is_stuck.fill_(True)
+        time.sleep(600)
+
+    batches = iter(DataLoader(Mapped(sample, 9), None, num_workers=1))
+    (worker,) = batches._workers
+    wait_until(is_stuck.item)
     del batches
-    assert is_alive(worker)
-    gate.fill_(True)
-    wait_until(lambda: not is_alive(worker))
-    assert cleaned
+    wait_until(lambda: worker.exitcode is not None)
+    assert worker.exitcode == code
 
 
-def test_a_worker_that_does_not_leave_is_killed(monkeypatch):
-    monkeypatch.setattr(loader_pool, "_SECONDS_TO_EXIT", 0.1)
-    worker = next(iter(DataLoader(Mapped(loading.stuck_after_the_first, 9), None, num_workers=1)))
-    wait_until(lambda: not is_alive(worker))
+@pytest.mark.parametrize("is_stuck", [False, True])
+def test_a_process_exits_although_its_workers_ignore_sigterm(monkeypatch, is_stuck):
+    # An idle worker must leave by itself, long before it would be killed.
+    monkeypatch.setattr(processes, "_SECONDS_TO_EXIT", 0.1 if is_stuck else 600)
+    kept = []
+
+    def ignore_sigterm(_worker):
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+
+    def program():
+        dataset = Mapped(loading.stuck_after_the_first, 2 if is_stuck else 1)
+        options = {"persistent_workers": True, "worker_init_fn": ignore_sigterm}
+        kept.append(iter(DataLoader(dataset, None, num_workers=1, **options)))
+        next(kept[0])
+
+    support.run(program)
+
+
+def test_a_spawned_worker_ends_with_no_object_frozen(tmp_path):
+    (tmp_path / "program.py").write_text(
+        "import atexit, gc\n"
+        "from tensorlease.torch import DataLoader\n"
+        "if __name__ == '__main__':\n"
+        "    list(DataLoader([0], num_workers=1, multiprocessing_context='spawn'))\n"
+        "else:\n"
+        "    atexit.register(lambda: print(gc.get_freeze_count()))\n"
+    )
+    source = "import os, sys; os.execv(sys.executable, [sys.executable, sys.argv[1]])"
+    assert support.run_script(source, tmp_path / "program.py") == "0\n"
+
+
+@both_loaders
+@pytest.mark.parametrize("persistent", [False, True])
+def test_the_iterator_has_the_private_members_that_programs_use(make, persistent):
+    loader = make(range(4), None, num_workers=2, persistent_workers=persistent)
+    batches = iter(loader)
+    assert isinstance(batches, data.dataloader._MultiProcessingDataLoaderIter)
+    assert set(batches._workers) == set(multiprocessing.active_children())
+    wait_until(lambda: batches._data_queue.qsize() == 4)
+    batches._timeout = support.WAIT_LIMIT
+    assert (loader._iterator or batches)._timeout == support.WAIT_LIMIT
+    assert (len(batches), batches._next_data(), batches._shutdown) == (4, 0, False)
+    assert list(batches) == [1, 2, 3]
+    assert batches._shutdown != persistent
+    batches._shutdown_workers()
+    assert batches._shutdown
+    for worker in batches._workers:
+        worker.terminate()
+        worker.join(support.WAIT_LIMIT)
+        assert worker.pid and worker.exitcode == 0
+        worker.close()
 
 
 @pytest.mark.parametrize("persistent", [False, True])
@@ -110,16 +181,22 @@ def test_workers_die_with_their_parent_whatever_they_are_doing(method):
 @pytest.mark.parametrize(
     ("end", "text"),
     [
-        (support.die, "was killed by SIGKILL"),
-        (lambda: signal.raise_signal(signal.SIGUSR1), "was killed by SIGUSR1"),
-        (lambda: os._exit(3), "exited unexpectedly with status 3"),
+        (support.die, "is killed by signal: Killed. Worker 1 was killed by SIGKILL"),
+        (
+            lambda: signal.raise_signal(signal.SIGUSR1),
+            "is killed by signal: User defined signal 1. Worker 1 was killed by SIGUSR1",
+        ),
+        (lambda: os._exit(3), "exited unexpectedly with exit code 3. It was worker 1"),
     ],
 )
-def test_a_dead_worker_is_an_error_that_says_how_it_died(end, text):
+def test_a_dead_worker_is_an_error_that_says_how_it_died_in_torchs_words(end, text):
     batches = iter(DataLoader(Mapped(lambda index: index == 3 and end(), 9), num_workers=2))
+    pid = batches._workers[1].pid
     for _ in range(2):
-        with pytest.raises(RuntimeError, match=rf"worker 1 \(pid \d+\) {text}"):
+        with pytest.raises(RuntimeError) as caught:
             list(batches)
+        assert f"DataLoader worker (pid(s) {pid}) exited unexpectedly" in str(caught.value)
+        assert f"DataLoader worker (pid {pid}) {text}" in str(caught.value)
     wait_for_workers(0)
 
 
@@ -165,6 +242,7 @@ def test_a_worker_killed_between_epochs_is_replaced():
     with pytest.warns(RuntimeWarning, match="SIGKILL"):
         first, second = loader
     assert first == second != worker
+    assert [process.pid for process in loader._iterator._workers] == [first]
 
 
 def test_a_batch_that_always_kills_uses_up_the_restarts():
@@ -174,54 +252,3 @@ def test_a_batch_that_always_kills_uses_up_the_restarts():
         pytest.raises(RuntimeError, match=r"SIGKILL.*All 2 restarts"),
     ):
         list(loader)
-
-
-@pytest.mark.parametrize("consume", [list, lambda loader: next(iter(loader))])
-def test_loaders_that_are_kept_do_not_multiply_anything(consume):
-    kept, used = [], []
-    for _ in range(10):
-        kept.append(DataLoader(range(16), 2, num_workers=2, persistent_workers=True))
-        consume(kept[-1])
-        used.append((worker_count(), len(os.listdir("/proc/self/fd"))))
-    assert [workers for workers, _ in used] == [2, 4, 6] + [8] * 7
-    assert used[-1] <= used[4]
-    assert torch.cat(list(kept[0])).tolist() == list(range(16))
-    assert worker_count() == 8
-    kept.clear()
-    assert worker_count() == 0
-
-
-@pytest.mark.parametrize("kind", [Mapped, loading.Streamed])
-def test_retirement_changes_no_random_number(idle_limit, monkeypatch, kind):
-    monkeypatch.setattr(loader_pool, "_SECONDS_TO_SAVE_RANDOM_STATE", support.WAIT_LIMIT)
-
-    def epochs(make_loader):
-        torch.manual_seed(3)
-        options = {"num_workers": 2, "persistent_workers": True, "shuffle": kind is Mapped}
-        loader = make_loader(kind(loading.draws, 20), 2, **options)
-        return [list(loader), next(iter(loader)), list(loader), torch.rand(1)], worker_count()
-
-    idle_limit(0)
-    ours, workers = epochs(DataLoader)
-    assert workers == 0
-    loading.assert_same(ours, epochs(data.DataLoader)[0])
-
-
-def test_a_loader_in_the_middle_of_an_epoch_is_never_retired(idle_limit):
-    paused, idle = (
-        DataLoader(range(9), None, num_workers=1, persistent_workers=True) for _ in "ab"
-    )
-    batches = iter(paused)
-    assert (next(batches), list(idle), worker_count()) == (0, list(range(9)), 2)
-    assert idle_limit(0) == 4
-    assert worker_count() == 1
-    assert list(batches) == list(range(1, 9))
-
-
-def test_a_forked_child_that_drops_an_iterator_leaves_the_workers_alone():
-    iterators = [
-        iter(DataLoader(range(9), None, num_workers=1, persistent_workers=persistent))
-        for persistent in (False, True)
-    ]
-    support.run(iterators.clear)
-    assert [list(batches) for batches in iterators] == [list(range(9))] * 2

@@ -57,7 +57,7 @@ MOMENTS = """
     check(import_multiprocessing, "PICKLER_OVERRIDE TENSOR_DLPACK TENSOR_SHARE_MEMORY")
     check(lambda: cuda.lend(torch.ones(1), domain), "CUDA_RELEASES")
     install = tensorlease.torch.install
-    check(lambda: (install(), install()), "LOADER_GET_ITERATOR LOADER_ITER")
+    check(lambda: (install(), install()), "LOADER_GET_ITERATOR LOADER_ITER LOADER_INIT")
     check(lambda: collate.collate_into(domain), "COLLATE_TENSORS")
     assert checked == set(groups)
 """

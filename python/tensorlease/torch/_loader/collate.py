@@ -1,7 +1,12 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Default collation that writes batches straight into shared memory."""
+"""Default collation that writes batches straight into shared memory.
 
-from collections.abc import Sequence
+A batch has the values, the dtype and the type that it has with no workers, and it is contiguous,
+as it is with torch's workers.
+"""
+
+import functools
+import operator
 from typing import Any
 
 import torch
@@ -9,23 +14,48 @@ import torch
 from tensorlease._native import Domain
 from tensorlease._torch import compat, patches
 
+_dtype_of = operator.attrgetter("dtype")
+_PLAIN_TYPES = {torch.Tensor}
+
+
+def _has_own_memory(kind: type) -> bool:
+    """Returns whether torch's own kernels read the instances of a type."""
+    dispatch = torch.Tensor.__torch_dispatch__
+    return issubclass(kind, torch.Tensor) and kind.__torch_dispatch__ is dispatch
+
+
+def _allocate(domain: Domain, batch: Any) -> torch.Tensor | None:
+    """Returns the tensor to stack `batch` into, or None if torch has to make that tensor."""
+    kinds, first = set(map(type, batch)), batch[0]
+    if not first.is_cpu or not (kinds == _PLAIN_TYPES or all(map(_has_own_memory, kinds))):
+        return None
+    try:
+        dtype = functools.reduce(torch.promote_types, set(map(_dtype_of, batch)))
+    except RuntimeError:
+        return None
+    try:
+        out: torch.Tensor = domain.empty((len(batch), *first.shape), dtype)
+    except ValueError:  # Only torch supports this dtype or this number of dimensions.
+        return None
+    return out
+
 
 def collate_into(domain: Domain) -> None:
     """Makes `default_collate` in this process stack tensors and numpy arrays in `domain`."""
     stock_collate = compat.collate_tensor_fn
 
-    def stack(batch: Sequence[torch.Tensor], *, collate_fn_map: Any = None) -> Any:
+    def stack(batch: Any, *, collate_fn_map: Any = None) -> Any:
         first = batch[0]
-        if not first.is_cpu or first.is_nested or first.layout is not torch.strided:
+        if first.is_nested or first.layout is not torch.strided:
+            # Torch refuses these samples, with messages of its own.
             return stock_collate(batch, collate_fn_map=collate_fn_map)
-        try:
-            out = domain.empty((len(batch), *first.shape), first.dtype)
-        except ValueError:  # Only torch supports this dtype or this number of dimensions.
-            return stock_collate(batch, collate_fn_map=collate_fn_map)
-        if type(first) is not torch.Tensor:
-            # A subclass decides what type its batches have, as it does in torch's collation.
-            out = first.new(out.untyped_storage()).resize_(out.shape)
-        return torch.stack(batch, out=out)  # type: ignore[arg-type]
+        if (out := _allocate(domain, batch)) is not None:
+            try:
+                return torch.stack(batch, 0, out=out)
+            except Exception:
+                # Autograd and some subclasses refuse `out`. Any other error comes again below.
+                del out
+        return torch.stack(batch, 0)
 
     # A function that the program has registered for tensors stays in place.
     if compat.collate_fn_map.get(torch.Tensor) is stock_collate:

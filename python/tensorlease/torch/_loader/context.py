@@ -28,13 +28,29 @@ class _QueueProxy:
     def cancel_join_thread(self) -> None:
         """Does nothing, as there is no feeder thread."""
 
+    def close(self) -> None:
+        """Does nothing, as the pool closes the real queue."""
+
     def is_set(self) -> bool:
         """Torch asks only when an iterable dataset is exhausted in one worker."""
         return False
 
 
+class _ResultQueueProxy(_QueueProxy):
+    """Torch's iterator only stores this queue. Programs read its length to find a slow loader."""
+
+    def qsize(self) -> int:
+        return self._pool.count_results()
+
+    def empty(self) -> bool:
+        return self.qsize() == 0
+
+
+_QUEUE_TYPES = (_QueueProxy, _ResultQueueProxy)
+
+
 class _ProcessProxy:
-    """Refers to a worker's current process, even after the pool has replaced the first one."""
+    """Stands for a worker's process while torch's iterator is being constructed."""
 
     def __init__(self, pool: WorkerPool, worker: WorkerHandle) -> None:
         self._pool, self._worker = pool, worker
@@ -42,11 +58,9 @@ class _ProcessProxy:
     def start(self) -> None:
         self._pool.start(self._worker)
 
-    def is_alive(self) -> bool:
-        return self._worker.is_alive()
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._worker.process, name)
+    @property
+    def pid(self) -> int:
+        return self._worker.pid
 
 
 class LoaderProxy:
@@ -54,17 +68,20 @@ class LoaderProxy:
 
     def __init__(self, loader: object, pool: WorkerPool, recorder: EffectRecorder) -> None:
         self._loader, self._pool, self._recorder = loader, pool, recorder
+        self._has_result_queue = False
 
     def __getattr__(self, name: str) -> Any:
         return self if name == "multiprocessing_context" else getattr(self._loader, name)
 
     def Queue(self) -> _QueueProxy:  # noqa: N802
-        return _QueueProxy(self._pool, self._recorder)
+        kind = _QueueProxy if self._has_result_queue else _ResultQueueProxy
+        self._has_result_queue = True
+        return kind(self._pool, self._recorder)
 
     Event = Queue
 
     def Process(self, target: Callable[..., None], args: Iterable[Any]) -> _ProcessProxy:  # noqa: N802
-        args = (ENDPOINT_PLACEHOLDER if type(arg) is _QueueProxy else arg for arg in args)
+        args = (ENDPOINT_PLACEHOLDER if type(arg) in _QUEUE_TYPES else arg for arg in args)
         worker = WorkerHandle(len(self._pool.workers), target, args)
         self._pool.workers.append(worker)
         return _ProcessProxy(self._pool, worker)

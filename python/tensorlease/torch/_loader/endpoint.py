@@ -5,14 +5,17 @@ A task is (task id, command, argument), and its result is (task id, batch number
 never uses an id twice, so it can tell the result of a pending task from a stale or repeated result.
 """
 
+import atexit
 import contextlib
 import gc
 import os
 import pickle
 import random
+import signal
 import socket
 import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import torch
@@ -21,11 +24,13 @@ from tensorlease._errors import ClosedError
 from tensorlease._native import Queue, Tensor
 from tensorlease._torch import compat, reducers  # noqa: F401  (or each worker would import it)
 from tensorlease.torch._loader import collate, parent_death
+from tensorlease.torch._loader.worker_errors import WorkerError
 
 # These are the commands. RUN passes its argument to torch's loop.
 RUN, SAVE_RANDOM_STATE, RESTORE_RANDOM_STATE, RESEED = range(4)
-# These are the indices of the flags that a pool shares with its workers, one byte each.
-STOPPING, DISCARDING = range(2)
+# These are the indices of the flags that a pool shares with its workers, one byte each. A worker
+# sets INTERRUPTED when it survives Ctrl-C, and the flag STARTED + id once it is able to.
+STOPPING, DISCARDING, INTERRUPTED, STARTED = range(4)
 
 
 def _save_random_state() -> bytes:
@@ -53,19 +58,40 @@ class WorkerEndpoint:
     """A worker's side of its pool. Torch's loop uses it as both queues and as the event."""
 
     def __init__(self, worker_id: int, tasks: Queue, results: Queue, flags: Tensor) -> None:
+        self._id = worker_id
         self._where = f"in DataLoader worker process {worker_id}, while sending a batch"
         self._tasks, self._results, self._flags = tasks, results, flags
         self._task_id = 0
         self._is_closed = False
+        self._may_interrupt = True
 
     def run(self, worker_socket: socket.socket, loop: Callable[..., None], args: list[Any]) -> None:
         """Sets the worker process up, and then runs torch's loop."""
         parent_death.kill_on_close(worker_socket, os.getpid())
         # A garbage collection would write to, and so copy, every page of the parent's objects.
         gc.freeze()
+        # Extension modules report their objects as leaks if a spawned worker ends with them frozen.
+        atexit.register(gc.unfreeze)
         self._flag_bytes = memoryview(self._flags)  # type: ignore[arg-type]
         collate.collate_into(self._results.domain)
-        loop(*args)
+        self._inherited_handler = signal.getsignal(signal.SIGINT)
+        # Unlike SIG_IGN, a handler does not pass to the programs that a dataset runs.
+        if callable(self._inherited_handler):
+            signal.signal(signal.SIGINT, self._handle_ctrl_c)
+        self._flag_bytes[STARTED + self._id] = True
+        with contextlib.suppress(KeyboardInterrupt):
+            loop(*args)
+            self._may_interrupt = False
+
+    def _handle_ctrl_c(self, number: int, frame: FrameType | None) -> None:
+        """Lets Ctrl-C end this worker only if the pool stops. The main process may catch it."""
+        try:
+            self._inherited_handler(number, frame)  # type: ignore[misc, operator]
+        except KeyboardInterrupt:
+            self._flag_bytes[INTERRUPTED] = True
+            if self._flag_bytes[STOPPING] and self._may_interrupt:
+                self._may_interrupt = False
+                raise
 
     def is_set(self) -> bool:
         return self._is_closed or bool(self._flag_bytes[STOPPING])
@@ -92,10 +118,12 @@ class WorkerEndpoint:
         if self._flag_bytes[DISCARDING]:
             return
         number, data = result
+        if type(data) is compat.ExceptionWrapper:
+            data = WorkerError(data)
         try:
             self._send(number, data)
         except Exception:
-            self._send(number, compat.ExceptionWrapper(where=self._where))
+            self._send(number, WorkerError(compat.ExceptionWrapper(where=self._where)))
 
     def _send(self, number: object, data: object) -> None:
         with contextlib.suppress(ClosedError):

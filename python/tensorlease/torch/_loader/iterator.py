@@ -6,15 +6,16 @@ how the iterator waits, detects a dead worker, pins and stops, and it lets an in
 again. `compat.MEMBERS` lists the private members of torch's class that the subclass uses.
 """
 
-import multiprocessing
+import os
 import sys
 import time
 import warnings
 import weakref
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Self, SupportsIndex
 
-from torch.utils.data import DataLoader
+import torch.multiprocessing
+from torch.utils.data import DataLoader, IterableDataset
 
 from tensorlease import _timeouts
 from tensorlease._signals import is_from_handler, is_interrupted
@@ -28,6 +29,16 @@ from tensorlease.torch._loader.sampling import IndexIterator, SamplerInterrupted
 _SECONDS_BETWEEN_CHECKS = 0.1
 # Finalizers use this module at exit, when it is too late to resolve an alias.
 _utils = compat.loader_utils
+
+_LOST_STATE = (
+    "Its new workers start from this process's copy of the dataset, so anything that the old "
+    "workers kept, such as a random generator in the dataset, starts again and may repeat"
+)
+_RETIRED = (
+    "This DataLoader's persistent workers were stopped while it was idle, as newer loaders took "
+    f"its place. {_LOST_STATE}. To keep more workers, call tensorlease.torch.set_max_idle_pools"
+)
+_INHERITED = f"This DataLoader's workers belong to the process that forked this one. {_LOST_STATE}"
 
 
 class WorkerIterator(compat.MultiProcessingDataLoaderIter):  # type: ignore[misc]
@@ -46,7 +57,12 @@ class WorkerIterator(compat.MultiProcessingDataLoaderIter):  # type: ignore[misc
         self._recorder = EffectRecorder()
         # This is torch's state from before the `next` that is in progress or was interrupted.
         self._saved_state: tuple[Any, ...] | None = None
-        self._pool = WorkerPool(loader.multiprocessing_context or multiprocessing)
+        # Torch 2.6 does not count each worker's tasks.
+        self._workers_num_tasks: list[int] = []
+        self._is_retired = False
+        self._use = idle_pools.register(self, loader) if loader.persistent_workers else None
+        context = loader.multiprocessing_context or torch.multiprocessing
+        self._pool = WorkerPool(context, loader.num_workers)
         with self._pool.stopping_on_error():
             super().__init__(LoaderProxy(loader, self._pool, self._recorder))
 
@@ -67,25 +83,69 @@ class WorkerIterator(compat.MultiProcessingDataLoaderIter):  # type: ignore[misc
     def _pin_memory(self, wanted: bool) -> None:
         self._should_pin = wanted
 
+    @property
+    def _shutdown(self) -> bool:
+        """This reads as False inside a `next`, which may be repeating the steps before a stop."""
+        return self._saved_state is None and not self._pool.is_running
+
+    @_shutdown.setter
+    def _shutdown(self, _value: bool) -> None:
+        """Does nothing, as the pool knows whether it runs."""
+
     def _reset(self, loader: DataLoader[Any], first_iter: bool = False) -> None:
         if first_iter:
             # Torch's SIGCHLD handler would otherwise raise, anywhere, for a worker that we replace.
             compat.remove_worker_pids(id(self))
             self._worker_pids_set = False
+            self._workers = self._pool.processes
         self._failure = "this epoch could not start"
         self._saved_state = self._recorder.results = None
         idle_pools.discard(self)
         self._epoch_number += 1
         self._restarts_left = self._restarts
-        with self._pool.stopping_on_error():
-            self._pool.begin_epoch(int(self._base_seed))
-            super()._reset(loader, first_iter)
+        self._warn_of_lost_workers()
+        self._pool.begin_epoch(int(self._base_seed))
+        super()._reset(loader, first_iter)
         self._worker_queue_idx_cycle: Any = self._recorder.recording(self._worker_queue_idx_cycle)
         self._failure = None
+
+    def _warn_of_lost_workers(self) -> None:
+        """Begins an epoch's use of the pool, with a warning if the last one's workers are gone."""
+        if self._pool.owner_pid != os.getpid():
+            self._pool.adopt()
+            warnings.warn(_INHERITED, RuntimeWarning, stacklevel=5)
+        if self._use is not None:
+            self._use.epoch_count += 1
+            was_retired, self._is_retired = self._is_retired, False
+            if was_retired and not self._use.was_needed_again:
+                self._use.was_needed_again = True
+                warnings.warn(_RETIRED, RuntimeWarning, stacklevel=5)
+
+    def _continue_in_child(self) -> None:
+        """Gives the rest of an epoch that a forked child has inherited to workers of its own."""
+        is_exact = self._pool.is_unused
+        if not is_exact and isinstance(self._dataset, IterableDataset):
+            raise RuntimeError(
+                f"this epoch began in process {self._pool.owner_pid}, whose workers have its place "
+                "in the IterableDataset. A forked child must call iter(loader) for its own epoch"
+            )
+        self._failure = "the workers of this forked child could not start"
+        with self._pool.stopping_on_error():
+            self._pool.adopt()
+            for worker in self._pool.workers:
+                if is_exact:
+                    self._pool.start_again(worker)
+                else:
+                    self._pool.restart(worker, int(self._base_seed))
+        self._failure = None
+        if not is_exact:
+            warnings.warn(_INHERITED, RuntimeWarning, stacklevel=3)
 
     def __next__(self) -> Any:
         if self._failure is not None:
             raise RuntimeError(self._failure)
+        if self._pool.owner_pid != os.getpid() and self._is_in_epoch():
+            self._continue_in_child()
         if self._saved_state is None:
             self._saved_state, self._recorder.results = self._save_state(), []
         else:
@@ -125,13 +185,16 @@ class WorkerIterator(compat.MultiProcessingDataLoaderIter):  # type: ignore[misc
             batch = super()._next_data()
         except StopIteration:
             # A dataset's own StopIteration also arrives here, with batches still to follow.
-            if self._pool.is_running and not self._has_pending_batches():
+            if self._use and self._pool.is_running and not self._has_pending_batches():
                 idle_pools.add(self)
             raise
-        return pinning.pin(batch) if self._should_pin else batch
+        return pinning.pin(batch, self._pin_memory_device) if self._should_pin else batch
 
     def _has_pending_batches(self) -> bool:
         return self._rcvd_idx < self._send_idx
+
+    def _is_in_epoch(self) -> bool:
+        return self._has_pending_batches() or self._saved_state is not None
 
     def _try_get_data(self, timeout: float = _utils.MP_STATUS_CHECK_INTERVAL) -> tuple[bool, Any]:
         return self._recorder.once(self._receive, timeout)
@@ -144,6 +207,10 @@ class WorkerIterator(compat.MultiProcessingDataLoaderIter):  # type: ignore[misc
                 self._next_check = now + _SECONDS_BETWEEN_CHECKS
             try:
                 result = self._pool.receive(seconds)
+            except KeyboardInterrupt:
+                for worker in self._pool.workers:
+                    worker.saw_ctrl_c = True
+                raise
             except Exception as error:
                 # The error is stored, in case a signal handler interrupts the check.
                 self._receive_error = error
@@ -165,6 +232,9 @@ class WorkerIterator(compat.MultiProcessingDataLoaderIter):  # type: ignore[misc
         """Replaces the workers that have died, or ends the epoch if no restart is left."""
         for worker, is_needed in zip(self._pool.workers, self._workers_status, strict=True):
             if is_needed and worker.exit_reason is None and not worker.is_alive():
+                if self._pool.was_interrupted_while_starting(worker):
+                    self._start_again(worker)
+                    continue
                 reason = worker.describe_exit()
                 if self._restarts_left == 0:
                     used = f". All {self._restarts} restarts of this epoch are used up"
@@ -172,6 +242,13 @@ class WorkerIterator(compat.MultiProcessingDataLoaderIter):  # type: ignore[misc
                 worker.exit_reason, self._restarts_left = reason, self._restarts_left - 1
             if worker.exit_reason is not None:
                 self._replace_worker(worker)
+
+    def _start_again(self, worker: WorkerHandle) -> None:
+        """Replaces a worker that had not begun its work, so that no result changes."""
+        # If this start fails or is interrupted, `_replace_worker` takes over.
+        worker.exit_reason = worker.describe_exit()
+        self._pool.start_again(worker)
+        worker.exit_reason = None
 
     def _replace_worker(self, worker: WorkerHandle) -> None:
         reason = worker.exit_reason
@@ -189,7 +266,7 @@ class WorkerIterator(compat.MultiProcessingDataLoaderIter):  # type: ignore[misc
         """Ends the epoch and stops the workers. Returns the error for the caller to raise."""
         self._failure, self._receive_error = reason, None
         self._saved_state = self._recorder.results = None
-        self._shutdown_workers()
+        self._stop_workers(wait=False)
         return RuntimeError(reason)
 
     def _forget_batches(self) -> None:
@@ -197,25 +274,31 @@ class WorkerIterator(compat.MultiProcessingDataLoaderIter):  # type: ignore[misc
         self._rcvd_idx = self._send_idx
 
     def _shutdown_workers(self) -> None:
-        # At exit, modules may be gone, and multiprocessing ends the workers. There is no pool if a
+        self._stop_workers(wait=True)
+
+    def _stop_workers(self, wait: bool) -> None:
+        # At exit, modules may be gone, and an exit handler ends the workers. There is no pool if a
         # signal handler raised as `__init__` began.
         if _utils is None or _utils.python_exit_status is not False or not hasattr(self, "_pool"):
             return
-        self._pool.stop(wait=not self._has_pending_batches())
         self._forget_batches()
+        self._pool.stop(wait)
 
     def retire(self) -> None:
         """Stops the workers, and saves their random states for the workers of the next epoch."""
         if self._pool.is_running:
+            self._is_retired = True
             self._pool.save_random_states()
             self._shutdown_workers()
+            # A process object keeps descriptors open for as long as it is referenced.
+            self._pool.processes.clear()
 
     def current_epoch(self) -> "Epoch":
         """Returns the iterator for a new epoch. As in torch, an older one joins the new epoch."""
         epoch = None if self._epoch is None else self._epoch()
         if epoch is None:
             epoch = Epoch(self)
-        epoch.number = self._epoch_number
+        epoch.join(self._epoch_number)
         self._epoch = weakref.ref(epoch)
         return epoch
 
@@ -226,7 +309,7 @@ class WorkerIterator(compat.MultiProcessingDataLoaderIter):  # type: ignore[misc
         """
         if number != self._epoch_number or _utils is None or _utils.python_exit_status is not False:
             return
-        if self._pool.is_running and (self._has_pending_batches() or self._saved_state is not None):
+        if self._pool.is_running and self._is_in_epoch():
             self._failure = "this epoch ended when the iterator that iter(loader) gave was dropped"
             self._saved_state = self._recorder.results = None
             self._pool.discard_results(True)
@@ -235,26 +318,49 @@ class WorkerIterator(compat.MultiProcessingDataLoaderIter):  # type: ignore[misc
             idle_pools.add(self)
 
 
-class Epoch(compat.BaseDataLoaderIter):  # type: ignore[misc]
+class Epoch:
     """The iterator that a loader with persistent workers returns in place of its `WorkerIterator`.
 
     The loader keeps the `WorkerIterator` alive, so only this object's finalizer reveals a `break`.
+    In all else, this object passes for the `WorkerIterator`.
     """
 
+    _iterator: WorkerIterator
+    _number = 0
+
     def __init__(self, iterator: WorkerIterator) -> None:
-        self._iterator = iterator
-        self.number = 0
+        vars(self)["_iterator"] = iterator
+
+    def join(self, number: int) -> None:
+        vars(self)["_number"] = number
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return WorkerIterator
+
+    def __iter__(self) -> Self:
+        return self
 
     def __next__(self) -> Any:
         # A signal handler could run after the builtin `next`, and the batch would be lost.
         return self._iterator.__next__()
+
+    def __len__(self) -> int:
+        return len(self._iterator)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        return self._iterator.__reduce_ex__(protocol)
 
     def _reset(self, loader: DataLoader[Any], first_iter: bool = False) -> None:
         self._iterator._reset(loader, first_iter)
         self._iterator.current_epoch()
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._iterator, name)
+        return getattr(object.__getattribute__(self, "_iterator"), name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self._iterator, name, value)
 
     def __del__(self) -> None:
-        self._iterator.end_epoch(self.number)
+        if self._number:
+            self._iterator.end_epoch(self._number)

@@ -2,11 +2,13 @@
 """The public loader class, and `install`, which gives torch's own class the same workers."""
 
 import operator
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from torch.utils import data
 
 from tensorlease._torch import child_processes, drop_ins, patches
+from tensorlease.torch._loader import idle_pools
 
 _T_co = TypeVar("_T_co", covariant=True)
 
@@ -21,6 +23,14 @@ if IS_ACTIVE:
     # `uninstall` restores these same two methods, whatever else has replaced them before `install`.
     patches.LOADER_GET_ITERATOR.save_original()
     patches.LOADER_ITER.save_original()
+
+
+def _noting_built(init: Callable[..., None]) -> Callable[..., None]:
+    def init_and_note(self: data.DataLoader[Any], *args: Any, **kwargs: Any) -> None:
+        init(self, *args, **kwargs)
+        idle_pools.note_built(self)
+
+    return init_and_note
 
 
 def _get_iterator(self: data.DataLoader[Any]) -> Any:
@@ -78,6 +88,7 @@ class DataLoader(data.DataLoader[_T_co]):
             )
         super().__init__(dataset, *args, **kwargs)
         self.restart_workers = restart_workers
+        idle_pools.note_built(self)
 
     if IS_ACTIVE:
         _get_iterator = _get_iterator
@@ -97,6 +108,7 @@ def install() -> None:
     if IS_ACTIVE:
         patches.LOADER_GET_ITERATOR.apply(_get_iterator)
         patches.LOADER_ITER.apply(_iter)
+        patches.LOADER_INIT.wrap(_noting_built)
         child_processes.pass_on(f"{__name__}:install", imports_it=True)
 
 
@@ -108,6 +120,7 @@ def uninstall() -> None:
     if is_installed():
         patches.LOADER_GET_ITERATOR.revert()
         patches.LOADER_ITER.revert()
+        patches.LOADER_INIT.revert()
     if IS_ACTIVE and child_processes.has_call():
         # A spawned child imports the main module again, which may call `install` as it is imported.
         child_processes.pass_on(f"{__name__}:uninstall", imports_it=False)

@@ -37,16 +37,16 @@ class _PinInPlace(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def pin(batch: Any) -> Any:
+def pin(batch: Any, device: str | None = None) -> Any:
     """Pins the tensors that torch would pin, and copies only those that are not plain or shared."""
-    if devices := _devices_in_use():
+    if (device or "cuda").startswith("cuda") and (devices := _devices_in_use()):
         mode = _PinInPlace(devices)
         # A signal handler could raise inside a `with` statement's calls, and leave the mode on. It
         # could also raise while an alias is resolved, so both are resolved before the mode is on.
         push, pop = compat.push_function_mode, compat.pop_function_mode
         try:
             push(mode)
-            return compat.pin_memory(batch)
+            return compat.pin_memory(batch, device)
         finally:
             pop()
-    return compat.pin_memory(batch)
+    return compat.pin_memory(batch, device)

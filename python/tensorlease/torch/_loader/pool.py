@@ -1,80 +1,53 @@
 # SPDX-License-Identifier: Apache-2.0
 """The worker processes of one iterator and their queues, as the main process sees them."""
 
-import collections
 import contextlib
-import itertools
+import functools
 import math
 import os
 import queue
 import signal
 import socket
-import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator
+from multiprocessing import util
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-from tensorlease import _native, _threads, _timeouts
+from tensorlease import _native, _timeouts
 from tensorlease._errors import ClosedError
 from tensorlease._native import Domain, Queue, Tensor, _call
 from tensorlease._serialization import transport
 from tensorlease._serving import server
 from tensorlease._signals import is_interrupted
-from tensorlease.torch._loader import endpoint, parent_death
+from tensorlease.torch._loader import endpoint, parent_death, processes
 
-# A worker gets this long to finish its batch and exit, as in torch.
-_SECONDS_TO_EXIT = 5.0
 _SECONDS_TO_SAVE_RANDOM_STATE = 1.0
-# A new pool waits while the workers of more than this many stopped pools are still exiting.
-_MAX_EXITING_POOLS = 2
 
 # A process that has been told to exit, and the socket whose closing would kill it.
 _ExitingProcess = tuple[BaseProcess, socket.socket]
 
-# Each latch is set when all workers of one stopped pool have exited.
-_exiting_pools: collections.deque[_threads.Latch] = collections.deque()
-os.register_at_fork(after_in_child=_exiting_pools.clear)
+_pools: "weakref.WeakValueDictionary[int, WorkerPool]" = weakref.WeakValueDictionary()
 
 
-def _is_alive(process: Any) -> bool:
-    if not process.is_alive():
-        return False
-    # If a signal handler raises just after multiprocessing has waited for a dead child,
-    # multiprocessing reports that child as alive for ever.
-    if process._popen.method != "forkserver":
-        try:
-            os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-        except ChildProcessError:
-            return False
-    return True
+def _end_workers() -> None:
+    """Terminates all workers as `multiprocessing` would, but does not wait for them for ever."""
+    workers = processes.running_workers()
+    processes.send_signal(workers, signal.SIGTERM)
+    # Unlike iteration, `valuerefs` is safe while a daemon thread adds a pool.
+    for reference in _pools.valuerefs():
+        if (pool := reference()) is not None:
+            pool.dismiss_workers()
+    processes.wait_or_kill(workers)
 
 
-def _join(exiting: list[_ExitingProcess]) -> None:
-    """Waits for the processes, and kills those that are slow. It can be repeated if interrupted."""
-    waits = _timeouts.slices(_SECONDS_TO_EXIT)
-    for process, parent_socket in exiting:
-        while _is_alive(process) and (seconds := next(waits, None)) is not None:
-            process.join(seconds)
-        if _is_alive(process):
-            process.kill()
-            process.join(_SECONDS_TO_EXIT)
-        parent_socket.close()
+@functools.cache
+def _end_workers_at_exit() -> None:
+    # This runs just before `multiprocessing` joins its children, and also in one of its children.
+    util.Finalize(None, _end_workers, exitpriority=0)
 
 
-def _join_in_background(exiting: list[_ExitingProcess]) -> None:
-    done = _threads.Latch()
-
-    def join() -> None:
-        try:
-            _join(exiting)
-        finally:
-            done.set()
-
-    # The thread is no daemon, so that workers get their time to clean up even if the program ends.
-    if _threads.start(threading.Thread(target=join, name="tensorlease-reap", daemon=False)):
-        _exiting_pools.append(done)
-    else:
-        _join(exiting)
+os.register_at_fork(after_in_child=_end_workers_at_exit.cache_clear)
 
 
 def _new_queue(domain: Domain) -> Queue:
@@ -108,27 +81,23 @@ class WorkerHandle:
 
     def __init__(self, worker_id: int, loop: Callable[..., None], args: Iterable[Any]) -> None:
         self.id, self.loop, self.args = worker_id, loop, tuple(args)
-        self.start_count = 0
+        self.start_count = self.pid = 0
+        self.seeding: tuple[int, object] | None = None
+        """The command and the argument that set the random state of the current process."""
         self.random_state: bytes | None = None
         """The state that a retired process saved for the next process."""
         self.tasks: Queue | None = None
         self.parent_socket: socket.socket | None = None
+        self.saw_ctrl_c = False
+        """Whether the main process has had a `KeyboardInterrupt` since the process started."""
         self.exit_reason: str | None = None
         """How the process died. It is set until another process has taken over."""
 
     def is_alive(self) -> bool:
-        return self.tasks is not None and _is_alive(self.process)
+        return self.tasks is not None and processes.is_alive(self.process)
 
     def describe_exit(self) -> str:
-        code = self.process.exitcode
-        who = f"DataLoader worker {self.id} (pid {self.process.pid})"
-        if code is None:
-            return f"{who} exited unexpectedly"
-        if code >= 0:
-            return f"{who} exited unexpectedly with status {code}"
-        names = {number.value: number.name for number in signal.Signals}
-        hint = ", which is what a lack of memory looks like" if -code == signal.SIGKILL else ""
-        return f"{who} was killed by {names.get(-code, f'signal {-code}')}{hint}"
+        return processes.describe_exit(self.id, self.pid, processes.exit_code(self.process))
 
     def request_exit(self, exiting: list[_ExitingProcess]) -> None:
         """Tells the process to exit, and moves it to `exiting`, from where it will be joined."""
@@ -151,44 +120,61 @@ class WorkerPool:
     A method that a signal handler interrupted can be called again, and then does what is left.
     """
 
-    def __init__(self, context: Any) -> None:
+    def __init__(self, context: Any, worker_count: int) -> None:
         self.workers: list[WorkerHandle] = []
-        self._context = context
-        self._owner_pid = os.getpid()
-        self._task_ids = itertools.count()
+        self.processes: list[BaseProcess] = []
+        """The latest process of each worker. This list is the `_workers` of torch's iterator."""
+        self.owner_pid = os.getpid()
+        self._context, self._worker_count = context, worker_count
+        self._is_adopted = False
+        self._task_count = 0
         # The worker, the command and the argument of each task that has no result yet, by task id.
         self._pending: dict[int, tuple[WorkerHandle, int, object]] = {}
         self._results: Queue | None = None
         self._flags: Tensor | None = None
         self._is_stopping = False
         self._exiting: list[_ExitingProcess] = []
+        _pools[id(self)] = self
 
     @property
     def is_running(self) -> bool:
         """A pool never counts as running in a forked child, which must leave the workers alone."""
         is_started = self._results is not None and not self._is_stopping
-        return is_started and self._owner_pid == os.getpid()
+        return is_started and self.owner_pid == os.getpid()
+
+    @property
+    def is_unused(self) -> bool:
+        """Whether every task that was ever sent is pending, so that new workers can repeat all."""
+        return self._task_count == len(self._pending)
+
+    def adopt(self) -> None:
+        """Makes a forked child's copy of the pool a stopped pool of its own, with pending tasks."""
+        for worker in self.workers:
+            worker.tasks = worker.parent_socket = None
+        self._results, self._flags, self._is_stopping, self._exiting = None, None, False, []
+        self._is_adopted, self.owner_pid = True, os.getpid()
 
     def begin_epoch(self, base_seed: int) -> None:
         """Restarts the workers that are missing, and drops the results of earlier epochs."""
-        is_running = self.is_running
-        if not is_running:
+        self._pending.clear()
+        if not self.is_running:
             self.stop(wait=False)
         for worker in self.workers:
-            if not is_running or worker.tasks is None or worker.exit_reason is not None:
-                self.restart(worker, base_seed)
+            if worker.tasks is None or worker.exit_reason is not None:
+                with self.stopping_on_error():
+                    self.restart(worker, base_seed)
             worker.exit_reason = worker.random_state = None
         self.discard_results(False)
+        self._set_flag(endpoint.INTERRUPTED, False)
 
     def start(self, worker: WorkerHandle) -> None:
         """Starts a process for `worker`. The first start also makes the result queue."""
         if self._results is None or self._flags is None:
-            with contextlib.suppress(IndexError):
-                while len(_exiting_pools) > _MAX_EXITING_POOLS:
-                    _exiting_pools.popleft().wait()
+            _end_workers_at_exit()
             domain = server.served_domain.get() or _native._default_domain()
-            self._flags = domain.zeros(2, "uint8")
+            self._flags = domain.zeros(endpoint.STARTED + self._worker_count, "uint8")
             self._results = _new_queue(domain)
+        self._set_flag(endpoint.STARTED + worker.id, False)
         tasks = _new_queue(self._results.domain)
         remote = endpoint.WorkerEndpoint(worker.id, tasks, self._results, self._flags)
         args = [remote if arg is ENDPOINT_PLACEHOLDER else arg for arg in worker.args]
@@ -197,7 +183,11 @@ class WorkerPool:
             undo.enter_context(parent_socket)
             run_args = worker_socket, worker.loop, args
             process = self._context.Process(target=remote.run, args=run_args, daemon=True)
-            process.start()
+            # With torch, a daemon process can use a loader that it has inherited.
+            with processes.allowing_children() if self._is_adopted else contextlib.nullcontext():
+                processes.start(process)
+            worker.pid, worker.saw_ctrl_c = process.pid, False
+            self.processes[worker.id : worker.id + 1] = [process]
             undo.pop_all()
             worker.process, worker.tasks, worker.parent_socket = process, tasks, parent_socket
             # A spawned worker runs for seconds before it makes this call itself.
@@ -207,22 +197,37 @@ class WorkerPool:
 
     def restart(self, worker: WorkerHandle, base_seed: int) -> None:
         """Starts a new process, which takes over the pending tasks and repeats no random draw."""
+        if worker.random_state is None:
+            path = processes.fork_path() if self._is_adopted else []
+            seed = " ".join(map(str, [base_seed, worker.id, worker.start_count + 1, *path]))
+            worker.seeding = endpoint.RESEED, seed
+        else:
+            worker.seeding = endpoint.RESTORE_RANDOM_STATE, worker.random_state
+        self.start_again(worker)
+        worker.random_state = None
+
+    def was_interrupted_while_starting(self, worker: WorkerHandle) -> bool:
+        """Returns whether Ctrl-C ended a dead worker before the worker was able to survive it."""
+        if self._get_flag(endpoint.STARTED + worker.id):
+            return False
+        return worker.saw_ctrl_c or processes.exit_code(worker.process) == -signal.SIGINT
+
+    def start_again(self, worker: WorkerHandle) -> None:
+        """Starts a process that takes over the pending tasks, with the seeds of `seeding`."""
         worker.request_exit(self._exiting)
-        self._join_exiting(wait=True)
+        self._join_exiting()
         self.start(worker)
         assert worker.tasks is not None
-        if worker.random_state is None:
-            worker.tasks.put((-1, endpoint.RESEED, f"{base_seed} {worker.id} {worker.start_count}"))
-        else:
-            worker.tasks.put((-1, endpoint.RESTORE_RANDOM_STATE, worker.random_state))
-            worker.random_state = None
+        if worker.seeding is not None:
+            worker.tasks.put((-1, *worker.seeding))
         for task_id, (assignee, command, argument) in self._pending.items():
             if assignee is worker:
                 worker.tasks.put((task_id, command, argument))
 
     def send(self, worker: WorkerHandle, argument: object, command: int = endpoint.RUN) -> None:
         assert worker.tasks is not None
-        task_id = next(self._task_ids)
+        task_id = self._task_count
+        self._task_count += 1
         worker.tasks.put((task_id, command, argument))
         self._pending[task_id] = worker, command, argument
 
@@ -235,6 +240,9 @@ class WorkerPool:
             return None
         task = _call[self._pending.pop, task_id, None]
         return task and (task[0], number, data)
+
+    def count_results(self) -> int:
+        return 0 if self._results is None else self._results.qsize()
 
     def discard_results(self, discarding: bool) -> None:
         """Forgets the tasks sent so far, and tells the workers whether to drop what they fetch."""
@@ -255,8 +263,11 @@ class WorkerPool:
                 return
 
     def stop(self, wait: bool) -> None:
-        """Frees the fetched batches. Workers may finish their batch, and are killed if slow."""
-        if self._owner_pid != os.getpid():
+        """Frees the fetched batches, and tells the workers to exit after their current batch.
+
+        With `wait`, it also waits for the workers, and ends those that are slow.
+        """
+        if self.owner_pid != os.getpid():
             return
         if self._results is not None:
             self._is_stopping = True
@@ -265,13 +276,28 @@ class WorkerPool:
             _close(self._results)
             for worker in self.workers:
                 worker.request_exit(self._exiting)
+            if self._get_flag(endpoint.INTERRUPTED):
+                # Ctrl-C would have ended torch's workers at once, so ours finish no batch either.
+                processes.send_signal([process for process, _ in self._exiting], signal.SIGINT)
             self._results, self._flags, self._is_stopping = None, None, False
-        self._join_exiting(wait)
+        if wait:
+            self._join_exiting()
 
-    def _join_exiting(self, wait: bool) -> None:
-        if self._exiting:
-            (_join if wait else _join_in_background)(self._exiting)
-            self._exiting = []
+    def dismiss_workers(self) -> None:
+        """Tells the workers to exit, but leaves the queues open for a thread that uses the pool."""
+        flags = self._flags
+        if self.is_running and flags is not None:
+            memoryview(flags)[endpoint.STOPPING] = True  # type: ignore[arg-type]
+            for tasks in [worker.tasks for worker in self.workers]:
+                if tasks is not None:
+                    with contextlib.suppress(ClosedError):
+                        tasks.put((-1, endpoint.RUN, None))
+
+    def _join_exiting(self) -> None:
+        processes.join([process for process, _ in self._exiting])
+        for _, parent_socket in self._exiting:
+            parent_socket.close()
+        self._exiting = []
 
     @contextlib.contextmanager
     def stopping_on_error(self) -> Iterator[None]:
@@ -280,6 +306,9 @@ class WorkerPool:
         except BaseException:
             self.stop(wait=False)
             raise
+
+    def _get_flag(self, index: int) -> bool:
+        return bool(memoryview(self._flags)[index])  # type: ignore[arg-type]
 
     def _set_flag(self, index: int, value: bool) -> None:
         memoryview(self._flags)[index] = value  # type: ignore[arg-type]
