@@ -75,11 +75,14 @@ inline Callback load_pickle{"load_pickle"};
 inline Callback load_numpy{"load_numpy"};
 inline Callback numpy_api{"numpy_api", &load_numpy};
 inline Callback numpy_asarray{"numpy_asarray", &load_numpy};
+inline Callback has_own_array_reducer{"has_own_array_reducer", &load_numpy};
+inline Callback is_domain_array{"is_domain_array", &load_numpy};
 
 inline Callback load_torch{"load_torch"};
 inline Callback torch_module{"torch_module", &load_torch};
 inline Callback sample_tensor{"sample_tensor", &load_torch};
-inline Callback fits_its_storage{"fits_its_storage", &load_torch};
+inline Callback has_own_tensor_reducer{"has_own_tensor_reducer", &load_torch};
+inline Callback wants_snapshot{"wants_snapshot", &load_torch};
 inline Callback check_exportable{"check_exportable", &load_torch};
 inline Callback share_tensor{"share_tensor", &load_torch};
 inline Callback rebuild_shared_tensor{"rebuild_shared_tensor", &load_torch};

@@ -46,7 +46,6 @@ from tensorlease._stats import (
     TopicStats,
     Usage,
 )
-from tensorlease._torch import registration as _registration  # noqa: F401  (registers reducers)
 from tensorlease._transfers import redeem
 
 __all__ = [

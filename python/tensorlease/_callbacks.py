@@ -8,30 +8,40 @@ the package imports neither torch nor numpy.
 
 import importlib
 import queue
+from functools import partial
 
 from tensorlease import _arrays, _errors, _messages, _native, _signals, _stats, _threads
-from tensorlease._serialization import handles, pickling
+from tensorlease._serialization import handles, ndarrays, pickling
+from tensorlease._torch import registration
 
 
 def _load_numpy() -> dict[str, object]:
     numpy = _threads.import_uninterrupted("numpy")
     core = "core" if numpy.__version__.startswith("1.") else "_core"
     api = importlib.import_module(f"numpy.{core}._multiarray_umath")._ARRAY_API
-    return {"numpy_api": api, "numpy_asarray": numpy.asarray}
+    # The arrays that are about to be made must go to a spawned child by reference.
+    registration.override_forking_pickler()
+    return {
+        "numpy_api": api,
+        "numpy_asarray": numpy.asarray,
+        "has_own_array_reducer": partial(registration.has_reducer, numpy.ndarray),
+        "is_domain_array": ndarrays.is_domain_array,
+    }
 
 
 def _load_torch() -> dict[str, object]:
-    # The reducers import the other modules, and the pickle of a tensor may name any of the three.
+    # The reducers import the other modules, and the pickle of a tensor may name any of them.
     _threads.import_uninterrupted("tensorlease._torch.reducers")
-    from tensorlease._torch import cuda, tensors
+    from tensorlease._torch import cuda, reducers, repeats, storages, tensors
 
     return {
         "torch_module": importlib.import_module("torch"),
         "sample_tensor": tensors.sample_tensor,
-        "fits_its_storage": tensors.fits_its_storage,
+        "has_own_tensor_reducer": reducers.has_own_reducer,
+        "wants_snapshot": repeats.wants_snapshot,
         "check_exportable": tensors.check_exportable,
-        "share_tensor": tensors.share_tensor,
-        "rebuild_shared_tensor": tensors.rebuild_shared_tensor,
+        "share_tensor": storages.share_tensor,
+        "rebuild_shared_tensor": storages.rebuild_shared_tensor,
         "current_stream": cuda.current_stream,
         "copy_to_pool": cuda.copy_to_pool,
         "lend_gpu_tensor": cuda.lend,

@@ -169,6 +169,9 @@ class Queue:
     def _in_place(self) -> Queue:
         """Returns a handle whose `put` moves torch's private storages into the domain."""
 
+    def _by_snapshot(self) -> Queue:
+        """Returns a handle whose `put` copies torch's private tensors with their strides."""
+
 @final
 class Topic:
     """Carries each object to every subscriber, in one order, from any processes and threads.
@@ -556,6 +559,7 @@ def _plan_storage_copy(
 def _memory_order(strides: tuple[int, ...], /) -> list[int]: ...
 def _read_only(tensor: Tensor) -> Tensor: ...
 def _default_domain() -> Domain: ...
+def _has_default_domain() -> bool: ...
 def _device_count() -> int: ...
 def _find_bytes(address: int, size: int) -> Tensor | None:
     """Returns a tensor of those bytes, or None unless they are all in one shared storage."""

@@ -39,9 +39,14 @@ nb::object owner_of_elements(nb::handle array) {
   return array.attr("untyped_storage")();
 }
 
-bool should_release_gil(const DimList& shape, DType dtype) noexcept {
+double bytes_of_elements(const DimList& shape, DType dtype) noexcept {
   double bytes = dtype.element_bits() / 8.;
   for (const std::int64_t size : shape) bytes *= static_cast<double>(size);
+  return bytes;
+}
+
+bool should_release_gil(const DimList& shape, DType dtype) noexcept {
+  const double bytes = bytes_of_elements(shape, dtype);
   return should_release_gil(static_cast<std::size_t>(std::clamp(bytes, 0., 1e18)));
 }
 

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <cstdlib>
 #include <optional>
 #include <utility>
 
@@ -44,11 +45,22 @@ struct Elements {
   cuda::Stream stream = nullptr;  ///< The elements are ready on this stream.
 
   [[nodiscard]] bool empty() const noexcept { return std::ranges::find(shape, 0) != shape.end(); }
+  /// Returns the number of bytes from the lowest element to the end of the highest.
+  [[nodiscard]] std::int64_t span() const noexcept {
+    std::int64_t count = 1;
+    for (std::size_t dim = 0; dim < shape.size(); ++dim) {
+      count += (shape[dim] - 1) * std::abs(strides[dim]);
+    }
+    return count * dtype.element_bits() / 8;
+  }
   [[nodiscard]] detail::ForeignView view() const noexcept {
     return {data, dtype, dims(shape), dims(strides), device, stream, kDLCUDA};
   }
   friend bool operator==(const Elements&, const Elements&) = default;
 };
+
+/// The order of a contiguous array's elements. An array that has both is row-major.
+enum class Order : std::uint8_t { neither, row_major, column_major };
 
 /// The elements of a plain array, with what is needed to rebuild the dtype of a numpy array.
 // NOLINTNEXTLINE(bugprone-exception-escape): moving a DimList never allocates
@@ -59,6 +71,8 @@ struct PlainArray {
   /// This is true if no tensor has a numpy array's dtype or strides. `elements` are then the
   /// array's bytes, with one more dimension for the bytes of each item.
   bool is_bytes = false;
+  /// This is set for a numpy array only.
+  Order order = Order::neither;
 };
 
 // arrays.cpp: the arrays of any library.
@@ -88,13 +102,23 @@ nb::object make_array(Tensor tensor, Library library, bool read_only = false);
 /// Returns the stream on which a library's arrays are used: torch's current one, else the default.
 cuda::Stream stream_of(Library library, int device);
 
+/// Returns the size of a contiguous array of this shape, which may be too large for an integer.
+double bytes_of_elements(const DimList& shape, DType dtype) noexcept;
+
 /// Returns whether allocating or copying an array of this size is worth giving up the GIL for.
 bool should_release_gil(const DimList& shape, DType dtype) noexcept;
 
 // torch.cpp: torch tensors. The first call of any of these functions loads the support for torch.
 
+/// The offset of a tensor in its torch storage, and the size of that storage, both in bytes.
+struct TorchStorage {
+  std::int64_t offset;
+  std::int64_t size;
+};
+
 nb::handle torch_tensor_type();
 std::optional<Elements> plain_torch_elements(nb::handle tensor);
+TorchStorage torch_storage_of(nb::handle tensor, const Elements& elements);
 nb::object make_torch_tensor(Tensor tensor);
 
 // dtypes.cpp: dtypes as Python names them.

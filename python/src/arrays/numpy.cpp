@@ -2,8 +2,13 @@
 // The parts of numpy's binary interface that this module uses. Building needs no numpy headers.
 #include "arrays/numpy.hpp"
 
+#include <sys/mman.h>
+
 #include <array>
 #include <bit>
+#include <cstring>
+
+#include "gil.hpp"
 
 namespace tensorlease::python {
 
@@ -23,6 +28,7 @@ struct NumpyDtype {
 // The leading fields of `PyArrayObject`.
 struct NumpyArray {
   static constexpr unsigned is_row_major = 0x1;
+  static constexpr unsigned is_column_major = 0x2;
   static constexpr unsigned is_writable = 0x400;
   static constexpr unsigned warns_on_write = 0x80000000;
 
@@ -97,6 +103,28 @@ nb::object new_ndarray(nb::object dtype, Dims shape, const std::int64_t* byte_st
   return array;
 }
 
+Order order_of(const NumpyArray& fields) noexcept {
+  if ((fields.flags & NumpyArray::is_row_major) != 0) return Order::row_major;
+  return (fields.flags & NumpyArray::is_column_major) != 0 ? Order::column_major : Order::neither;
+}
+
+// Returns a `bytes` with a copy of `source`. Faulting in small pages would take most of the time,
+// so a large copy asks for huge pages, as numpy's own allocator does.
+nb::object copy_to_bytes(std::string_view source) {
+  constexpr std::size_t large = 4 << 20;
+  constexpr std::size_t page = 4096;
+  nb::object bytes =
+      checked(PyBytes_FromStringAndSize(nullptr, static_cast<Py_ssize_t>(source.size())));
+  char* data = PyBytes_AS_STRING(bytes.ptr());
+  const WithoutGil unlocked(should_release_gil(source.size()));
+  if (source.size() >= large) {
+    const std::size_t skipped = page - reinterpret_cast<std::uintptr_t>(data) % page;
+    madvise(data + skipped, source.size() - skipped, MADV_HUGEPAGE);
+  }
+  std::memcpy(data, source.data(), source.size());
+  return bytes;
+}
+
 }  // namespace
 
 std::optional<DType> dtype_of_type_number(std::uint8_t type_number) noexcept {
@@ -137,7 +165,8 @@ std::optional<PlainArray> ndarray_elements(nb::handle array) {
     elements.dtype = *typed;
     for (std::int64_t& stride : elements.strides) stride /= *item_size;
     const int type_number = reinterpret_cast<const NumpyDtype*>(dtype.ptr())->type_number;
-    return PlainArray{std::move(elements), static_cast<std::uint8_t>(type_number), false};
+    return PlainArray{std::move(elements), static_cast<std::uint8_t>(type_number), false,
+                      order_of(fields)};
   }
   if (elements.shape.size() == Tensor::max_ndim) return std::nullopt;
   elements.shape.push_back(*item_size);
@@ -151,6 +180,33 @@ nb::object make_ndarray(const Tensor& tensor, std::uint8_t type_number, nb::hand
   for (std::int64_t& stride : strides) stride *= tensor.dtype().bits / 8;
   return new_ndarray(checked(load_once<NumpyApi>().dtype_from_number(type_number)), tensor.shape(),
                      strides.data(), tensor.data(), base, read_only);
+}
+
+// From Python 3.14 the default protocol is 5, under which numpy's layouts depend on its version.
+bool can_imitate_pickle(const PlainArray& source) noexcept {
+  return Py_Version < 0x030e0000 && !source.is_bytes && !source.elements.empty();
+}
+
+nb::object copy_ndarray(std::string_view bytes, std::uint8_t type_number, Dims shape, Order order) {
+  const auto& api = load_once<NumpyApi>();
+  // A pickle does not tell `long long` from `long`, whose number is lower by two.
+  const bool is_long_long = type_number == 9 || type_number == 10;
+  nb::object dtype = checked(api.dtype_from_number(is_long_long ? type_number - 2 : type_number));
+  // An unpickled array owns up to this many bytes. A larger one keeps the pickle's `bytes`.
+  constexpr std::size_t most_owned = 1000;
+  const nb::object base = bytes.size() > most_owned ? copy_to_bytes(bytes) : nb::object();
+  // Without data, any flag asks numpy for column-major order.
+  const unsigned flags = (order == Order::column_major ? NumpyArray::is_column_major : 0) |
+                         (base.is_valid() ? NumpyArray::is_writable : 0);
+  nb::object array = checked(api.new_array(
+      api.array_type, dtype.release().ptr(), static_cast<int>(shape.size()), shape.data(), nullptr,
+      base.is_valid() ? PyBytes_AS_STRING(base.ptr()) : nullptr, flags, nullptr));
+  if (!base.is_valid()) {
+    std::memcpy(reinterpret_cast<NumpyArray*>(array.ptr())->data, bytes.data(), bytes.size());
+  } else if (api.set_base(array.ptr(), base.inc_ref().ptr()) != 0) {
+    throw nb::python_error();
+  }
+  return array;
 }
 
 nb::object ndarray_from_bytes(nb::handle bytes, nb::handle dtype) {

@@ -17,6 +17,13 @@ std::optional<DType> dtype_of_type_number(std::uint8_t type_number) noexcept;
 nb::object make_ndarray(const Tensor& tensor, std::uint8_t type_number, nb::handle base,
                         bool read_only);
 
+/// Returns whether `copy_ndarray` makes exactly the array that pickling `source` would make.
+bool can_imitate_pickle(const PlainArray& source) noexcept;
+
+/// Makes a private `ndarray` from the bytes of its elements, with the dtype, the flags and the kind
+/// of base that unpickling gives it.
+nb::object copy_ndarray(std::string_view bytes, std::uint8_t type_number, Dims shape, Order order);
+
 /// Views `bytes`, laid out as `PlainArray::is_bytes` describes, as an array of `dtype`.
 nb::object ndarray_from_bytes(nb::handle bytes, nb::handle dtype);
 

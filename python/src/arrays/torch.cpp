@@ -74,18 +74,10 @@ std::optional<Elements> describe_torch(nb::handle tensor) {
   return std::nullopt;
 }
 
-// Torch lets a storage shrink under its tensors. The check uses torch's C interface, because asking
-// for the storage's Python object would double the cost of sending a small tensor.
+// Torch lets a storage shrink under its tensors.
 bool fits_its_storage(nb::handle tensor, const Elements& elements) {
-  const auto& api = load_once<TorchApi>();
-  std::int64_t size = 0;
-  std::int64_t last = 0;
-  void* const* handle = reinterpret_cast<void* const*>(tensor.ptr()) + api.implementation_word;
-  if (api.implementation_word == 0 || api.storage_size == nullptr ||
-      api.storage_offset == nullptr || api.storage_size(handle, &size) != 0 ||
-      api.storage_offset(handle, &last) != 0) {
-    return callbacks::fits_its_storage(tensor).is(Py_True);
-  }
+  const auto [offset, size] = torch_storage_of(tensor, elements);
+  std::int64_t last = offset / (elements.dtype.bits / 8);
   for (std::size_t dim = 0; dim < elements.shape.size(); ++dim) {
     std::int64_t step = 0;
     if (__builtin_mul_overflow(elements.shape[dim] - 1, elements.strides[dim], &step) ||
@@ -99,6 +91,24 @@ bool fits_its_storage(nb::handle tensor, const Elements& elements) {
 }  // namespace
 
 nb::handle torch_tensor_type() { return load_once<TorchApi>().tensor_type; }
+
+// This uses torch's C interface if it can, because asking for the storage's Python object would
+// double the cost of sending a small tensor.
+TorchStorage torch_storage_of(nb::handle tensor, const Elements& elements) {
+  const auto& api = load_once<TorchApi>();
+  std::int64_t size = 0;
+  std::int64_t offset = 0;
+  void* const* handle = reinterpret_cast<void* const*>(tensor.ptr()) + api.implementation_word;
+  if (api.implementation_word == 0 || api.storage_size == nullptr ||
+      api.storage_offset == nullptr || api.storage_size(handle, &size) != 0 ||
+      api.storage_offset(handle, &offset) != 0) {
+    size = nb::cast<std::int64_t>(owner_of_elements(tensor).attr("nbytes")());
+    offset = nb::cast<std::int64_t>(tensor.attr("storage_offset")());
+  }
+  // An offset that overflows lies outside every storage.
+  if (__builtin_mul_overflow(offset, elements.dtype.bits / 8, &offset)) offset = size;
+  return {offset, size};
+}
 
 // `is_plain` in _torch/tensors.py defines a plain tensor, but a call into Python would slow every
 // send. So this takes only the plain tensors that DLPack describes, and leaves all others to the

@@ -240,6 +240,7 @@ void bind_domain(nb::module_& module) {
 
   module.def("redeem", redeem_ticket, "ticket"_a, "timeout"_a.none() = default_seconds);
   module.def("_default_domain", default_domain);
+  module.def("_has_default_domain", [] { return chosen_default != nullptr; });
 }
 
 }  // namespace tensorlease::python

@@ -26,7 +26,10 @@ std::optional<std::size_t> capacity(const PyQueue& self) {
   return limit == Queue::unbounded ? std::nullopt : std::optional(limit);
 }
 
-PyQueue in_place(const PyQueue& self) { return {self.domain, self.queue, Sharing::in_place}; }
+template <Sharing sharing>
+PyQueue with_policy(const PyQueue& self) {
+  return {self.domain, self.queue, sharing};
+}
 
 }  // namespace
 
@@ -41,7 +44,8 @@ void bind_queue(nb::module_& module) {
       .def("full", [](Self self) { return self.queue.size() >= self.queue.capacity(); })
       .def("ended", [](Self self) { return self.queue.ended(); })
       .def_prop_ro("capacity", capacity)
-      .def("_in_place", in_place);
+      .def("_in_place", with_policy<Sharing::in_place>)
+      .def("_by_snapshot", with_policy<Sharing::snapshot>);
 }
 
 }  // namespace tensorlease::python

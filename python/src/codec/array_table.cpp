@@ -3,6 +3,8 @@
 #include "codec/array_table.hpp"
 
 #include "arrays/copy.hpp"
+#include "arrays/numpy.hpp"
+#include "codec/manifest.hpp"
 #include "gil.hpp"
 
 namespace tensorlease::python {
@@ -11,11 +13,28 @@ using detail::Compaction;
 
 namespace {
 
-constexpr std::size_t tensor_alignment = 64;
 // After this many arrays, a small numpy array without a name is described in the manifest instead
 // of being a tensor. On both sides, a tensor takes several times the memory of such an array.
 constexpr std::size_t many_arrays = 64;
 constexpr std::size_t numpy_alignment = 16;
+
+// Torch's shared storages begin at a page, or one header of 64 bytes after it.
+bool may_be_shared_by_torch(const std::byte* storage_start) noexcept {
+  const std::uintptr_t in_page = reinterpret_cast<std::uintptr_t>(storage_start) % 4096;
+  return in_page == 0 || in_page == 64;
+}
+
+// Returns how many bytes of a snapshot would be wasted if its storage were sent again and again:
+// all of a large and whole storage, or else the gaps between the elements if they are wide.
+std::int64_t wasted_bytes(const Elements& elements, TorchStorage storage) noexcept {
+  constexpr std::int64_t large_storage = 1 << 20;
+  constexpr std::int64_t wide_gaps = 64 << 10;
+  const std::int64_t span = elements.span();
+  if (span < wide_gaps) return 0;
+  if (storage.size >= large_storage && 2 * span >= storage.size) return storage.size;
+  const double gaps = static_cast<double>(span) - bytes_of_elements(elements.shape, elements.dtype);
+  return gaps >= wide_gaps && 2 * gaps >= static_cast<double>(span) ? span : 0;
+}
 
 }  // namespace
 
@@ -23,128 +42,210 @@ std::optional<ArrayTable::Added> ArrayTable::add(nb::handle object,
                                                  std::optional<std::string_view> name) {
   const std::optional<Library> library = library_of(object);
   if (!library) return std::nullopt;
-  if (const std::optional<std::uint32_t> same = by_object_.find(object.ptr())) {
-    const Item& item = items_[*same];
-    if (name && !item.is_bytes) name_entry(item.place.entry, *name);
-    return Added{*same, item.is_bytes};
+  std::optional<std::uint32_t> index = by_object_.find(object.ptr());
+  if (!index) {
+    nb::object array = nb::borrow(object);
+    std::optional<Place> place = add_by_policy(array, *library, name.has_value());
+    if (!place) return std::nullopt;
+    index = static_cast<std::uint32_t>(items_.size());
+    by_object_.insert(array.ptr(), *index);
+    items_.push_back({std::move(array), *std::move(place)});
   }
-
-  nb::object array = nb::borrow(object);
-  std::optional<Place> place;
-  bool is_bytes = false;
-  if (*library == Library::tensorlease) place = add_own(array);
-  if (sharing_ == Sharing::in_place && *library == Library::torch) place = add_in_place(array);
-  if (!place && (sharing_ == Sharing::copy || *library == Library::numpy)) {
-    if (const std::optional<PlainArray> source = plain_elements(array, *library)) {
-      is_bytes = source->is_bytes;
-      place = add_elements(array, *library, *source, name && !is_bytes);
-    }
-  }
-  if (!place) return std::nullopt;
-
-  if (name && !is_bytes) name_entry(place->entry, *name);
-  const auto index = static_cast<std::uint32_t>(items_.size());
-  by_object_.insert(array.ptr(), index);
-  items_.push_back({std::move(array), *place, is_bytes});
-  return Added{index, is_bytes};
+  const Place& place = items_[*index].place;
+  if (name && !place.is_bytes) tensors_.name(place.tensor, *name);
+  return Added{*index, place.is_bytes};
 }
 
 std::uint32_t ArrayTable::add_bytes(std::string_view bytes) {
   const WithoutGil unlocked(should_release_gil(bytes.size()));
-  return add_entry(domain_.copy(bytes.data(), {static_cast<std::int64_t>(bytes.size())}, uint8));
+  return tensors_.add(
+      domain().copy(bytes.data(), {static_cast<std::int64_t>(bytes.size())}, uint8));
 }
 
-std::uint32_t ArrayTable::add_entry(Tensor tensor) {
-  entries_.push_back({std::nullopt, std::move(tensor)});
-  return static_cast<std::uint32_t>(entries_.size() - 1);
+std::string_view ArrayTable::move_into(Message& message) {
+  if (snapshots_) snapshots_->finish();
+  tensors_.move_into(message);
+  return manifest_.bytes;
 }
 
-void ArrayTable::name_entry(std::uint32_t entry, std::string_view name) {
-  if (entries_[entry].name) {
-    entries_.push_back({std::string(name), {}, entry});
-  } else {
-    entries_[entry].name = name;
+std::optional<ArrayTable::Place> ArrayTable::add_by_policy(nb::handle array, Library library,
+                                                           bool named) {
+  if (library == Library::tensorlease) {
+    if (std::optional<Place> own = add_own(array); own || sharing_ == Sharing::in_place) return own;
+  } else if (sharing_ != Sharing::copy) {
+    if (has_own_reducer(library)) return std::nullopt;
+    if (library == Library::numpy) return add_ndarray(array);
+    return sharing_ == Sharing::in_place ? add_in_place(array) : add_snapshot(array);
   }
+  const std::optional<PlainArray> source = plain_elements(array, library);
+  if (!source) return std::nullopt;
+  if (std::optional<Place> shared = add_reference(library, *source)) return shared;
+  return add_copy(array, library, *source, named && !source->is_bytes);
 }
 
-void ArrayTable::write_record(Library library, std::uint8_t flags, std::uint32_t entry) {
-  manifest_.put(static_cast<std::uint8_t>(static_cast<std::uint8_t>(library) | flags));
-  manifest_.put_size(entry);
+bool ArrayTable::has_own_reducer(Library library) {
+  const bool is_torch = library == Library::torch;
+  std::optional<bool>& known = has_own_reducer_[is_torch ? 0 : 1];
+  if (!known) {
+    known = (is_torch ? callbacks::has_own_tensor_reducer : callbacks::has_own_array_reducer)().is(
+        Py_True);
+  }
+  return *known;
 }
 
 // Adds a `tensorlease.Tensor` of this domain. It never asks for the tensor's address, so that a
 // process without a GPU can pass a GPU tensor on.
 std::optional<ArrayTable::Place> ArrayTable::add_own(nb::handle array) {
   const PyTensor& own = as_py_tensor(array);
-  if (!is_in_domain(own.tensor().storage())) return std::nullopt;
-  const Place place{add_entry(own.tensor())};
-  write_record(Library::tensorlease, own.read_only ? manifest::is_read_only : 0, place.entry);
-  return place;
+  if (!tensors_.is_in_domain(own.tensor().storage())) return std::nullopt;
+  const std::uint32_t index = tensors_.add(own.tensor());
+  manifest::write_record(manifest_, Library::tensorlease,
+                         own.read_only ? manifest::is_read_only : 0, index);
+  return Place{index};
 }
 
 // Moves a torch tensor's storage into the domain. Returns nothing if the tensor must be pickled.
-std::optional<ArrayTable::Place> ArrayTable::add_in_place(nb::handle array) {
-  if (const auto before = plain_torch_elements(array); !before || before->device)
+std::optional<ArrayTable::Place> ArrayTable::add_in_place(nb::handle tensor) {
+  if (const auto before = plain_torch_elements(tensor); !before || before->device)
     return std::nullopt;
-  const nb::object storage = callbacks::share_tensor(array, domain_);
-  if (storage.is_none()) return std::nullopt;
-  if (nb::object old = storage[2]; !old.is_none()) old_buffers_.push_back(std::move(old));
-  const auto* start = static_cast<std::byte*>(PyLong_AsVoidPtr(nb::object(storage[0]).ptr()));
-  const std::optional<Elements> elements = plain_torch_elements(array);
-  Storage shared = detail::LentTensor::find(start);
-  if (!elements || !is_in_domain(shared)) return std::nullopt;
-
-  const std::byte* base = shared.data();
-  const auto size = nb::cast<std::uint64_t>(storage[1]);
-  const Place place{
-      add_entry({std::move(shared), elements->dtype, dims(elements->shape), dims(elements->strides),
-                 static_cast<std::size_t>(elements->data - base)})};
-  write_record(Library::torch, manifest::has_torch_storage, place.entry);
-  manifest_.put_size(start - base);
-  manifest_.put_size(size);
-  return place;
+  nb::object old_buffers = callbacks::share_tensor(tensor, domain());
+  if (old_buffers.is_none()) return std::nullopt;
+  old_buffers_.push_back(std::move(old_buffers));
+  const std::optional<Elements> elements = plain_torch_elements(tensor);
+  return elements ? add_torch_view(*elements, torch_storage_of(tensor, *elements)) : std::nullopt;
 }
 
-ArrayTable::Place ArrayTable::add_elements(nb::handle array, Library library,
-                                           const PlainArray& source, bool named) {
-  const Elements& elements = source.elements;
-  const auto finish = [&](Place place, std::uint8_t flags, std::uint32_t entry) {
-    write_record(library, flags, entry);
-    if (library == Library::numpy) manifest_.put(source.type_number);
-    return place;
-  };
-  if (sharing_ == Sharing::copy) {
-    if (Tensor lent = elements.view().find_lent(); is_in_domain(lent.storage())) {
-      const std::uint32_t entry = add_entry(std::move(lent));
-      return finish({entry}, elements.read_only ? manifest::is_read_only : 0, entry);
+// Returns nothing if the tensor must be pickled.
+std::optional<ArrayTable::Place> ArrayTable::add_snapshot(nb::handle tensor) {
+  std::optional<Elements> elements = plain_torch_elements(tensor);
+  if (!elements) return std::nullopt;
+  TorchStorage storage = torch_storage_of(tensor, *elements);
+  if (storage.size == 0) return std::nullopt;
+  if (elements->device || elements->empty()) {
+    const PlainArray source{*std::move(elements)};
+    const std::optional<Place> shared = add_reference(Library::torch, source);
+    return shared ? *shared : add_copy(tensor, Library::torch, source, false);
+  }
+  if (std::optional<Place> shared = add_torch_view(*elements, storage)) return shared;
+
+  const std::int64_t wasted = wasted_bytes(*elements, storage);
+  if (wasted > 0 || may_be_shared_by_torch(elements->data - storage.offset)) {
+    if (!snapshot_key_.is_valid()) snapshot_key_ = nb::list();
+    if (!callbacks::wants_snapshot(tensor, domain(), wasted, snapshot_key_).is(Py_True)) return {};
+    // The callback's Python code may have moved the elements.
+    elements = plain_torch_elements(tensor);
+    if (!elements || elements->device || elements->empty()) return std::nullopt;
+    storage = torch_storage_of(tensor, *elements);
+    if (std::optional<Place> shared = add_torch_view(*elements, storage)) return shared;
+  }
+  if (!snapshots_) snapshots_.emplace(tensors_, manifest_);
+  snapshots_->add(tensor, *elements, storage);
+  return Place{};
+}
+
+// Adds a torch tensor by reference, with its whole torch storage, if that lies in the domain.
+std::optional<ArrayTable::Place> ArrayTable::add_torch_view(const Elements& elements,
+                                                            TorchStorage storage) {
+  const std::byte* start = elements.data - storage.offset;
+  Storage shared = detail::LentTensor::find(start);
+  if (!tensors_.is_in_domain(shared)) return std::nullopt;
+  const std::byte* base = shared.data();
+  const std::uint32_t index =
+      tensors_.add({std::move(shared), elements.dtype, dims(elements.shape), dims(elements.strides),
+                    static_cast<std::size_t>(elements.data - base)});
+  // Only sharing in place promises that one storage stays one object, which costs a Python call.
+  if (sharing_ == Sharing::snapshot && elements.span() == storage.size) {
+    manifest::write_record(manifest_, Library::torch, 0, index);
+  } else {
+    manifest::write_torch_view(manifest_, index, start - base, storage.size);
+  }
+  return Place{index};
+}
+
+// Adds a numpy array for a drop-in. Returns nothing if the array must be pickled.
+std::optional<ArrayTable::Place> ArrayTable::add_ndarray(nb::handle array) {
+  std::optional<PlainArray> source = ndarray_elements(array);
+  if (source && detail::LentTensor::find(source->elements.data)) {
+    const bool is_reference = callbacks::is_domain_array(array).is(Py_True);
+    // The callback's Python code may have changed the array.
+    source = ndarray_elements(array);
+    if (source && is_reference) {
+      std::optional<Place> shared = add_reference(Library::numpy, *source);
+      if (shared || sharing_ == Sharing::in_place) return shared;
     }
   }
+  if (!source || !can_imitate_pickle(*source)) return std::nullopt;
+  add_value(*source);
+  return Place{};
+}
+
+// Copies a numpy array's elements in the order in which numpy pickles them.
+void ArrayTable::add_value(const PlainArray& source) {
+  const Elements& elements = source.elements;
+  TensorList::Copy copy;
+  if (source.order != Order::neither) {
+    copy = tensors_.copy(
+        {reinterpret_cast<const char*>(elements.data), static_cast<std::size_t>(elements.span())},
+        numpy_alignment);
+  } else {
+    const auto gather = [&] {
+      return domain().copy(elements.data, dims(elements.shape), elements.dtype,
+                           dims(elements.strides));
+    };
+    const Tensor dense = without_gil(gather, should_release_gil(elements.shape, elements.dtype));
+    copy = dense.nbytes() > TensorList::max_packed
+               ? TensorList::Copy{dense.storage()}
+               : tensors_.copy({static_cast<const char*>(dense.data()), dense.nbytes()},
+                               numpy_alignment);
+  }
+  const bool is_column_major = source.order == Order::column_major;
+  manifest::write_record(manifest_, Library::numpy,
+                         manifest::is_value | (is_column_major ? manifest::is_column_major : 0),
+                         tensors_.row_of(copy));
+  manifest_.put(source.type_number);
+  manifest_.put_size(copy.packed.offset);
+  manifest_.put_size(elements.shape.size());
+  for (const std::int64_t size : elements.shape) manifest_.put_size(size);
+}
+
+// Adds an array without a copy, if its elements lie in the domain.
+std::optional<ArrayTable::Place> ArrayTable::add_reference(Library library,
+                                                           const PlainArray& source) {
+  Tensor lent = source.elements.view().find_lent();
+  if (!tensors_.is_in_domain(lent.storage())) return std::nullopt;
+  const std::uint32_t index = tensors_.add(std::move(lent));
+  manifest::write_record(manifest_, library, source.elements.read_only ? manifest::is_read_only : 0,
+                         index);
+  if (library == Library::numpy) manifest_.put(source.type_number);
+  return Place{index, {}, source.is_bytes};
+}
+
+// Copies an array's own elements, without the gaps between them.
+ArrayTable::Place ArrayTable::add_copy(nb::handle array, Library library, const PlainArray& source,
+                                       bool named) {
+  const Elements& elements = source.elements;
   const bool needs_tensor =
       named || expects_names_ || library != Library::numpy || items_.size() < many_arrays;
   Compaction plan(elements.dtype, dims(elements.shape), dims(elements.strides));
   const std::optional<Place> earlier = find_copy(elements, plan);
-  const std::size_t alignment = needs_tensor ? tensor_alignment : numpy_alignment;
+  const std::size_t alignment = needs_tensor ? TensorList::tensor_alignment : numpy_alignment;
   Place place = earlier ? *earlier : copy(array, elements, plan, alignment);
-  if (sharing_ == Sharing::copy) {
-    by_address_.insert(elements.data, static_cast<std::uint32_t>(items_.size()));
+  place.is_bytes = source.is_bytes;
+  by_address_.insert(elements.data, static_cast<std::uint32_t>(items_.size()));
+  if (place.tensor == none && (needs_tensor || place.copy.storage)) {
+    place.tensor = tensors_.add_view(place.copy, elements.dtype, elements.shape, plan.strides);
   }
-  if (place.entry != none) return finish(place, 0, place.entry);
 
-  DimList& strides = plan.strides;
-  if (needs_tensor) {
-    place.entry = add_entry({});
-    packed_views_.push_back({place, elements.dtype, elements.shape, std::move(strides)});
-    return finish(place, 0, place.entry);
-  }
-  const auto [pack, offset] = place.packed;
-  if (pack >= pack_entries_.size()) pack_entries_.resize(pack + 1, none);
-  if (pack_entries_[pack] == none) pack_entries_[pack] = add_entry({});
-  finish(place, manifest::is_within_tensor, pack_entries_[pack]);
-  manifest_.put_size(offset);
-  manifest_.put_size(strides.size());
-  for (std::size_t dim = 0; dim < strides.size(); ++dim) {
+  const bool is_within = place.tensor == none;
+  manifest::write_record(manifest_, library, is_within ? manifest::is_within_tensor : 0,
+                         is_within ? tensors_.row_of(place.copy) : place.tensor);
+  if (library == Library::numpy) manifest_.put(source.type_number);
+  if (!is_within) return place;
+  manifest_.put_size(place.copy.packed.offset);
+  manifest_.put_size(plan.strides.size());
+  for (std::size_t dim = 0; dim < plan.strides.size(); ++dim) {
     manifest_.put_signed(elements.shape[dim]);
-    manifest_.put_signed(strides[dim]);
+    manifest_.put_signed(plan.strides[dim]);
   }
   return place;
 }
@@ -161,50 +262,24 @@ std::optional<ArrayTable::Place> ArrayTable::find_copy(const Elements& elements,
   if (elements.device || plan.bytes == 0) return item.place;
 
   // A reducer may have changed the elements since they were copied, for example to reuse a buffer.
-  const auto& [entry, packed] = item.place;
-  const char* copied = packed.pack == none ? static_cast<const char*>(entries_[entry].tensor.data())
-                                           : packer_.data(packed);
+  const std::string_view copied(tensors_.data(item.place.copy), plan.bytes);
   std::string buffer;
-  if (plan.gather(elements.data, buffer) != std::string_view(copied, plan.bytes))
-    return std::nullopt;
+  if (plan.gather(elements.data, buffer) != copied) return std::nullopt;
   return item.place;
 }
 
 ArrayTable::Place ArrayTable::copy(nb::handle array, const Elements& elements,
                                    const Compaction& plan, std::size_t alignment) {
-  if (elements.device) return {add_entry(copy_array(domain_, array, nb::none()))};
-  if (plan.bytes <= packer_.max_item) {
+  if (elements.device) return {tensors_.add(copy_array(domain(), array, nb::none()))};
+  if (plan.bytes <= TensorList::max_packed) {
     std::string buffer;
-    return {none, packer_.add(plan.gather(elements.data, buffer), alignment)};
+    return {none, tensors_.copy(plan.gather(elements.data, buffer), alignment)};
   }
   const nb::object owner = should_release_gil(plan.bytes) ? owner_of_elements(array) : nb::object();
   const WithoutGil unlocked(should_release_gil(plan.bytes));
-  const Tensor dense = domain_.copy(elements.data, dims(plan.source_shape), elements.dtype,
-                                    dims(plan.source_strides));
-  return {add_entry({dense.storage(), elements.dtype, dims(elements.shape), dims(plan.strides)})};
-}
-
-Storage ArrayTable::PackAllocator::operator()(std::size_t size) const {
-  return may_wait([&] { return domain.allocate(size); });
-}
-
-void ArrayTable::move_into(Message& message) {
-  const std::span<const Storage> packs = packer_.finish();
-  for (std::size_t pack = 0; pack < pack_entries_.size(); ++pack) {
-    if (pack_entries_[pack] == none) continue;
-    const auto size = static_cast<std::int64_t>(packs[pack].size());
-    entries_[pack_entries_[pack]].tensor = {packs[pack], uint8, {size}};
-  }
-  for (const auto& [place, dtype, shape, strides] : packed_views_) {
-    entries_[place.entry].tensor = {packs[place.packed.pack], dtype, dims(shape), dims(strides),
-                                    place.packed.offset};
-  }
-  for (auto& [name, tensor, alias_of] : entries_) {
-    if (alias_of != none) tensor = message.begin()[alias_of].tensor;
-    // UTF-8 never has the byte 0xff, so a generated name differs from every key of a dict.
-    message.add(name ? *std::move(name) : '\xff' + std::to_string(message.size()),
-                std::move(tensor));
-  }
+  const Tensor dense = domain().copy(elements.data, dims(plan.source_shape), elements.dtype,
+                                     dims(plan.source_strides));
+  return {none, {dense.storage()}};
 }
 
 }  // namespace tensorlease::python

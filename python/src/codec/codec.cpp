@@ -21,9 +21,8 @@ Message finish(ArrayTable& table, Format format, unsigned flags, Writer body) {
   header.put(static_cast<std::uint8_t>(static_cast<unsigned>(format) | flags << format_bits));
   header.put_size(body.bytes.size());
   body.bytes.insert(0, header.bytes);
-  body.bytes += table.manifest();
   Message message;
-  table.move_into(message);
+  body.bytes += table.move_into(message);
   message.set_payload(std::move(body.bytes));
   return message;
 }
@@ -98,11 +97,12 @@ Message encode(nb::handle object, const Domain& domain, Sharing sharing, Pending
   if (object.type().is(callbacks::message_type.get())) return encode_bare(object, domain);
   ArrayTable table(domain, sharing);
   // The reducer of a Python subclass of dict may still change its arrays, so they are named last.
-  const bool names_last = PyDict_Check(object.ptr()) != 0 &&
+  const bool has_names = sharing == Sharing::copy;
+  const bool names_last = has_names && PyDict_Check(object.ptr()) != 0 &&
                           PyType_HasFeature(Py_TYPE(object.ptr()), Py_TPFLAGS_HEAPTYPE) != 0;
   if (names_last) {
     table.expect_names();
-  } else {
+  } else if (has_names) {
     name_arrays(object, table);
   }
   Writer body;

@@ -1,9 +1,9 @@
 // SPDX-License-Identifier: Apache-2.0
 // The object codec, which turns a Python object into a message and back.
 //
-// Each array in the object lies in one of the message's tensors. An array that is directly under a
-// string key of an outermost dict is a tensor with that key as its name, which is all that a C++
-// receiver needs. The payload is
+// Each array in the object lies in one of the message's tensors. Under the copy policy, an array
+// that is directly under a string key of an outermost dict is a tensor with that key as its name,
+// which is all that a C++ receiver needs. The payload is
 //
 //   | magic | flags and format | size of the body | body | manifest of the arrays |
 //
@@ -13,6 +13,7 @@
 #pragma once
 
 #include "codec/array_table.hpp"
+#include "codec/manifest.hpp"
 #include "tensorlease/message.hpp"
 
 namespace tensorlease::python {

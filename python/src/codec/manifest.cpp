@@ -55,6 +55,25 @@ class NdarrayReader {
   nb::object base_;
 };
 
+nb::object read_value(const Tensor& row, Reader& in, Order order) {
+  const auto type_number = in.get<std::uint8_t>();
+  const std::optional<DType> dtype = dtype_of_type_number(type_number);
+  const std::size_t offset = in.get_index(row.nbytes());
+  if (!dtype) fail_malformed();
+  const std::size_t room = row.nbytes() - offset;
+  std::size_t size = dtype->bits / 8;
+  DimList shape;
+  for (std::size_t left = in.get_index(Tensor::max_ndim + 1); left > 0; --left) {
+    const std::size_t extent = in.get_index(room / size + 1);
+    if (extent == 0) fail_malformed();
+    shape.push_back(static_cast<std::int64_t>(extent));
+    size *= extent;
+  }
+  if (size > room) fail_malformed();
+  return copy_ndarray({static_cast<const char*>(row.data()) + offset, size}, type_number,
+                      dims(shape), order);
+}
+
 nb::object read_on_torch_storage(const Tensor& tensor, Reader& in) {
   if (tensor.storage().on_device()) fail_malformed();
   const std::size_t offset = in.get_index(tensor.byte_offset() + 1);
@@ -92,6 +111,9 @@ std::vector<nb::object> read_arrays(const Message& message, Reader& in, Writabil
     const int place = flags & ~(library_mask | is_read_only);
     if (library == Library::numpy && (place == 0 || place == is_within_tensor)) {
       arrays.push_back(ndarrays.read(message, in, flags, read_only));
+    } else if (library == Library::numpy && (place & ~is_column_major) == is_value) {
+      const Order order = place == is_value ? Order::row_major : Order::column_major;
+      arrays.push_back(read_value(read_byte_row(message, in), in, order));
     } else if (library == Library::torch && place == has_torch_storage) {
       arrays.push_back(read_on_torch_storage(read_tensor(message, in), in));
     } else if (library < Library::numpy && place == 0) {

@@ -5,6 +5,7 @@
 #include <memory>
 
 #include "arrays/numpy.hpp"
+#include "codec/manifest.hpp"
 
 namespace tensorlease::python {
 
@@ -90,7 +91,7 @@ nb::object write_pickle(nb::handle object, ArrayTable& table, nb::handle channel
   const auto detach = [](PickleSink* attached) { attached->attach(nullptr); };
   const std::unique_ptr<PickleSink, decltype(detach)> attached(nb::inst_ptr<PickleSink>(sink));
   attached->attach(&target);
-  return callbacks::dump_pickle(object, sink, table.domain(), table.sharing() == Sharing::in_place,
+  return callbacks::dump_pickle(object, sink, table.domain(), static_cast<int>(table.sharing()),
                                 channel_name);
 }
 

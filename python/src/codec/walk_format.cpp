@@ -2,6 +2,8 @@
 // Writing and reading the walk of an object.
 #include "codec/walk_format.hpp"
 
+#include "codec/manifest.hpp"
+
 namespace tensorlease::python {
 
 namespace {

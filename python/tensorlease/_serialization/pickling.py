@@ -1,24 +1,33 @@
 # SPDX-License-Identifier: Apache-2.0
 """The pickler, which encodes every object that the native module's fast format cannot.
 
-The native module takes the plain arrays out of the pickle. For everything else there are two
+The native module takes the plain arrays out of the pickle. For everything else there are three
 policies:
 
-- Copy, for native queues, topics and the catalog. A tensor is reduced to plain tensors, whose
+- `COPY`, for native queues, topics and the catalog. A tensor is reduced to plain tensors, whose
   elements are copied.
-- Share in place, for `tensorlease.multiprocessing`. It uses the reducers of `multiprocessing`'s own
-  pickler, so that a queue, a pipe and the arguments of a process all treat an object alike.
+- `IN_PLACE`, for `tensorlease.multiprocessing`. A tensor's storage is moved into the domain. The
+  same reducers can serve `multiprocessing`'s own pickler, so that a queue, a pipe and the arguments
+  of a process all treat an object alike.
+- `SNAPSHOT`, for the loader. A private tensor is copied, and a shared tensor is not.
+
+The last two pickle as `multiprocessing` does: with its protocol, and its registered reducers.
 """
 
 import pickle
 from collections.abc import Callable
+from functools import partial
 from multiprocessing.reduction import ForkingPickler
+from operator import methodcaller
 from typing import Any
 
 from tensorlease import _native
 from tensorlease._native import Domain, Tensor, _PickleSink
 from tensorlease._serialization.fragments import FragmentReader
 from tensorlease._serialization.transport import SendContext, decode_caches, local
+
+# These are the values of the native module's `Sharing`.
+COPY, IN_PLACE, SNAPSHOT = range(3)
 
 
 class SentByReference:
@@ -56,45 +65,58 @@ _LOOKUP_PLACEHOLDER = _ArrayLookup([])
 # may be any object, in the memo.
 _MEMOIZE_LOOKUP = pickle.NEXT_BUFFER + pickle.MEMOIZE + pickle.POP
 
-_copy_reducers: dict[Callable[[], tuple[type, ...]], Callable[[object], Any]] = {}
+_FindTypes = Callable[[], tuple[type, ...]]
+_reducers: tuple[dict[_FindTypes, Callable[[Any], Any]], ...] = ({}, {}, {})
 
 
-def register_copy_reducer(
-    find_types: Callable[[], tuple[type, ...]], reduce: Callable[[object], Any]
-) -> None:
-    """Has the copy policy call `reduce` for instances of the types that `find_types` returns.
+def register_reducer(policy: int, find_types: _FindTypes, reduce: Callable[[Any], Any]) -> None:
+    """Has a policy call `reduce` for instances of the types that `find_types` returns.
 
     The types are looked up for each message, since their library may be imported at any time.
-    `reduce` must return `NotImplemented` for any other object.
+    `reduce` may return `NotImplemented`, to leave an object to ordinary pickling.
     """
-    _copy_reducers[find_types] = reduce
+    _reducers[policy][find_types] = reduce
+
+
+def _types_of(policy: int) -> tuple[type, ...]:
+    types: tuple[type, ...] = ()
+    for find_types in _reducers[policy]:
+        types += find_types()
+    return types
+
+
+def _reduce(policy: int, obj: object) -> Any:
+    for find_types, reduce in _reducers[policy].items():
+        if isinstance(obj, find_types()):
+            return reduce(obj)
+    return NotImplemented
+
+
+register_reducer(COPY, lambda: (SentByReference,), methodcaller("_reduce_by_reference"))
+
+
+def make_reducer_override() -> Callable[[pickle.Pickler, object], Any]:
+    """Returns a `reducer_override` that shares in place, for the libraries imported so far."""
+    types = _types_of(IN_PLACE)
+
+    def reducer_override(_pickler: pickle.Pickler, obj: object) -> Any:
+        return _reduce(IN_PLACE, obj) if isinstance(obj, types) else NotImplemented
+
+    return reducer_override
 
 
 class _CopyPickler(pickle.Pickler):
-    def reducer_override(self, obj: Any) -> Any:
-        if isinstance(obj, SentByReference):
-            return obj._reduce_by_reference()
-        for reduce in _copy_reducers.values():
-            if (reduction := reduce(obj)) is not NotImplemented:
-                return reduction
-        return NotImplemented
+    """Unlike those of its base, its instances can be given a `reducer_override`."""
 
 
 def dump(
-    obj: object, sink: _PickleSink, domain: Domain, in_place: bool, channel: str | None
+    obj: object, sink: _PickleSink, domain: Domain, policy: int, channel: str | None
 ) -> SendContext:
     """Pickles an object into `sink`, which takes its plain arrays. The native module calls this."""
-    pickler: Any = (ForkingPickler if in_place else _CopyPickler)(sink, 5)
-    # The sink calls `reduce` only for instances of `types`, which saves a call for other objects.
-    reduce = getattr(pickler, "reducer_override", None)
-    if in_place:
-        types = () if reduce is None else getattr(reduce, "types", (object,))
-    else:
-        types = (SentByReference,)
-        for find_types in _copy_reducers:
-            types += find_types()
+    pickler: Any = _CopyPickler(sink, 5) if policy == COPY else ForkingPickler(sink)
     pickler.memo = {id(_LOOKUP_PLACEHOLDER): (0, _LOOKUP_PLACEHOLDER)}
-    sink.configure(_LOOKUP_PLACEHOLDER, types, reduce or id)
+    # The sink reduces only instances of these types, which saves a call for other objects.
+    sink.configure(_LOOKUP_PLACEHOLDER, _types_of(policy), partial(_reduce, policy))
     pickler.reducer_override = sink.reduce
     context = SendContext(domain, channel)
     context.run(pickler.dump, obj)

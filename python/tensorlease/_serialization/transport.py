@@ -12,7 +12,7 @@ from collections.abc import Callable
 from multiprocessing.context import get_spawning_popen
 from typing import Any, TypeVar
 
-from tensorlease import _native
+from tensorlease import _native, _threads
 from tensorlease._errors import TicketError
 from tensorlease._native import Domain, Scope, Tensor
 
@@ -75,6 +75,8 @@ class SendContext:
 
 class _ThreadState(threading.local):
     send_context: SendContext | None = None
+    destination: Domain | None = None
+    """It is set in a loader's worker, and while a loader pickles a new worker's dataset."""
     cache_keys: list[_CacheKey] | None = None
     """The keys given to `decode_cache` for the queue's message that is being decoded, if any."""
 
@@ -100,10 +102,31 @@ def decode_cache(channel: str | None, key: bytes) -> dict[bytes, Any]:
     return decode_caches.setdefault(local.cache_keys[0], {})
 
 
+def rebuilding_once(reduction: Reduction) -> Reduction:
+    """Guards a reduction that can be unpickled only once against a queue's repeated decoding."""
+    if local.send_context is None or get_spawning_popen() is not None:
+        return reduction
+    return _rebuild_once, (os.urandom(12), *reduction)
+
+
+def _rebuild_once(key: bytes, rebuild: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    if local.cache_keys is None:
+        return rebuild(*arguments)
+    rebuilt = decode_cache(None, key)
+
+    def fetch() -> None:
+        if key not in rebuilt:
+            rebuilt[key] = rebuild(*arguments)
+
+    _threads.run_uninterrupted(fetch)
+    return rebuilt[key]
+
+
 def destination() -> Domain:
     """Returns the domain into which to move the tensors that are being pickled."""
-    context = local.send_context
-    return _native._default_domain() if context is None else context.domain
+    if (context := local.send_context) is not None:
+        return context.domain
+    return local.destination or _native._default_domain()
 
 
 def set_flag(flag: int) -> None:

@@ -53,13 +53,15 @@ ALIASES = {
 MEMBERS = {
     # python/src/arrays/torch.cpp also reads `_cdata`, to find a tensor's `TensorImpl`.
     "torch:Tensor": """_cdata _indices _is_zerotensor _make_subclass _reduce_ex_internal _use_count
-        _values _nested_tensor_size _nested_tensor_storage_offsets _nested_tensor_strides""",
-    "torch:UntypedStorage": "_cdata _fix_weakref _swap_data_ptr_",
+        _values _version _nested_tensor_size _nested_tensor_storage_offsets
+        _nested_tensor_strides""",
+    "torch:UntypedStorage": "_cdata _fix_weakref _new_shared _swap_data_ptr_",
+    "torch:TypedStorage": "_untyped_storage",
     # `_metadata` is an attribute of the dict that `state_dict` returns.
     "torch.nn:Module": """_buffers _parameters _non_persistent_buffers_set _metadata
         _load_from_state_dict _load_state_dict_post_hooks _load_state_dict_pre_hooks""",
     "torch._C._distributed_c10d:Backend.Options": "_timeout",
-    "torch.multiprocessing:reductions": "reduce_storage reduce_typed_storage",
+    "torch.multiprocessing:reductions": "reduce_storage reduce_tensor reduce_typed_storage",
     "torch.utils.data:DataLoader": "_get_iterator check_worker_number_rationality",
     "torch.utils.data:_utils": "MP_STATUS_CHECK_INTERVAL python_exit_status",
     "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter": """_next_data _reset
@@ -91,6 +93,7 @@ OPTIONAL = {
 _ITERATOR = ALIASES["MultiProcessingDataLoaderIter"]
 SIGNATURES = {
     "torch:Tensor._reduce_ex_internal": "self _ ...",
+    "torch:UntypedStorage._new_shared": "size device",
     "torch.multiprocessing.reductions:reduce_storage": "_",
     "torch.multiprocessing.reductions:reduce_typed_storage": "_ ...",
     ALIASES["get_obj_state"]: "_ ...",

@@ -10,7 +10,7 @@ import torch
 
 from tensorlease._native import Domain, Tensor, _memory_order
 from tensorlease._serialization import transport
-from tensorlease._torch import patches, tensors
+from tensorlease._torch import patches, storages, tensors
 
 _used_devices: set[int] = set()
 # The domains in which other processes may have blocks of torch's caching allocator open.
@@ -53,13 +53,13 @@ def reduce_in_place(tensor: torch.Tensor) -> transport.Reduction:
     """Reduces a plain tensor by sharing its whole storage where it is."""
     storage = tensor.untyped_storage()
     data = transport.destination().share(tensors.bytes_of(storage))
-    tensors.canonical_storage(storage)
+    storages.canonical_storage(storage)
     return _rebuild_in_place, (data, tensor.dtype, *tensors.geometry(tensor))
 
 
 def _rebuild_in_place(data: Tensor, dtype: torch.dtype, *geometry: Any) -> torch.Tensor:
     # Even if the storage is known already, `torch()` orders this stream after the sender's work.
-    storage = tensors.canonical_storage(data.torch().untyped_storage())
+    storage = storages.canonical_storage(data.torch().untyped_storage())
     return tensors.view_of(storage, dtype, *geometry)
 
 

@@ -7,12 +7,14 @@ applies no patch, and neither does a drop-in that gives way to stock. The patche
 these moments:
 
 1. When tensorlease first meets a torch tensor, or when `tensorlease.torch` or
-   `tensorlease.multiprocessing` is imported. `tensors.py` applies the patches as it is imported.
-2. When `tensorlease.multiprocessing` is imported, by `reducers.share_in_place_everywhere`.
+   `tensorlease.multiprocessing` is imported. `storages.py` applies the patches as it is imported.
+2. When `tensorlease.multiprocessing` is imported, by `reducers.share_in_place_everywhere`. The
+   pickler's patch also comes with the first numpy array, and with a loader that does not fork.
 3. When a tensor of torch's CUDA allocator is first shared in place, by `cuda.lend`.
 4. When the program calls `tensorlease.torch.install`, until it calls `uninstall`. The same
    happens in the processes that it starts, through `child_processes`.
-5. When a worker of our data loader starts, by `collate.collate_into`, in that process only.
+5. When a worker of our data loader starts, in that process only. `collate.collate_into` and
+   `storages.share_through` apply these patches, and the tensors' patches of moment 2.
 
 Every patch can be reverted. The package itself reverts only those of `install`, because shared
 tensors that are still alive depend on the others.
@@ -125,3 +127,5 @@ LOADER_INIT = Patch("torch.utils.data:DataLoader", "__init__")
 
 # Moment 5. `default_collate` stacks tensors in shared memory.
 COLLATE_TENSORS = Patch(compat.ALIASES["collate_fn_map"], "torch:Tensor")
+# A collate function that asks torch for shared memory gets the domain's.
+STORAGE_NEW_SHARED = Patch("torch:UntypedStorage", "_new_shared")

@@ -2,21 +2,23 @@
 """Pickling torch's objects.
 
 A tensor that is not plain is decomposed into plain tensors. The transport decides what happens to
-the plain tensors: a native queue copies the elements of a private tensor, and
-`tensorlease.multiprocessing` shares its storage in place.
+the plain tensors: a native queue copies the elements of a private tensor, a loader takes a snapshot
+of it, and `tensorlease.multiprocessing` shares its storage in place.
 """
 
 import operator
 from collections.abc import Callable
 from functools import partial
-from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
-from torch.multiprocessing.reductions import reduce_typed_storage
+from torch.multiprocessing.reductions import reduce_tensor, reduce_typed_storage
 from torch.utils.hooks import warn_if_has_hooks
 
-from tensorlease._torch import compat, cuda, patches, tensors
+from tensorlease import _fallbacks, _native
+from tensorlease._serialization import pickling, transport
+from tensorlease._torch import compat, cuda, registration, storages, tensors
+from tensorlease._torch import repeats as repeats  # The native module loads it with the reducers.
 from tensorlease._torch.tensors import Storage
 
 _ORDINARY_REDUCERS = (torch.Tensor.__reduce_ex__, torch.nn.Parameter.__reduce_ex__)
@@ -26,10 +28,8 @@ def _decompose(tensor: torch.Tensor) -> Any:
     """Reduces a tensor to simpler tensors. Returns None if there is nothing to take off."""
     kind = type(tensor)
     if tensor.requires_grad and not tensor.is_leaf:
-        raise RuntimeError(
-            "cannot send a non-leaf tensor that requires gradients, because autograd does not "
-            "cross processes. Send tensor.detach() instead"
-        )
+        # Torch refuses the tensor, in words that programs match.
+        return reduce_tensor(tensor)  # type: ignore[no-untyped-call]
     if (
         kind.__reduce_ex__ not in _ORDINARY_REDUCERS
         or kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
@@ -117,8 +117,25 @@ def _rebuild_meta(size: int, dtype: torch.dtype, *geometry: Any) -> torch.Tensor
     return tensors.view_of(storage, dtype, *geometry)
 
 
+def _is_on_other_device(obj: object) -> bool:
+    """Returns whether `obj` is a tensor or a storage on a device that only torch can share."""
+    if isinstance(obj, torch.TypedStorage):
+        obj = obj._untyped_storage
+    if not isinstance(obj, torch.Tensor | Storage):
+        return False
+    with compat.DisableTorchFunctionSubclass():
+        kind = obj.device.type
+        if kind in ("cpu", "meta") or tensors.is_on_cuda(obj):
+            return False
+    kind = "ROCm" if kind == "cuda" else kind
+    _fallbacks.leave_to_torch(f"{kind} tensors", "tensorlease shares only host and CUDA memory")
+    return True
+
+
 def reduce_by_copy(obj: object) -> Any:
     """Reduces one of torch's objects for a native queue, which takes plain tensors by itself."""
+    if _is_on_other_device(obj):
+        return NotImplemented
     if isinstance(obj, torch.Tensor):
         if (reduction := _decompose(obj)) is not None:
             return reduction
@@ -140,27 +157,85 @@ def reduce_by_copy(obj: object) -> Any:
     return NotImplemented
 
 
-def _reduce_in_place(pickler: ForkingPickler, obj: object) -> Any:
-    """This is `ForkingPickler.reducer_override`, which sees subclasses, unlike a reducer."""
-    if not isinstance(obj, torch.Tensor):
+def has_own_reducer() -> bool:
+    """Returns whether the program has changed how `multiprocessing` pickles every tensor."""
+    for_tensors = compat.forking_reducers.get(torch.Tensor, reduce_tensor)
+    if for_tensors is reduce_tensor and storages.has_known_reducer():
+        return False
+    _fallbacks.leave_to_torch("all tensors", "the program has replaced torch's reducers")
+    return True
+
+
+def _is_left_alone(obj: object) -> bool:
+    """Returns whether a drop-in leaves an object to the reducer that is registered for it."""
+    if isinstance(obj, torch.Tensor):
+        if registration.registered_reducer(type(obj)) not in (None, reduce_tensor):
+            return True
+    elif type(obj) is not Storage:
+        return True
+    return has_own_reducer() or _is_on_other_device(obj)
+
+
+def _reduce_to_storage(tensor: torch.Tensor) -> transport.Reduction:
+    return tensors.view_of, (tensor.untyped_storage(), tensor.dtype, *tensors.geometry(tensor))
+
+
+def _is_copied(storage: Storage) -> bool:
+    """As with torch, an empty storage arrives as a new one, which is private and can grow."""
+    return storage.device.type != "cpu" or not (
+        storage.nbytes() == 0 or storages.is_sent_by_torch(storage)
+    )
+
+
+def reduce_by_snapshot(obj: Any) -> Any:
+    """Reduces one of torch's objects for a loader, whose queues take plain tensors themselves."""
+    if _is_left_alone(obj):
         return NotImplemented
-    if type(obj) not in tensors.ORDINARY_TYPES and type(obj) in pickler.dispatch_table:
+    if isinstance(obj, Storage):
+        return reduce_by_copy(obj) if _is_copied(obj) else storages.reduce_storage(obj)
+    if tensors.is_plain(obj) and not _is_copied(obj.untyped_storage()):
+        tensors.check_fits_its_storage(obj)
+        return _reduce_to_storage(obj)
+    return reduce_by_copy(obj)
+
+
+def _reduce_in_place(obj: Any) -> Any:
+    """Unlike a reducer that is registered for a class, this also sees subclasses."""
+    if not storages.is_moving() or _is_left_alone(obj):
         return NotImplemented
-    if not tensors.can_swap and obj.is_leaf and tensors.is_plain(obj, allow_autograd=True):
+    if isinstance(obj, Storage):
+        return storages.reduce_storage(obj)
+    if obj.is_cuda and not storages.moves_everywhere():
+        return NotImplemented
+    if not storages.can_swap and obj.is_leaf and tensors.is_plain(obj, allow_autograd=True):
         # Once the tensor is decomposed, its parts would count as other views of the storage.
-        tensors.share_storage(obj.untyped_storage(), tensor=obj)
+        storages.share_for_pickle(obj)
     if (reduction := _decompose(obj)) is not None:
         return reduction
-    if obj.is_cuda:
-        return cuda.reduce_in_place(obj)
-    if not obj.is_cpu:
-        return NotImplemented
-    return tensors.view_of, (obj.untyped_storage(), obj.dtype, *tensors.geometry(obj))
+    return cuda.reduce_in_place(obj) if obj.is_cuda else _reduce_to_storage(obj)
+
+
+def _in_place_types() -> tuple[type, ...]:
+    return torch.Tensor, Storage
+
+
+def _override_forking_pickler() -> None:
+    pickling.register_reducer(pickling.IN_PLACE, _in_place_types, _reduce_in_place)
+    registration.override_forking_pickler()
 
 
 def share_in_place_everywhere() -> None:
     """Makes all of `multiprocessing` share tensors in the default domain, in place of torch."""
-    # A native queue calls the override only for instances of these types.
-    _reduce_in_place.types = (torch.Tensor,)  # type: ignore[attr-defined]
-    patches.PICKLER_OVERRIDE.apply(_reduce_in_place)
-    tensors.move_into_default_domain()
+    storages.move_into_default_domain()
+    _override_forking_pickler()
+
+
+def start_sharing(process: Any) -> None:
+    """Starts a process that is not forked, and shares its host tensors in the default domain."""
+    _override_forking_pickler()
+    outer = transport.local.destination
+    try:
+        transport.local.destination = _native._default_domain()
+        process.start()
+    finally:
+        transport.local.destination = outer

@@ -24,7 +24,7 @@ from support import WAIT_LIMIT, die, finish, kill, run, run_script, start, throu
 
 import tensorlease
 import tensorlease.multiprocessing as mp
-from tensorlease._torch import tensors as torch_tensors
+from tensorlease._torch import storages
 
 # The fork server's children then start without importing torch again.
 mp.set_forkserver_preload(["tensorlease.multiprocessing", "pytest"])
@@ -107,7 +107,7 @@ def test_share_memory_works_in_place():
     assert view.tolist() == [1, 1]
 
 
-@pytest.mark.skipif(not torch_tensors.can_swap, reason="torch itself moves it, and frees the array")
+@pytest.mark.skipif(not storages.can_swap, reason="torch itself moves it, and frees the array")
 def test_an_earlier_numpy_array_stops_aliasing_but_stays_valid():
     tensor = torch.ones(1 << 20)
     array = tensor.numpy()

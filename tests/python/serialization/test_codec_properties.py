@@ -141,7 +141,10 @@ def test_a_queue_gives_what_pickle_gives(domain, queue, route):
     channel = mp.Queue() if route == "multiprocessing" else queue
     for seed in range(400):
         sent = Maker(seed).make()
-        expected = describe(through_pickle(sent), {})
+        is_drop_in = route == "multiprocessing"
+        expected = describe(
+            pickle.loads(pickle.dumps(sent)) if is_drop_in else through_pickle(sent), {}
+        )
         channel.put(sent)
         if route == "relayed":
             _RawMessage.assemble(*_RawMessage.get(queue, 0).split(domain), domain).put(queue, 0)
@@ -166,3 +169,18 @@ def test_a_damaged_manifest_of_torch_tensors_is_an_error_or_stays_in_bounds(doma
             assert got.untyped_storage().nbytes() <= 64 and not got.any()
             accepted += 1
     assert accepted > 100
+
+
+def test_a_damaged_manifest_of_numpy_values_is_an_error_or_stays_in_bounds(domain, queue):
+    rng = random.Random(12)
+    tensors = {"row": domain.zeros(48, "uint8"), "matrix": domain.zeros((4, 4), "int32")}
+    accepted = 0
+    for _ in range(3000):
+        shape = rng.choices([0, 1, 2, 3, 6, 48, 127], k=rng.randrange(4))
+        start = [rng.choice([34, 98, 66, 33]), rng.randrange(3), rng.choice([2, 5, 12, 13, 17])]
+        record = bytes([*start, rng.choice([0, 1, 40, 47, 48]), len(shape), *shape])
+        with contextlib.suppress(tensorlease.InvalidArgumentError):
+            got = through(queue, tensorlease.Message(tensors, b"\x89TLP\1\2\x0a\0" + record))
+            assert got.nbytes <= 48 and not got.any()
+            accepted += 1
+    assert accepted > 50

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Every numpy dtype without objects crosses in shared memory, in any layout."""
+"""Every numpy dtype without objects crosses a native queue in shared memory, in any layout."""
 
 import random
 
@@ -8,7 +8,6 @@ import pytest
 from support import through
 
 import tensorlease
-import tensorlease.multiprocessing as mp
 
 DTYPES = [
     *[
@@ -74,13 +73,12 @@ def assert_same(got, sent):
 def test_a_private_array_is_copied_into_shared_memory(queue, dtype):
     views = [layout(filled(dtype, rows)) for layout in LAYOUTS for rows in (4, 3000)]
     assert not any(map(tensorlease.is_shared, views))
-    for channel in (queue, mp.Queue()):
-        # A message with many arrays takes a different code path from a message with one.
-        many = [view[...] for _ in range(8) for view in views]
-        received = [through(channel, {"x": view})["x"] for view in views] + through(channel, many)
-        for got, sent in zip(received, views + many, strict=True):
-            assert_same(got, sent)
-            assert got.flags.writeable and (got.flags.f_contiguous or not sent.flags.f_contiguous)
+    # A message with many arrays takes a different code path from a message with one.
+    many = [view[...] for _ in range(8) for view in views]
+    received = [through(queue, {"x": view})["x"] for view in views] + through(queue, many)
+    for got, sent in zip(received, views + many, strict=True):
+        assert_same(got, sent)
+        assert got.flags.writeable and (got.flags.f_contiguous or not sent.flags.f_contiguous)
 
 
 @pytest.mark.parametrize("dtype", DTYPES[:-1], ids=str)

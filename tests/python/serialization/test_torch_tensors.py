@@ -9,7 +9,7 @@ import torch
 from support import WAIT_LIMIT, run, run_script, through
 
 import tensorlease.multiprocessing as mp
-from tensorlease._torch import patches, tensors
+from tensorlease._torch import patches, storages
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:.*(beta state|prototype stage|experimental|deprecated|implicitly disabled)"
@@ -223,13 +223,13 @@ class TestWithoutSwappingStorages:
 
     @pytest.fixture(autouse=True)
     def old_torch(self, monkeypatch):
-        monkeypatch.setattr(tensors, "can_swap", False)
+        monkeypatch.setattr(storages, "can_swap", False)
         monkeypatch.setattr(torch.UntypedStorage, "_swap_data_ptr_", None, raising=False)
         monkeypatch.setattr(torch.Tensor, "share_memory_", torch.Tensor.share_memory_)
         monkeypatch.setattr(
             patches, "TENSOR_SHARE_MEMORY", patches.Patch("torch:Tensor", "share_memory_")
         )
-        tensors.move_into_default_domain()
+        storages.move_into_default_domain()
 
     @staticmethod
     def add_one_in_a_child(tensor):
@@ -241,18 +241,24 @@ class TestWithoutSwappingStorages:
     def test_a_lone_tensor_moves_to_the_domain(self, wrap):
         tensor = wrap(torch.zeros(3))
         self.add_one_in_a_child(tensor)
-        assert tensor.tolist() == [1] * 3 and tensors._is_in_domain(tensor.untyped_storage())
+        assert tensor.tolist() == [1] * 3 and storages.is_in_domain(tensor.untyped_storage())
 
     def test_a_tensor_with_views_is_shared_by_torch(self):
         tensor = torch.zeros(3)
         view = tensor[1:]
         self.add_one_in_a_child(view)
         assert tensor.tolist() == [0, 1, 1] and tensor.is_shared()
-        assert not tensors._is_in_domain(tensor.untyped_storage())
+        assert not storages.is_in_domain(tensor.untyped_storage())
+
+    def test_a_storage_object_that_the_program_holds_follows_its_tensor(self):
+        tensor = torch.zeros(2, dtype=torch.uint8)
+        storage = tensor.untyped_storage()
+        self.add_one_in_a_child(tensor)
+        assert tensor.tolist() == storage.tolist() == [1, 1]
 
     def test_a_model_is_shared(self):
         model = torch.nn.Linear(2, 2).share_memory()
-        assert tensors._is_in_domain(model.weight.untyped_storage())
+        assert storages.is_in_domain(model.weight.untyped_storage())
 
 
 @pytest.mark.parametrize("dtype", [torch.uint4, torch.int4, torch.bits8], ids=str)
@@ -260,3 +266,25 @@ def test_a_copy_refuses_a_dtype_that_it_would_change(domain, dtype):
     tensor = torch.zeros(4, dtype=torch.uint8).view(dtype)
     with pytest.raises(BufferError, match=f"cannot describe {dtype}"):
         domain.copy(tensor)
+
+
+@pytest.mark.parametrize("has_domain", [True, False])
+def test_a_standard_queue_outlives_its_sender_under_the_file_system_strategy(has_domain):
+    """Without a domain, torch delivers the tensor through the manager that the parent started."""
+    script = """
+        import multiprocessing, sys, torch, tensorlease, tensorlease.multiprocessing as mp
+        mp.set_sharing_strategy("file_system")
+        first = torch.ones(1)
+        if sys.argv[1] == "True":
+            first.share_memory_()
+        else:
+            first.untyped_storage()._share_filename_cpu_()
+        context = multiprocessing.get_context("fork")
+        queue = context.Queue()
+        child = context.Process(target=lambda: queue.put(torch.arange(3)))
+        child.start()
+        child.join(60)
+        got = queue.get(timeout=60)
+        print(got.tolist(), tensorlease.is_shared(got))
+    """
+    assert run_script(script, str(has_domain)) == f"[0, 1, 2] {has_domain}\n"

@@ -139,8 +139,8 @@ def test_no_module_uses_an_undeclared_private_name():
         "from torch._C import Generator",
         "from torch.utils.data import _utils",
         "import sys; sys._own()",
-        "tensor._version",
-        "getattr(tensor, '_version', None)",
+        "tensor._base",
+        "getattr(tensor, '_base', None)",
     ],
 )
 def test_an_undeclared_name_is_found(text):

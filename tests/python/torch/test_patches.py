@@ -40,7 +40,7 @@ MOMENTS = """
         checked.update(names.split())
 
     def import_multiprocessing():
-        tensors.can_swap = False
+        storages.can_swap = False
         import tensorlease.multiprocessing
 
     checked, domain = set(), tensorlease.Domain()
@@ -50,7 +50,7 @@ MOMENTS = """
         "STORAGE_IS_SHARED STORAGE_SHARE_MEMORY STORAGE_REDUCER TENSOR_RESIZE TENSOR_RESIZE_AS",
     )
     import tensorlease.torch
-    from tensorlease._torch import cuda, tensors
+    from tensorlease._torch import cuda, storages
     from tensorlease.torch._loader import collate
 
     assert not applied()
@@ -59,6 +59,10 @@ MOMENTS = """
     install = tensorlease.torch.install
     check(lambda: (install(), install()), "LOADER_GET_ITERATOR LOADER_ITER LOADER_INIT")
     check(lambda: collate.collate_into(domain), "COLLATE_TENSORS")
+    check(
+        lambda: storages.share_through(domain),
+        "STORAGE_NEW_SHARED TENSOR_DLPACK TENSOR_SHARE_MEMORY",
+    )
     assert checked == set(groups)
 """
 

@@ -22,7 +22,7 @@ import torch
 
 from tensorlease._errors import ClosedError
 from tensorlease._native import Queue, Tensor
-from tensorlease._torch import compat, reducers  # noqa: F401  (or each worker would import it)
+from tensorlease._torch import compat, storages
 from tensorlease.torch._loader import collate, parent_death
 from tensorlease.torch._loader.worker_errors import WorkerError
 
@@ -73,7 +73,10 @@ class WorkerEndpoint:
         # Extension modules report their objects as leaks if a spawned worker ends with them frozen.
         atexit.register(gc.unfreeze)
         self._flag_bytes = memoryview(self._flags)  # type: ignore[arg-type]
+        # A queue's policy belongs to its handle, and is not pickled.
+        self._results = self._results._by_snapshot()
         collate.collate_into(self._results.domain)
+        storages.share_through(self._results.domain)
         self._inherited_handler = signal.getsignal(signal.SIGINT)
         # Unlike SIG_IGN, a handler does not pass to the programs that a dataset runs.
         if callable(self._inherited_handler):

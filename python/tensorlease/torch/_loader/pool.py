@@ -175,7 +175,7 @@ class WorkerPool:
             self._flags = domain.zeros(endpoint.STARTED + self._worker_count, "uint8")
             self._results = _new_queue(domain)
         self._set_flag(endpoint.STARTED + worker.id, False)
-        tasks = _new_queue(self._results.domain)
+        tasks = _new_queue(self._results.domain)._by_snapshot()
         remote = endpoint.WorkerEndpoint(worker.id, tasks, self._results, self._flags)
         args = [remote if arg is ENDPOINT_PLACEHOLDER else arg for arg in worker.args]
         parent_socket, worker_socket = parent_death.open_sockets()
@@ -185,7 +185,7 @@ class WorkerPool:
             process = self._context.Process(target=remote.run, args=run_args, daemon=True)
             # With torch, a daemon process can use a loader that it has inherited.
             with processes.allowing_children() if self._is_adopted else contextlib.nullcontext():
-                processes.start(process)
+                processes.start(process, self._context.get_start_method())
             worker.pid, worker.saw_ctrl_c = process.pid, False
             self.processes[worker.id : worker.id + 1] = [process]
             undo.pop_all()

@@ -10,6 +10,7 @@ from multiprocessing.process import BaseProcess
 from typing import Any
 
 from tensorlease import _timeouts
+from tensorlease._torch import reducers
 
 # Each worker gets this long to finish its batch and exit, as in torch.
 _SECONDS_TO_EXIT = 5.0
@@ -39,9 +40,12 @@ def fork_path() -> list[int]:
     return _fork_counts[:-1]
 
 
-def start(process: BaseProcess) -> None:
+def start(process: BaseProcess, method: str) -> None:
     vars(process)[_MARK] = True
-    process.start()
+    if method == "fork":
+        process.start()
+    else:
+        reducers.start_sharing(process)
 
 
 @contextlib.contextmanager
