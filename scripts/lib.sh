@@ -17,6 +17,9 @@ dataset_package=dataset-fashion-mnist
 release_packages=("${library_packages[@]}" "${example_packages[@]}" libgtest-dev libgmock-dev
   libdlpack-dev libiceoryx-posh-dev iceoryx)
 
+# These are the supported versions of torch, oldest first. The newest is the one in .venv.
+torch_versions=(2.6 2.7 2.8 2.9 2.10 2.11 2.12 2.13 2.14 2.15 2.16)
+
 say() { printf '%s: %s\n' "${0##*/}" "$*" >&2; }
 
 die() {
@@ -92,6 +95,29 @@ install_python() {
   (cd "$root" && "${pip[@]}" install --quiet --no-compile "${wanted[@]/#/--group=}" >&2) ||
     die "could not install the Python packages"
   for group in "${wanted[@]}"; do cp "$root/pyproject.toml" "$venv/.has-$group"; done
+}
+
+# need_torch VERSION: makes build/torch/VERSION, an environment for the tests with that torch.
+need_torch() {
+  need_python uv
+  mkdir -p "$root/build/torch" || die "cannot create $root/build/torch"
+  in_turn "$root/build/torch" install_torch "$1"
+}
+
+# uv is several times as fast as pip here, and stores once the CUDA libraries that versions share.
+install_torch() {
+  local folder=$root/build/torch/$1 index=${PIP_INDEX_URL-}
+  cmp -s "$root/pyproject.toml" "$folder/.has-tests" && [[ -x $folder/bin/python ]] && return
+  # uv does not read pip's settings.
+  [[ $index ]] || index=$("$venv/bin/python" -m pip config get global.index-url 2>/dev/null) || true
+  local uv=(env ${index:+"UV_DEFAULT_INDEX=${UV_DEFAULT_INDEX:-$index}"} "$venv/bin/uv" --quiet
+    --cache-dir "$root/build/torch/cache" --directory "$root")
+  say "installing torch $1"
+  {
+    "${uv[@]}" venv --allow-existing --python "$venv/bin/python" "$folder" &&
+      "${uv[@]}" pip install --python "$folder/bin/python" --group matrix "torch==$1.*"
+  } >&2 || die "could not install torch $1"
+  cp "$root/pyproject.toml" "$folder/.has-tests"
 }
 
 # is_on PRESET VARIABLE: succeeds if the CMake variable is ON in the preset's build.

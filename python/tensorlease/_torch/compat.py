@@ -41,6 +41,8 @@ ALIASES = {
     "push_function_mode": "torch._C:_push_on_torch_function_stack",
     "pop_function_mode": "torch._C:_pop_torch_function_stack",
     "cuda_has_primary_context": "torch._C:_cuda_hasPrimaryContext",
+    # Relays. A group has a public method for its store only from torch 2.9.
+    "process_group_store": "torch.distributed.distributed_c10d:_get_process_group_store",
     # The standard library.
     "process_objects": "multiprocessing.process:_dangling",
     "IMapIterator": "multiprocessing.pool:IMapIterator",

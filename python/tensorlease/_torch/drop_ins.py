@@ -18,7 +18,7 @@ LOADER = "tensorlease.torch.DataLoader"
 MULTIPROCESSING = "tensorlease.multiprocessing"
 
 # The paths in `compat` that a drop-in does not need start with one of these prefixes.
-_OTHER_FEATURES = ("torch.nn", "torch._C._distributed")
+_OTHER_FEATURES = ("torch.nn", "torch.distributed", "torch._C._distributed")
 _NOT_NEEDED = {
     LOADER: (*_OTHER_FEATURES, "multiprocessing.pool", "multiprocessing.queues", "concurrent"),
     MULTIPROCESSING: (*_OTHER_FEATURES, "torch.utils.data"),

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch.distributed import PrefixStore, Store  # type: ignore[attr-defined]
 
 from tensorlease import _timeouts
+from tensorlease._torch import compat
 from tensorlease.distributed._outcome import RelayError, describe_error
 
 
@@ -22,7 +23,8 @@ class Rendezvous:
         self.has_nccl = "nccl" in dist.get_backend_config(group)
         self.timeout = timeout
         self._steps = 0
-        store = group.get_group_store()
+        has_method = hasattr(group, "get_group_store")
+        store = group.get_group_store() if has_method else compat.process_group_store(group)
         number = store.add(f"tensorlease/relays-of/{self.rank}", 1)
         self._store = PrefixStore(f"tensorlease/relay-{number}", store)
 

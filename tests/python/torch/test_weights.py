@@ -262,6 +262,7 @@ def test_bad_arguments_are_named(catalog):
         load_state_dict(catalog, "model", {})
 
 
+@pytest.mark.frameworks
 def test_a_language_model_with_tied_weights(catalog):
     from transformers import LlamaConfig, LlamaForCausalLM
 
