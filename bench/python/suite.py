@@ -5,6 +5,7 @@ from functools import cache, partial
 
 import links
 import local_ray
+import pools
 import ray_store
 import rows
 import sides
@@ -133,6 +134,25 @@ def against_torch(times, ours, target, unit="/s", in_place=False):
     return row(times, ours, peer, target, [] if in_place else others, unit)
 
 
+@cache
+def pool_results(task):
+    """Returns the seconds per result of each kind of pool, all of which take turns."""
+    consume = partial(pools.consume, task)
+    compared = {}
+    for kind in "Pool", "executor":
+        compared[kind] = partial(pools.Workers, DROP_IN, kind), consume
+        # Torch's sharing strategy does not affect numpy arrays.
+        for strategy in STRATEGIES if task is pools.make_tensor else STRATEGIES[:1]:
+            link = partial(pools.Workers, "torch.multiprocessing", kind, strategy)
+            compared[f"torch {kind}, {strategy}"] = link, consume
+    return sides.compare(compared, 8, lead_in=True)
+
+
+def pool_row(kind, task, target):
+    times = {name: seconds for name, seconds in pool_results(task).items() if kind in name}
+    return against_torch(times, kind, target)
+
+
 CASES = {
     "handoff-vs-torch": lambda: against_torch(hand_offs(), OURS, 1 / 30, MICROSECONDS),
     "handoff-vs-iceoryx2": lambda: row(hand_offs(), OURS, ICEORYX, 1, [], MICROSECONDS),
@@ -140,6 +160,10 @@ CASES = {
     "drop-in-38mb": lambda: against_torch(batch_streams(), DROP_IN, 1.4),
     "in-place-38mb": lambda: against_torch(batch_streams(), IN_PLACE, 10, in_place=True),
     "114-tensors": lambda: against_torch(streams(MANY, 4), OURS, 20),
+    "pool-16mib-arrays": lambda: pool_row("Pool", pools.make_array, 3),
+    "executor-16mib-arrays": lambda: pool_row("executor", pools.make_array, 3),
+    "pool-16mib-tensors": lambda: pool_row("Pool", pools.make_tensor, 1.4),
+    "executor-16mib-tensors": lambda: pool_row("executor", pools.make_tensor, 1.4),
 }
 
 if __name__ == "__main__":

@@ -72,7 +72,7 @@ MEMBERS = {
         _worker_queue_idx_cycle _workers_num_tasks _workers_status _dataset _shutdown _workers
         _pin_memory_device""",
     "multiprocessing.pool:Pool": """_get_sentinels _help_stuff_finish _map_async _setup_queues
-        _terminate_pool _cache _change_notifier _ctx _inqueue _outqueue _pool _quick_get _quick_put
+        _terminate_pool _cache _change_notifier _inqueue _outqueue _pool _quick_get _quick_put
         _taskqueue""",
     "multiprocessing.pool:ApplyResult": "_cache _event _job _pool",
     "multiprocessing.pool:IMapIterator": "_cache _cond _index _items _job _length _pool",

@@ -42,10 +42,10 @@ else:
 
 if _drop_ins.activate(_drop_ins.MULTIPROCESSING):
     from tensorlease.multiprocessing._context import get_context
-    from tensorlease.multiprocessing._joinable import JoinableQueue  # type: ignore[assignment]
+    from tensorlease.multiprocessing._joinable import JoinableQueue
     from tensorlease.multiprocessing._pipe import Pipe
     from tensorlease.multiprocessing._pool import Pool
-    from tensorlease.multiprocessing._queues import Queue, SimpleQueue  # type: ignore[assignment]
+    from tensorlease.multiprocessing._queues import Queue, SimpleQueue
 
     if _has_torch:
         from tensorlease._torch import reducers as _reducers

@@ -43,23 +43,26 @@ class Context(context.BaseContext):
         return self if method is None else get_context(method)
 
 
-class _ForkContext(Context, context.ForkContext):
+class ForkContext(Context, context.ForkContext):
     """The context that starts processes by forking."""
 
 
-class _SpawnContext(Context, context.SpawnContext):
+class SpawnContext(Context, context.SpawnContext):
     """The context that starts each process as a new interpreter."""
 
 
-class _ForkServerContext(Context, context.ForkServerContext):
+class ForkServerContext(Context, context.ForkServerContext):
     """The context that starts processes through a fork server."""
 
 
+# The pickles of release 0.1.0 have these names.
+_ForkContext, _SpawnContext, _ForkServerContext = ForkContext, SpawnContext, ForkServerContext
+
 # Each of our contexts is filed under the class of the context that it extends.
 _contexts: dict[type, Context] = {
-    context.ForkContext: _ForkContext(),
-    context.SpawnContext: _SpawnContext(),
-    context.ForkServerContext: _ForkServerContext(),
+    context.ForkContext: ForkContext(),
+    context.SpawnContext: SpawnContext(),
+    context.ForkServerContext: ForkServerContext(),
 }
 
 

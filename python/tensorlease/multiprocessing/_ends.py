@@ -28,20 +28,35 @@ class _Owner(Protocol):
     def _receive(self, block: bool, timeout: float | None) -> Any: ...
     def _fileno(self) -> int: ...
     def _close_end(self, end: str) -> None: ...
+    def _is_end_closed(self, end: str) -> bool: ...
 
 
-class Reader:
-    """The reading end, which `multiprocessing.connection.wait` and `select` accept."""
+class _End:
+    """A queue makes an end whenever one is asked for, since a cycle would delay its closing."""
+
+    _name: str
 
     def __init__(self, owner: _Owner) -> None:
         self._owner = owner
 
     def __eq__(self, other: object) -> bool:
-        """A queue keeps no reference to its ends, which would delay its closing by a cycle."""
-        return isinstance(other, Reader) and other._owner is self._owner
+        return type(other) is type(self) and other._owner is self._owner
 
     def __hash__(self) -> int:
         return id(self._owner)
+
+    @property
+    def closed(self) -> bool:
+        return self._owner._is_end_closed(self._name)
+
+    def close(self) -> None:
+        self._owner._close_end(self._name)
+
+
+class Reader(_End):
+    """The reading end, which `multiprocessing.connection.wait` and `select` accept."""
+
+    _name, readable, writable = "reader", True, False
 
     def fileno(self) -> int:
         return self._owner._fileno()
@@ -73,15 +88,11 @@ class Reader:
                     raise OSError("the sender of a message died before it was complete") from None
         return owner._receive(True, None)
 
-    def close(self) -> None:
-        self._owner._close_end("reader")
 
-
-class Writer:
+class Writer(_End):
     """The writing end. Unlike `SimpleQueue.put`, it waits for a reader that is far behind."""
 
-    def __init__(self, owner: _Owner) -> None:
-        self._owner = owner
+    _name, readable, writable = "writer", False, True
 
     def send(self, obj: object) -> None:
         started = time.monotonic()
@@ -89,9 +100,6 @@ class Writer:
         while obj is not None and self._owner._open().qsize() >= MAX_QUEUED_TASKS:
             time.sleep(min((time.monotonic() - started) / 8 + 0.0002, 0.01))
         self._owner._send(obj, True, None)
-
-    def close(self) -> None:
-        self._owner._close_end("writer")
 
 
 class ReadLock:

@@ -11,6 +11,7 @@ import contextlib
 import math
 import os
 import time
+from multiprocessing import queues
 from queue import Empty, Full
 from typing import Any
 
@@ -30,7 +31,7 @@ _ALL_DONE_AT = 4
 _RESUBSCRIBE_SECONDS = 0.05
 
 
-class JoinableQueue(Queue):
+class JoinableQueue(Queue, queues.JoinableQueue):  # type: ignore[type-arg]
     """A replacement for `multiprocessing.JoinableQueue`: a `Queue` that counts unfinished tasks.
 
     A task whose receiver is killed before `task_done` stays unfinished, as in the standard library,
@@ -56,10 +57,10 @@ class JoinableQueue(Queue):
         self._counts, self._calls, self._add = counts, calls, counts._fetch_add
         self._count_values = memoryview(counts)  # type: ignore[arg-type]
 
-    def __getstate__(self) -> tuple[Any, ...]:
+    def __getstate__(self) -> Any:
         return *super().__getstate__(), self._counts, self._calls
 
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
+    def __setstate__(self, state: Any) -> None:
         super().__setstate__(state)
         self._attach(*state[-2:])
 

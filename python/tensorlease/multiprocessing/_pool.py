@@ -1,16 +1,40 @@
 # SPDX-License-Identifier: Apache-2.0
 """The standard pool, running on native queues, so that a killed worker leaves no lock held."""
 
+import contextlib
 import functools
+import os
+import weakref
 from collections.abc import Callable
-from multiprocessing import pool, queues
+from multiprocessing import pool
 from queue import SimpleQueue
 from typing import Any
 
 from tensorlease._native import _call
-from tensorlease.multiprocessing import _queues, _results
+from tensorlease.multiprocessing import _results
 from tensorlease.multiprocessing._dispatcher import Dispatcher, WorkerList
 from tensorlease.multiprocessing._worker import WorkerChannels
+
+
+class _Notifier:
+    """Wakes the thread that tends the workers. It replaces a queue that only ever carries None."""
+
+    def __init__(self) -> None:
+        self._eventfd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+        weakref.finalize(self, os.close, self._eventfd).atexit = False
+
+    def fileno(self) -> int:
+        return self._eventfd
+
+    # The default keeps the function within reach of a pool's finalizer while Python exits.
+    def put(self, _: None, write: Callable[[int, int], None] = os.eventfd_write) -> None:
+        write(self._eventfd, 1)
+
+    def empty(self) -> bool:
+        """Discards the notifications, so that the pool has none to `get`."""
+        with contextlib.suppress(BlockingIOError):
+            os.eventfd_read(self._eventfd)
+        return True
 
 
 class _StagingPool:
@@ -66,7 +90,6 @@ class Pool(pool.Pool):
         TypeError: `initializer` is not callable.
     """
 
-    _ctx: Any
     _cache: dict[int, Any]
     _taskqueue: SimpleQueue[object]
 
@@ -79,21 +102,19 @@ class Pool(pool.Pool):
         self._inqueue = self._outqueue = channels = WorkerChannels()
         dispatcher = Dispatcher(channels)
         self._quick_put, self._quick_get = dispatcher.send_task, dispatcher.receive_result
-        self._pool = WorkerList(dispatcher)
+        self._pool, self._notifier = WorkerList(dispatcher), _Notifier()
 
     @property
-    def _change_notifier(self) -> Any:
+    def _change_notifier(self) -> _Notifier:
         return self._notifier
 
     @_change_notifier.setter
-    def _change_notifier(self, queue: Any) -> None:
-        """The pool's threads wake one another through this queue, for which a pipe is quicker."""
-        is_ours = isinstance(queue, _queues.SimpleQueue)
-        self._notifier = queues.SimpleQueue(ctx=self._ctx) if is_ours else queue
+    def _change_notifier(self, _: object) -> None:
+        """Discards the context's queue, which is slower and may have a lock."""
 
     def _get_sentinels(self) -> list[object]:
         """Leaves out the result queue, which has no descriptor to wait on."""
-        return [self._change_notifier._reader]
+        return [self._notifier]
 
     @staticmethod
     def _help_stuff_finish(inqueue: WorkerChannels, *_: object) -> None:

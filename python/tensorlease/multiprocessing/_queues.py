@@ -10,7 +10,7 @@ import threading
 import time
 import types
 import weakref
-from multiprocessing import util
+from multiprocessing import queues, util
 from queue import Empty
 from typing import Any
 
@@ -42,7 +42,10 @@ def open_channel(capacity: float) -> _native.Queue:
 
 
 class _Base(ChannelHandle):
-    """The methods that all kinds of queue have."""
+    """The methods that all kinds of queue have.
+
+    Each kind also derives from its standard class, for the sake of `isinstance` alone.
+    """
 
     _channel: _native.Queue | None
     _domain: _native.Domain
@@ -51,16 +54,16 @@ class _Base(ChannelHandle):
     _is_read_locked = False
     _reserved: list[Any]
 
-    __class_getitem__ = classmethod(types.GenericAlias)  # type: ignore[var-annotated]
+    __class_getitem__: Any = classmethod(types.GenericAlias)
 
     def _create(self, capacity: float) -> None:
         channel = open_channel(capacity)
         _Base.__setstate__(self, (channel, _new_queue(f"{channel.name}-bell")))
 
-    def __getstate__(self) -> tuple[Any, ...]:
+    def __getstate__(self) -> Any:
         return self._open(), self._bell
 
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
+    def __setstate__(self, state: Any) -> None:
         self._channel, self._bell, self._reserved = state[0]._in_place(), state[1], []
         self._domain, self._name = state[0].domain, state[0].name
         _handles[id(self)] = self
@@ -96,6 +99,9 @@ class _Base(ChannelHandle):
 
     def _close_end(self, end: str) -> None:
         """A `Queue` ignores the closing of its ends."""
+
+    def _is_end_closed(self, end: str) -> bool:
+        return self._channel is None
 
     def _wait_until_noticed(self) -> None:
         bell, channel = self._bell, self._channel
@@ -153,7 +159,7 @@ util.register_after_fork(_handles, _wait_at_exit)
 _wait_at_exit()
 
 
-class SimpleQueue(_Base):
+class SimpleQueue(_Base, queues.SimpleQueue):  # type: ignore[type-arg]
     """A replacement for `multiprocessing.SimpleQueue` that shares tensors in place.
 
     The queue is unbounded, so `put` never waits. Use `Queue(maxsize)` for back-pressure. After
@@ -171,10 +177,10 @@ class SimpleQueue(_Base):
         self._create(math.inf)
         self._ends = {end: _new_queue(f"{self._name}-{end}") for end in ("reader", "writer")}
 
-    def __getstate__(self) -> tuple[Any, ...]:
+    def __getstate__(self) -> Any:
         return *super().__getstate__(), self._ends
 
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
+    def __setstate__(self, state: Any) -> None:
         super().__setstate__(state)
         self._ends = dict(state[2])
 
@@ -185,6 +191,9 @@ class SimpleQueue(_Base):
 
     def _close_end(self, end: str) -> None:
         self._ends.pop(end, None)
+
+    def _is_end_closed(self, end: str) -> bool:
+        return end not in self._ends
 
     def _is_closed_everywhere(self, end: str) -> bool:
         return self._open().domain.find_queue(f"{self._name}-{end}") is None
@@ -217,7 +226,7 @@ class SimpleQueue(_Base):
         self._ends = {}
 
 
-class Queue(_Base):
+class Queue(_Base, queues.Queue):  # type: ignore[type-arg]
     """A replacement for `multiprocessing.Queue` that shares tensors in place.
 
     The queue has no lock and no feeder thread, so a process that is killed in `put` or `get` does
@@ -234,10 +243,10 @@ class Queue(_Base):
         self._create(operator.index(maxsize) if 0 < maxsize <= _MAX_CAPACITY else math.inf)
         self._maxsize = _UNBOUNDED if maxsize <= 0 else maxsize
 
-    def __getstate__(self) -> tuple[Any, ...]:
+    def __getstate__(self) -> Any:
         return *super().__getstate__(), self._maxsize
 
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
+    def __setstate__(self, state: Any) -> None:
         super().__setstate__(state)
         self._maxsize = state[2]
 
@@ -283,7 +292,11 @@ class Queue(_Base):
             ProducerGoneError: The sender of a CUDA tensor ended before the tensor was received.
             TicketError: A tensor belongs to another domain, which has ended, and has no copy.
         """
-        return self._receive(True, timeout) if block else self._receive(False, None)
+        if not block:
+            return self._receive(False, None)
+        if self._watcher is None and (channel := self._channel) is not None:
+            return _call[_get, channel, True, timeout]  # This saves the usual case a Python call.
+        return self._receive(True, timeout)
 
     def put_nowait(self, obj: object) -> None:
         """Does the same as `put(obj, False)`."""

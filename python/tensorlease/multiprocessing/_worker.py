@@ -129,7 +129,7 @@ class WorkerChannels:
             self.results.put(None)
             return
         number, _, (success, value) = message
-        if type(value) in _SIMPLE_TYPES:
+        if _SIMPLE_TYPES.issuperset(map(type, value if type(value) is list else (value,))):
             self.results.put((number, success, value))
         elif isinstance(value, pool.ExceptionWithTraceback):  # type: ignore[attr-defined]
             self.results.put((Label(number, describe(value.exc), value.tb), success, value))
