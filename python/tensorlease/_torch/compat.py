@@ -74,7 +74,7 @@ MEMBERS = {
     "multiprocessing.pool:Pool": """_get_sentinels _help_stuff_finish _map_async _setup_queues
         _terminate_pool _cache _change_notifier _inqueue _outqueue _pool _quick_get _quick_put
         _taskqueue""",
-    "multiprocessing.pool:ApplyResult": "_cache _event _job _pool",
+    "multiprocessing.pool:ApplyResult": "_cache _callback _error_callback _event _job _pool",
     "multiprocessing.pool:IMapIterator": "_cache _cond _index _items _job _length _pool",
     "multiprocessing:process": "_children",
     "multiprocessing.process:BaseProcess": "_config _popen",

@@ -5,7 +5,7 @@ import os
 from multiprocessing import connection, reduction
 from typing import Any
 
-from tensorlease import _native, _threads
+from tensorlease import _native
 from tensorlease._native import Scope
 from tensorlease._serialization import transport
 from tensorlease.multiprocessing._handle import ChannelHandle
@@ -53,22 +53,12 @@ def Pipe(duplex: bool = True) -> tuple[Connection, Connection]:  # noqa: N802
 
 def _reduce(end: Connection) -> Any:
     handle = reduction.DupFd(end.fileno())
-    return _rebuild, (os.urandom(12), handle, end.readable, end.writable, end._channel)
+    # A descriptor can be fetched only once.
+    return transport.rebuilding_once((_rebuild, (handle, end.readable, end.writable, end._channel)))
 
 
-def _rebuild(key: bytes, handle: Any, readable: bool, writable: bool, scope: Scope) -> Connection:
-    """A descriptor can be fetched only once, but an interrupted message is decoded again."""
-    ends: dict[bytes, Connection] = transport.decode_cache(None, key)
-
-    def fetch() -> None:
-        if key not in ends:
-            ends[key] = Connection(handle.detach(), readable, writable, scope)
-
-    if transport.local.cache_keys is None:
-        fetch()
-    else:
-        _threads.run_uninterrupted(fetch)
-    return ends[key]
+def _rebuild(handle: Any, readable: bool, writable: bool, scope: Scope) -> Connection:
+    return Connection(handle.detach(), readable, writable, scope)
 
 
 reduction.register(Connection, _reduce)

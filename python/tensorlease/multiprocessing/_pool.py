@@ -5,8 +5,9 @@ import contextlib
 import functools
 import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from multiprocessing import pool
+from multiprocessing.context import BaseContext
 from queue import SimpleQueue
 from typing import Any
 
@@ -97,6 +98,16 @@ class Pool(pool.Pool):
     imap = _submitting_atomically(pool.Pool.imap)
     imap_unordered = _submitting_atomically(pool.Pool.imap_unordered)
     _map_async = _submitting_atomically(pool.Pool._map_async)  # type: ignore[attr-defined]
+
+    def __init__(
+        self,
+        processes: int | None = None,
+        initializer: Callable[..., object] | None = None,
+        initargs: Iterable[Any] = (),
+        maxtasksperchild: int | None = None,
+        context: BaseContext | None = None,
+    ) -> None:
+        super().__init__(processes, initializer, initargs, maxtasksperchild, context)
 
     def _setup_queues(self) -> None:
         self._inqueue = self._outqueue = channels = WorkerChannels()

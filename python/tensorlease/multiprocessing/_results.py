@@ -7,9 +7,11 @@ that lock held, or lose the result that is being returned.
 
 import collections
 import contextlib
+import functools
 import math
 import threading
 import time
+from collections.abc import Callable
 from multiprocessing import TimeoutError, pool
 from queue import Empty, SimpleQueue
 from typing import Any, Self
@@ -104,10 +106,22 @@ class _Unchunked:
         self._items.clear()
 
 
+def _call_and_report(callback: Callable[[Any], object], value: object) -> None:
+    """Reports a callback's exception, which would otherwise end the thread that takes results."""
+    try:
+        callback(value)
+    except Exception as error:
+        failure = type(error), error, error.__traceback__, threading.current_thread()
+        threading.excepthook(threading.ExceptHookArgs(failure))
+
+
 def make_interruptible(job: Any, result: object) -> Any:
     """Converts a job that no thread has seen yet. Returns `result`, or its replacement."""
     if isinstance(job, pool.ApplyResult):
         job._event = Latch()  # type: ignore[attr-defined]
+        for name in "_callback", "_error_callback":
+            if callback := getattr(job, name):
+                setattr(job, name, functools.partial(_call_and_report, callback))
         return result
     job.__class__ = _Unordered if isinstance(job, pool.IMapUnorderedIterator) else _Ordered
     job._cond = _ResultCondition()

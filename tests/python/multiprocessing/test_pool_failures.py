@@ -107,6 +107,16 @@ def test_an_exception_that_cannot_be_rebuilt_keeps_its_traceback():
     assert "in throw" in str(caught.value.__cause__)
 
 
+def test_a_callbacks_exception_is_reported_and_the_pool_goes_on(monkeypatch):
+    reported = []
+    monkeypatch.setattr(threading, "excepthook", lambda report: reported.append(report.exc_type))
+    with fork.Pool(1) as pool:
+        assert pool.map_async(abs, [-1], callback=int).get(WAIT_LIMIT) == [1]
+        with pytest.raises(ValueError, match="'x'"):
+            pool.apply_async(int, "x", error_callback=len).get(WAIT_LIMIT)
+    assert reported == [TypeError, TypeError]
+
+
 def wait_for(gate):
     wait_until(lambda: memoryview(gate)[0])
     return "opened"
