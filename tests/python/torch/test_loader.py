@@ -7,6 +7,7 @@ import random
 import signal
 import threading
 import time
+import warnings
 from functools import partial
 
 import loading
@@ -308,10 +309,13 @@ def test_workers_outlast_the_thread_that_started_them():
 
 
 @pytest.mark.skipif(torch.accelerator.is_available(), reason="there is an accelerator")
-def test_pinning_without_an_accelerator_only_warns():
-    with pytest.warns(UserWarning, match="no accelerator"):
-        batches = list(DataLoader(range(2), 2, num_workers=1, pin_memory=True))
-    assert_same(batches, [torch.arange(2)])
+def test_pinning_without_an_accelerator_only_warns_as_torch_does():
+    def epoch(make_loader):
+        with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
+            batches = list(make_loader(range(2), 2, num_workers=1, pin_memory=True))
+        return batches, [str(each.message) for each in caught]
+
+    assert_same(epoch(DataLoader), epoch(data.DataLoader))
 
 
 def test_bad_arguments_are_refused():

@@ -31,11 +31,9 @@ def _allocate(domain: Domain, batch: Any) -> torch.Tensor | None:
         return None
     try:
         dtype = functools.reduce(torch.promote_types, set(map(_dtype_of, batch)))
-    except RuntimeError:
-        return None
-    try:
         out: torch.Tensor = domain.empty((len(batch), *first.shape), dtype)
-    except ValueError:  # Only torch supports this dtype or this number of dimensions.
+    except (RuntimeError, ValueError):
+        # The dtypes have no common one, or DLPack lacks that dtype or this number of dimensions.
         return None
     return out
 
