@@ -3,6 +3,7 @@
 
 import ctypes
 import fcntl
+import math
 import multiprocessing.forkserver
 import multiprocessing.util
 import os
@@ -223,7 +224,7 @@ def test_restarts_deliver_every_batch_once_in_order_with_new_random_numbers(pers
     loader = DataLoader(dataset, 2, num_workers=2, persistent_workers=persistent, restart_workers=3)
     for _ in range(2):
         seen, draws = [], set()
-        with pytest.warns(RuntimeWarning, match="SIGKILL.*taken its place") as caught:
+        with pytest.warns(RuntimeWarning, match=r"SIGKILL.*taken its place") as caught:
             for number, (indices, workers, randoms) in enumerate(loader):
                 seen += indices.tolist()
                 draws.update(randoms.tolist())
@@ -232,6 +233,30 @@ def test_restarts_deliver_every_batch_once_in_order_with_new_random_numbers(pers
         assert seen == list(range(40))
         assert len(draws) == 40
         assert sum(warning.category is RuntimeWarning for warning in caught) == 3
+
+
+@pytest.mark.parametrize("restarts", [0, 1])
+@pytest.mark.parametrize("is_seen_first", [False, True])
+def test_a_batch_that_needs_its_dead_worker_counts_as_that_death(restarts, is_seen_first):
+    # The receiver asks the sender for the descriptor of a storage that torch has shared.
+    shared = torch.empty(0).set_(torch.UntypedStorage._new_using_fd_cpu(8)).fill_(3)
+    dataset = Mapped(lambda index: (index, shared), 5)
+
+    def share_by_descriptor(_worker):
+        torch.multiprocessing.set_sharing_strategy("file_descriptor")
+
+    options = {"restart_workers": restarts, "worker_init_fn": share_by_descriptor}
+    batches = iter(DataLoader(dataset, None, num_workers=1, **options))
+    wait_until(lambda: batches._data_queue.qsize() == 2)
+    support.kill(batches._workers[0])
+    batches._next_check = 0 if is_seen_first else math.inf
+    if restarts:
+        with pytest.warns(RuntimeWarning, match=r"SIGKILL.*taken its place"):
+            got = [(index, tensor.tolist()) for index, tensor in batches]
+        assert got == [(index, [3, 3]) for index in range(5)]
+    else:
+        with pytest.raises(RuntimeError, match=r"exited unexpectedly.*SIGKILL"):
+            next(batches)
 
 
 def test_a_worker_killed_between_epochs_is_replaced():

@@ -27,6 +27,7 @@ from tensorlease.torch._loader.replay import EffectRecorder
 from tensorlease.torch._loader.sampling import IndexIterator, SamplerInterruptedError
 
 _SECONDS_BETWEEN_CHECKS = 0.1
+_SECONDS_TO_SEE_A_DEATH = 1.0
 # Finalizers use this module at exit, when it is too late to resolve an alias.
 _utils = compat.loader_utils
 
@@ -215,18 +216,38 @@ class WorkerIterator(compat.MultiProcessingDataLoaderIter):  # type: ignore[misc
                 # The error is stored, in case a signal handler interrupts the check.
                 self._receive_error = error
                 del error
-                self._check_receive_error()
+                if self._check_receive_error():
+                    continue
                 raise
             if result is not None:
                 return True, result[1:]
         return False, None
 
-    def _check_receive_error(self) -> None:
-        """Ends the epoch if a receive has lost a batch. A signal handler's error loses no batch."""
+    def _check_receive_error(self) -> bool:
+        """Ends the epoch if a receive has lost a batch for good.
+
+        Returns whether a batch was lost and will come again. A signal handler's error loses none.
+        """
         error = self._receive_error
-        if error is not None and not is_from_handler(error):
+        has_lost_batch = error is not None and not is_from_handler(error)
+        if has_lost_batch and not (isinstance(error, OSError | EOFError) and self._fetch_again()):
             raise self._fail(f"DataLoader could not receive a batch: {error!r}") from error
         self._receive_error = None
+        return has_lost_batch
+
+    def _fetch_again(self) -> bool:
+        """Returns whether a replaced worker explains a lost batch, which is then fetched again.
+
+        The descriptor of a tensor in torch's own shared memory comes from the worker that sent it.
+        """
+        # A dying worker's sockets close a moment before its death can be seen.
+        for seconds in _timeouts.slices(_SECONDS_TO_SEE_A_DEATH):
+            self._check_workers()
+            if self._restarts and self._pool.orphan_count:
+                self._pool.repeat_pending_tasks()
+                return True
+            time.sleep(seconds)
+        return False
 
     def _check_workers(self) -> None:
         """Replaces the workers that have died, or ends the epoch if no restart is left."""

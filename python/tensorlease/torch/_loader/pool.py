@@ -125,6 +125,8 @@ class WorkerPool:
         self.processes: list[BaseProcess] = []
         """The latest process of each worker. This list is the `_workers` of torch's iterator."""
         self.owner_pid = os.getpid()
+        self.orphan_count = 0
+        """At most this many results in the queue are from workers that have been replaced."""
         self._context, self._worker_count = context, worker_count
         self._is_adopted = False
         self._task_count = 0
@@ -222,7 +224,15 @@ class WorkerPool:
             worker.tasks.put((-1, *worker.seeding))
         for task_id, (assignee, command, argument) in self._pending.items():
             if assignee is worker:
+                self.orphan_count += 1
                 worker.tasks.put((task_id, command, argument))
+
+    def repeat_pending_tasks(self) -> None:
+        """Sends each pending task again, since the task of an unreadable result is unknown."""
+        for task_id, (worker, command, argument) in self._pending.items():
+            assert worker.tasks is not None
+            worker.tasks.put((task_id, command, argument))
+        self.orphan_count -= 1
 
     def send(self, worker: WorkerHandle, argument: object, command: int = endpoint.RUN) -> None:
         assert worker.tasks is not None
@@ -250,6 +260,7 @@ class WorkerPool:
         self._pending.clear()
         self._set_flag(endpoint.DISCARDING, discarding)
         _drain(self._results)
+        self.orphan_count = 0
 
     def save_random_states(self) -> None:
         """Collects each worker's random state. A worker that stays busy for too long saves none."""
