@@ -48,12 +48,6 @@ def queue(domain):
 
 
 @pytest.fixture(autouse=True)
-def storages_left_to_torch_outlive_their_sender():
-    if not hasattr(torch.UntypedStorage, "_swap_data_ptr_"):
-        torch.multiprocessing.set_sharing_strategy("file_system")
-
-
-@pytest.fixture(autouse=True)
 def no_child_is_left():
     yield
     for child in multiprocessing.active_children():

@@ -91,7 +91,8 @@ OPTIONAL = {
 }
 
 # The parameters of the functions that the package overrides, imitates or calls. `a|b` accepts
-# either name, `_` accepts any name, and a final `...` accepts more parameters that have defaults.
+# either name, `_` and `self` accept any name, and a final `...` accepts more parameters that have
+# defaults.
 _ITERATOR = ALIASES["MultiProcessingDataLoaderIter"]
 SIGNATURES = {
     "torch:Tensor._reduce_ex_internal": "self _ ...",

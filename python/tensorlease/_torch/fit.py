@@ -7,12 +7,13 @@ import functools
 import inspect
 import pkgutil
 from collections.abc import Callable, Iterator
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
 
 from tensorlease._torch import compat
 
 _MISSING = object()
+_STORE_ATTR = dis.opmap["STORE_ATTR"]
 
 
 def misfits(is_wanted: Callable[[str], bool]) -> list[str]:
@@ -47,15 +48,18 @@ def has_member(owner: Any, name: str) -> bool:
     """An attribute of instances counts as present if a method of the class assigns to it."""
     if hasattr(owner, name):
         return True
-    values = (value for base in getattr(owner, "__mro__", ()) for value in vars(base).values())
-    codes = (code for value in values for code in _codes_of(value, depth=3))
+    values = [value for base in getattr(owner, "__mro__", ()) for value in vars(base).values()]
+    # The search through wrappers is slow, and is seldom needed.
+    codes = (code for depth in (1, 3) for value in values for code in _codes_of(value, depth))
     return any(name in code.co_names and name in _assigned_attributes(code) for code in codes)
 
 
 def _codes_of(function: object, depth: int) -> Iterator[CodeType]:
     """Yields a function's code, and that of the functions which it wraps, as a profiler's does."""
-    if depth > 0 and inspect.isfunction(function):
-        yield function.__code__
+    if not isinstance(function, FunctionType):
+        return
+    yield function.__code__
+    if depth > 1:
         inner = [getattr(function, "__wrapped__", None), *(function.__defaults__ or ())]
         with contextlib.suppress(ValueError):  # A cell may be empty.
             inner += [cell.cell_contents for cell in function.__closure__ or ()]
@@ -66,7 +70,13 @@ def _codes_of(function: object, depth: int) -> Iterator[CodeType]:
 
 @functools.cache
 def _assigned_attributes(code: CodeType) -> set[str]:
-    return {step.argval for step in dis.get_instructions(code) if step.opname == "STORE_ATTR"}
+    # `dis.get_instructions` would add tens of milliseconds to the import.
+    names, high_bits, steps = set(), 0, code.co_code
+    for operation, argument in zip(steps[::2], steps[1::2], strict=True):
+        if operation == _STORE_ATTR:
+            names.add(code.co_names[high_bits | argument])
+        high_bits = (high_bits | argument) << 8 if operation == dis.EXTENDED_ARG else 0
+    return names
 
 
 def has_parameters(function: Any, declared: str) -> bool:
@@ -80,7 +90,7 @@ def has_parameters(function: Any, declared: str) -> bool:
     return (
         len(first) == len(wanted)
         and all(
-            names == "_" or parameter.name in names.split("|")
+            names in ("_", "self") or parameter.name in names.split("|")
             for parameter, names in zip(first, wanted, strict=True)
         )
         and all(declared.endswith("...") and each.default is not each.empty for each in rest)

@@ -105,6 +105,13 @@ def test_a_missing_member_is_found():
 
     assert not fit.has_member(Reader, "_gone")
 
+    # A method with more than 256 names refers to the later ones by two instructions.
+    many = {}
+    exec(f"def fill(self): {'; '.join(f'self._{n} = self._read{n}' for n in range(200))}", many)
+    filler = type("Filler", (), {"fill": many["fill"]})
+    assert all(fit.has_member(filler, f"_{n}") for n in range(200))
+    assert not any(fit.has_member(filler, f"_read{n}") for n in range(200))
+
 
 def test_a_missing_name_is_reported_with_the_version(monkeypatch):
     monkeypatch.setitem(compat.ALIASES, "gone", "torch._C:_gone")

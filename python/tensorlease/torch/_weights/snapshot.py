@@ -1,8 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0
 """Copying a model's tensors so that tied weights and views of one storage stay that way.
 
-Importing `tensors` patches torch, which `tensorlease.torch` must not do while the drop-ins are
-disabled. So this module imports it at the first use.
+`tensorlease.torch` must be importable on a torch that lacks the private names that `tensors` needs.
+So this module imports `tensors` at the first use.
 """
 
 import copy
