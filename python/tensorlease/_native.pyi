@@ -164,7 +164,9 @@ class Queue:
     @property
     def domain(self) -> Domain:
         """The domain that the queue is in."""
-    def _put(self, obj: object, block: bool, timeout: float | None) -> None: ...
+    def _put(self, obj: object, block: bool, timeout: float | None) -> int:
+        """Returns the size of the message's payload and tensors, in bytes."""
+
     def _get(self, block: bool, timeout: float | None) -> Any: ...
     def _in_place(self) -> Queue:
         """Returns a handle whose `put` moves torch's private storages into the domain."""

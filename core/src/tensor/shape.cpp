@@ -45,11 +45,23 @@ void walk(Dims shape, Dims strides, std::int64_t index, Visit& visit) {
 template <typename Size>
 void copy_runs(std::byte* to, const std::byte* from, Dims shape, Dims strides,
                std::int64_t element_size, Size run_size) {
-  auto copy_run = [&](std::int64_t index) {
-    std::memcpy(to, from + index * element_size, run_size);
-    to += run_size;
+  if (shape.empty()) {
+    std::memcpy(to, from, run_size);
+    return;
+  }
+  // A write of bytes may alias anything, so the innermost loop keeps its state in local variables.
+  auto copy_row = [&](std::int64_t index) {
+    std::byte* target = to;
+    const std::byte* source = from + index * element_size;
+    const std::int64_t count = shape.back();
+    const std::int64_t step = strides.back() * element_size;
+    const Size size = run_size;
+    for (std::int64_t at = 0; at < count; ++at, target += size) {
+      std::memcpy(target, source + at * step, size);
+    }
+    to = target;
   };
-  walk(shape, strides, 0, copy_run);
+  walk(shape.first(shape.size() - 1), strides.first(shape.size() - 1), 0, copy_row);
 }
 
 // Copies elements that are not whole bytes. Such elements fill each byte from its lowest bit.

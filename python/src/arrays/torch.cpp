@@ -67,7 +67,15 @@ std::optional<Elements> describe_torch(nb::handle tensor) {
     if (api.exchange->dltensor_from_py_object_no_sync(tensor.ptr(), &view) == 0)
       return elements_of(view);
   } else if (PyObject* capsule = PyObject_CallOneArg(api.to_dlpack.ptr(), tensor.ptr())) {
-    return elements_in_capsule(nb::steal(capsule));
+    std::optional<Elements> elements = elements_in_capsule(nb::steal(capsule));
+    // Old versions of torch export a stride of 1 for each dimension of fewer than two elements.
+    if (elements && std::ranges::any_of(elements->shape, [](auto size) { return size < 2; })) {
+      const nb::object strides = tensor.attr("stride")();
+      for (std::size_t dim = 0; dim < elements->strides.size(); ++dim) {
+        elements->strides[dim] = nb::cast<std::int64_t>(strides[dim]);
+      }
+    }
+    return elements;
   }
   // Neither call runs Python code, so the error comes from torch and not from a signal handler.
   PyErr_Clear();
@@ -145,6 +153,14 @@ nb::object make_torch_tensor(Tensor tensor) {
   if (tensor.storage().on_device()) {
     const cuda::Stream stream = stream_of(Library::torch, cuda::device_of(tensor));
     return api.from_dlpack(make_capsule(std::move(tensor), std::nullopt, stream));
+  }
+  // Old versions of torch have floats of one byte, but cannot import them.
+  if (api.exchange == nullptr && tensor.dtype().element_bits() == 8 &&
+      buffer_format_of(tensor.dtype()) == nullptr) {
+    const nb::object dtype = api.module.attr(to_string(tensor.dtype()).c_str());
+    const nb::object bytes = make_torch_tensor(
+        {tensor.storage(), uint8, tensor.shape(), tensor.strides(), tensor.byte_offset()});
+    return bytes.attr("view")(dtype).attr("detach")();
   }
   // The C function does not say who owns the DLPack tensor after a failure, so it is given only the
   // dtypes that it is known to accept.

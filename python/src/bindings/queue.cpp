@@ -6,15 +6,22 @@ namespace tensorlease::python {
 
 namespace {
 
-void put(const PyQueue& self, nb::handle object, Timeout timeout) {
+// Returns the size of the message's payload and tensors.
+std::size_t put(const PyQueue& self, nb::handle object, Timeout timeout) {
   PendingTickets tickets{self.queue};
+  std::size_t size = 0;
   try {
-    send_or_raise(self.queue, timeout,
-                  [&] { return encode(object, self.domain, self.sharing, &tickets); });
+    send_or_raise(self.queue, timeout, [&] {
+      Message message = encode(object, self.domain, self.sharing, &tickets);
+      size = message.payload().size();
+      for (const auto& item : message) size += item.tensor.nbytes();
+      return message;
+    });
   } catch (const std::exception&) {
     tickets.revoke();
     throw;
   }
+  return size;
 }
 
 nb::object take(const PyQueue& self, Timeout timeout) {

@@ -76,7 +76,7 @@ void define_sending(PublicClass<Self>& type, Put put) {
   using namespace nb::literals;
   const auto send = [put](const Self& self, nb::handle object, bool block,
                           std::optional<double> timeout) {
-    put(self, object, block ? to_timeout(timeout) : Timeout{0});
+    return put(self, object, block ? to_timeout(timeout) : Timeout{0});
   };
   type.def("_put", send, "obj"_a.none(), "block"_a, "timeout"_a.none())
       .def("close", [](const Self& self) { (self.*channel).close(); })

@@ -36,6 +36,15 @@ std::int64_t wasted_bytes(const Elements& elements, TorchStorage storage) noexce
   return gaps >= wide_gaps && 2 * gaps >= static_cast<double>(span) ? span : 0;
 }
 
+// Hashes 64 bytes that are spread over a storage. The odd step reaches each byte of an element.
+std::uint64_t hash_of_sample(const std::byte* start, std::int64_t size) noexcept {
+  std::uint64_t hash = 0;
+  for (std::int64_t at = 0; at < size; at += size / 64 | 1) {
+    hash = hash * 257 + std::to_integer<std::uint64_t>(start[at]);
+  }
+  return hash;
+}
+
 }  // namespace
 
 std::optional<ArrayTable::Added> ArrayTable::add(nb::handle object,
@@ -120,7 +129,12 @@ std::optional<ArrayTable::Place> ArrayTable::add_snapshot(nb::handle tensor) {
   std::optional<Elements> elements = plain_torch_elements(tensor);
   if (!elements) return std::nullopt;
   TorchStorage storage = torch_storage_of(tensor, *elements);
-  if (storage.size == 0) return std::nullopt;
+  if (storage.size == 0 && !elements->device) {
+    const std::uint32_t index =
+        tensors_.add_view(tensors_.copy({}), elements->dtype, elements->shape, elements->strides);
+    manifest::write_record(manifest_, Library::torch, manifest::is_value, index);
+    return Place{};
+  }
   if (elements->device || elements->empty()) {
     const PlainArray source{*std::move(elements)};
     const std::optional<Place> shared = add_reference(Library::torch, source);
@@ -129,9 +143,13 @@ std::optional<ArrayTable::Place> ArrayTable::add_snapshot(nb::handle tensor) {
   if (std::optional<Place> shared = add_torch_view(*elements, storage)) return shared;
 
   const std::int64_t wasted = wasted_bytes(*elements, storage);
-  if (wasted > 0 || may_be_shared_by_torch(elements->data - storage.offset)) {
+  const std::byte* start = elements->data - storage.offset;
+  if (wasted > 0 || may_be_shared_by_torch(start)) {
     if (!snapshot_key_.is_valid()) snapshot_key_ = nb::list();
-    if (!callbacks::wants_snapshot(tensor, domain(), wasted, snapshot_key_).is(Py_True)) return {};
+    const std::uint64_t sample = wasted > 0 ? hash_of_sample(start, storage.size) : 0;
+    if (!callbacks::wants_snapshot(tensor, domain(), wasted, sample, snapshot_key_).is(Py_True)) {
+      return std::nullopt;
+    }
     // The callback's Python code may have moved the elements.
     elements = plain_torch_elements(tensor);
     if (!elements || elements->device || elements->empty()) return std::nullopt;

@@ -114,6 +114,10 @@ std::vector<nb::object> read_arrays(const Message& message, Reader& in, Writabil
     } else if (library == Library::numpy && (place & ~is_column_major) == is_value) {
       const Order order = place == is_value ? Order::row_major : Order::column_major;
       arrays.push_back(read_value(read_byte_row(message, in), in, order));
+    } else if (library == Library::torch && place == is_value) {
+      const Tensor& tensor = read_tensor(message, in);
+      if (tensor.nbytes() != 0) fail_malformed();
+      arrays.push_back(callbacks::copy_empty_tensor(make_array(tensor, Library::torch)));
     } else if (library == Library::torch && place == has_torch_storage) {
       arrays.push_back(read_on_torch_storage(read_tensor(message, in), in));
     } else if (library < Library::numpy && place == 0) {

@@ -12,10 +12,9 @@ import zlib
 import torch
 
 from tensorlease._native import Domain
-from tensorlease._torch import storages, tensors
+from tensorlease._torch import storages
 from tensorlease._torch.tensors import Storage
 
-_SAMPLED_BYTES = 64
 # The attribute of this name has a storage's `_History`.
 _HISTORY = "_tensorlease_history"
 
@@ -34,22 +33,16 @@ class _History:
         self.has_changed = False
 
 
-def _fingerprint(tensor: torch.Tensor, storage: Storage) -> object:
-    """Torch counts most writes to a tensor, and a sample of the bytes shows most others."""
-    step = storage.nbytes() // _SAMPLED_BYTES | 1
-    sample = tensors.view_of(storage, torch.uint8, 0, (storage.nbytes() // step,), (step,))
-    return tensor.is_inference() or tensor._version, sample.tolist()
-
-
 def _checksum(storage: Storage) -> int:
     return zlib.crc32((ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr()))
 
 
-def _is_worth_sharing(tensor: torch.Tensor, storage: Storage, history: _History) -> bool:
+def _is_worth_sharing(tensor: torch.Tensor, history: _History, fingerprint: object) -> bool:
     """This is asked once for each further message that has the storage."""
+    storage = tensor.untyped_storage()
     if history.has_changed or 4 * history.wasted < storage.nbytes():
         return False
-    history.has_changed = _fingerprint(tensor, storage) != history.fingerprint
+    history.has_changed = fingerprint != history.fingerprint
     # A storage is fixed in size if numpy has its bytes too. Torch does not count numpy's writes.
     if history.has_changed or (storage.resizable() and not tensor.is_inference()):
         return not history.has_changed
@@ -58,37 +51,41 @@ def _is_worth_sharing(tensor: torch.Tensor, storage: Storage, history: _History)
     return earlier == history.checksum
 
 
-def _record(tensor: torch.Tensor, storage: Storage, wasted: int, message: object) -> bool:
+def _record(tensor: torch.Tensor, wasted: int, sample: int, message: object) -> bool:
     """Records a snapshot that is about to be taken. Returns True if sharing would be better."""
     global _last_message, _previous_message
     if message is not _last_message:
         _previous_message, _last_message = _last_message, message
+    storage = tensor.untyped_storage()
+    # Torch counts most writes to a tensor, and the sample shows most others.
+    fingerprint = tensor.is_inference() or tensor._version, sample
     history: _History | None = vars(storage).get(_HISTORY)
     if history is None:
-        history = vars(storage)[_HISTORY] = _History(message, _fingerprint(tensor, storage))
+        history = vars(storage)[_HISTORY] = _History(message, fingerprint)
     elif history.message is not message:
         # A cached sample comes back in every epoch, which is no reason to share it.
         if wasted == storage.nbytes() and history.message is not _previous_message:
             history.wasted = 0
         history.message = message
-        if _is_worth_sharing(tensor, storage, history):
+        if _is_worth_sharing(tensor, history, fingerprint):
             return True
     history.wasted += wasted
     return False
 
 
-def wants_snapshot(tensor: torch.Tensor, domain: Domain, wasted: int, message: object) -> bool:
+def wants_snapshot(
+    tensor: torch.Tensor, domain: Domain, wasted: int, sample: int, message: object
+) -> bool:
     """Returns False if a plain tensor must be left to torch. The native module calls this.
 
-    `wasted` is the number of bytes that sharing would save for each message like this one. The call
-    may move the tensor's storage into `domain`, and no snapshot is needed then.
+    `wasted` is the number of bytes that sharing would save for each message like this one, and
+    `sample` is a hash of some of the storage's bytes. The call may move the storage into `domain`,
+    and no snapshot is needed then.
     """
-    storage = tensor.untyped_storage()
-    if storages.is_sent_by_torch(storage):
-        return False
-    if wasted == 0 or storage.is_shared() or not _record(tensor, storage, wasted, message):
+    if tensor.untyped_storage().is_shared():
+        return not storages.is_sent_by_torch(tensor.untyped_storage())
+    if wasted == 0 or not _record(tensor, wasted, sample, message):
         return True
-    del storage
     if storages.share_storage_of(tensor, domain):
         return True
     tensor.untyped_storage().share_memory_()

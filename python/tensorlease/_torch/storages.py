@@ -171,10 +171,11 @@ def rebuild_shared_tensor(view: torch.Tensor, address: int, size: int) -> torch.
     is_whole = start == address and storage.nbytes() == size
     if is_whole and _storages.setdefault((address, size), storage) is storage:
         return view
-    data = _native._find_bytes(address, size)
-    assert data is not None
-    offset = (start - address) // view.element_size()
-    return view_of(rebuild_storage(data), view.dtype, offset, view.shape, view.stride())
+    if (whole := _find_storage(address, size)) is None:
+        data = _native._find_bytes(address, size)
+        assert data is not None
+        whole = rebuild_storage(data)
+    return view.set_(whole, (start - address) // view.element_size(), view.shape, view.stride())
 
 
 def _marking_storage(export: Callable[..., Any]) -> Callable[..., Any]:

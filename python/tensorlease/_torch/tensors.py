@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 import torch
+from torch.utils import dlpack
 
 from tensorlease._errors import InvalidArgumentError
 from tensorlease._torch import compat
@@ -15,7 +16,23 @@ ORDINARY_TYPES = (torch.Tensor, torch.nn.Parameter)
 INTEGERS_BY_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # DLPack either refuses these dtypes or, for the integers of 1 to 7 bits, describes them as bytes.
 _NOT_IN_DLPACK = re.compile("bits.*|bcomplex32|float8_e5m3fnu|u?int[1-7]")
-OPAQUE_DTYPES = {dtype for name, dtype in vars(torch).items() if _NOT_IN_DLPACK.fullmatch(name)}
+# DLPack has these dtypes, but old versions of torch do not export them.
+_NEW_IN_DLPACK = re.compile("float[48]_.*")
+
+
+def _is_opaque(name: str, dtype: torch.dtype) -> bool:
+    if not _NEW_IN_DLPACK.fullmatch(name) or _NOT_IN_DLPACK.fullmatch(name):
+        return bool(_NOT_IN_DLPACK.fullmatch(name))
+    try:
+        with compat.DisableTorchFunction(), compat.DisableTorchDispatch():
+            empty = torch.empty(0, dtype=dtype, device="cpu")
+            dlpack.from_dlpack(dlpack.to_dlpack(empty))  # type: ignore[attr-defined]
+    except (BufferError, RuntimeError):
+        return True
+    return False
+
+
+OPAQUE_DTYPES = {dtype for name, dtype in vars(torch).items() if _is_opaque(name, dtype)}
 
 
 def sample_tensor() -> torch.Tensor:
@@ -102,3 +119,8 @@ def view_of(
 def bytes_of(storage: Storage) -> torch.Tensor:
     """Returns a tensor of bytes that covers the whole storage."""
     return view_of(storage, torch.uint8, 0, (storage.nbytes(),), (1,))
+
+
+def copy_empty(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns a private tensor with the layout of one that has no elements."""
+    return tensor.new_empty_strided(tensor.shape, tensor.stride())
