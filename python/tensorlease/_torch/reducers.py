@@ -24,7 +24,7 @@ from tensorlease._torch.tensors import Storage
 _ORDINARY_REDUCERS = (torch.Tensor.__reduce_ex__, torch.nn.Parameter.__reduce_ex__)
 
 
-def _decompose(tensor: torch.Tensor) -> Any:
+def _decompose(tensor: torch.Tensor, *, is_drop_in: bool) -> Any:
     """Reduces a tensor to simpler tensors. Returns None if there is nothing to take off."""
     kind = type(tensor)
     if tensor.requires_grad and not tensor.is_leaf:
@@ -48,7 +48,8 @@ def _decompose(tensor: torch.Tensor) -> Any:
     if tensor.is_nested:
         parts = tensor.values(), tensor._nested_tensor_size(), tensor._nested_tensor_strides()
         offsets = tensor._nested_tensor_storage_offsets()
-        return _rebuild_view, (compat.nested_view_from_buffer, *parts, offsets)
+        make = _copy_nested if is_drop_in else compat.nested_view_from_buffer
+        return _rebuild_view, (make, *parts, offsets)
     if tensor.layout != torch.strided:
         return _reduce_sparse(tensor)
     if tensor.is_meta:
@@ -70,6 +71,11 @@ def _decompose(tensor: torch.Tensor) -> Any:
 def _rebuild_view(make_view: Callable[..., torch.Tensor], *arguments: Any) -> torch.Tensor:
     """Detaching the view keeps autograd from treating it as a view of a received tensor."""
     return make_view(*arguments).detach()
+
+
+def _copy_nested(values: torch.Tensor, *layout: torch.Tensor) -> Any:
+    """Torch passes a nested tensor of the strided layout by value."""
+    return compat.nested_view_from_buffer(values.clone(), *layout)
 
 
 def _reduce_subclass(tensor: torch.Tensor) -> Any:
@@ -132,12 +138,12 @@ def _is_on_other_device(obj: object) -> bool:
     return True
 
 
-def reduce_by_copy(obj: object) -> Any:
+def reduce_by_copy(obj: object, *, is_drop_in: bool = False) -> Any:
     """Reduces one of torch's objects for a native queue, which takes plain tensors by itself."""
     if _is_on_other_device(obj):
         return NotImplemented
     if isinstance(obj, torch.Tensor):
-        if (reduction := _decompose(obj)) is not None:
+        if (reduction := _decompose(obj, is_drop_in=is_drop_in)) is not None:
             return reduction
         integer = tensors.INTEGERS_BY_SIZE.get(obj.element_size())
         if not (obj.is_cpu or obj.is_cuda) or integer in (None, obj.dtype):
@@ -196,7 +202,7 @@ def reduce_by_snapshot(obj: Any) -> Any:
     if tensors.is_plain(obj) and not _is_copied(obj.untyped_storage()):
         tensors.check_fits_its_storage(obj)
         return _reduce_to_storage(obj)
-    return reduce_by_copy(obj)
+    return reduce_by_copy(obj, is_drop_in=True)
 
 
 def _reduce_in_place(obj: Any) -> Any:
@@ -208,9 +214,10 @@ def _reduce_in_place(obj: Any) -> Any:
     if obj.is_cuda and not storages.moves_everywhere():
         return NotImplemented
     if not storages.can_swap and obj.is_leaf and tensors.is_plain(obj, allow_autograd=True):
+        tensors.check_fits_its_storage(obj)
         # Once the tensor is decomposed, its parts would count as other views of the storage.
         storages.share_for_pickle(obj)
-    if (reduction := _decompose(obj)) is not None:
+    if (reduction := _decompose(obj, is_drop_in=True)) is not None:
         return reduction
     return cuda.reduce_in_place(obj) if obj.is_cuda else _reduce_to_storage(obj)
 

@@ -14,6 +14,7 @@ from support import run, run_script, through
 
 import tensorlease
 import tensorlease.multiprocessing as mp
+from tensorlease._torch import storages
 from tensorlease._serialization import pickling as _pickling
 
 LARGE = 1 << 24
@@ -58,6 +59,7 @@ def test_a_tensor_whose_storage_has_shrunk_is_refused(domain, queue, size):
     run(send)
 
 
+@pytest.mark.skipif(not storages.can_swap, reason="torch itself moves it, and frees the array")
 @pytest.mark.parametrize("order", [1, -1])
 def test_a_dlpack_view_is_sent_with_the_tensor_that_moves(order):
     def send():

@@ -184,6 +184,15 @@ def test_a_refilled_buffer_never_changes_what_was_sent(channel, writer):
     assert [int(each[1]) for each in got] == list(range(5))
 
 
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_a_strided_nested_tensor_is_a_value(drop_in):
+    sent = torch.nested.nested_tensor([torch.zeros(3), torch.zeros(2)])
+    got = through(drop_in, sent)
+    assert not tensorlease.is_shared(got.values().add_(1))
+    assert [part.tolist() for part in got.unbind()] == [[1] * 3, [1] * 2]
+    assert not sent.values().any()
+
+
 class Clip:
     def __init__(self, frames):
         self.frames, self.lock = frames, threading.Lock()

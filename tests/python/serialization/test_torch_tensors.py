@@ -6,7 +6,7 @@ import warnings
 
 import pytest
 import torch
-from support import WAIT_LIMIT, run, run_script, through
+from support import WAIT_LIMIT, finish, run, run_script, start, through
 
 import tensorlease.multiprocessing as mp
 from tensorlease._torch import patches, storages
@@ -38,8 +38,17 @@ def send(request):
 
     def send(obj):
         put(obj)
-        run(echo)
-        return get()
+        if storages.can_swap:
+            run(echo)
+            return get()
+        # This torch has to share a storage with views itself, which needs the sender alive.
+        echoed, received = mp.Semaphore(0), mp.Semaphore(0)
+        child = start(lambda: (echo(), echoed.release(), received.acquire(timeout=WAIT_LIMIT)))
+        assert echoed.acquire(timeout=WAIT_LIMIT)
+        got = get()
+        received.release()
+        finish(child)
+        return got
 
     return send
 
