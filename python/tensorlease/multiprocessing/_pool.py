@@ -113,7 +113,7 @@ class Pool(pool.Pool):
         self._inqueue = self._outqueue = channels = WorkerChannels()
         dispatcher = Dispatcher(channels)
         self._quick_put, self._quick_get = dispatcher.send_task, dispatcher.receive_result
-        self._pool, self._notifier = WorkerList(dispatcher), _Notifier()
+        self._pool = WorkerList(dispatcher)
 
     @property
     def _change_notifier(self) -> _Notifier:
@@ -122,6 +122,7 @@ class Pool(pool.Pool):
     @_change_notifier.setter
     def _change_notifier(self, _: object) -> None:
         """Discards the context's queue, which is slower and may have a lock."""
+        self._notifier = _Notifier()
 
     def _get_sentinels(self) -> list[object]:
         """Leaves out the result queue, which has no descriptor to wait on."""

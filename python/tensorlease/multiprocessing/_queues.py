@@ -3,6 +3,7 @@
 
 import contextlib
 import errno
+import io
 import math
 import operator
 import os
@@ -51,7 +52,7 @@ class _Base(ChannelHandle):
     _domain: _native.Domain
     _bell: _native.Queue | None = None
     _watcher: Watcher | None = None
-    _is_read_locked = False
+    _closed = _is_read_locked = False
     _reserved: list[Any]
 
     __class_getitem__: Any = classmethod(types.GenericAlias)
@@ -126,7 +127,7 @@ class _Base(ChannelHandle):
         self._wait_until_noticed()
         self._watcher = None
         super().close()
-        self._bell = None
+        self._bell, self._closed = None, True
 
     _finalize = close
 
@@ -239,6 +240,8 @@ class Queue(_Base, queues.Queue):  # type: ignore[type-arg]
         ctx: It is accepted as in the standard library, and ignored.
     """
 
+    _has_put = False
+
     def __init__(self, maxsize: int = 0, *, ctx: object = None) -> None:
         self._create(operator.index(maxsize) if 0 < maxsize <= _MAX_CAPACITY else math.inf)
         self._maxsize = _UNBOUNDED if maxsize <= 0 else maxsize
@@ -250,10 +253,6 @@ class Queue(_Base, queues.Queue):  # type: ignore[type-arg]
         super().__setstate__(state)
         self._maxsize = state[2]
 
-    @property
-    def _closed(self) -> bool:
-        return self._channel is None
-
     def _find(self) -> _native.Queue | None:
         """Returns the native queue even after `close`, unless it has ended."""
         if (channel := self._channel) is not None:
@@ -263,7 +262,8 @@ class Queue(_Base, queues.Queue):  # type: ignore[type-arg]
     def put(self, obj: object, block: bool = True, timeout: float | None = None) -> None:
         """Pickles an object, shares its tensors in place, and adds it to the queue.
 
-        When the call returns, the object is delivered even if this process exits or is killed.
+        When the call returns, the object is delivered even if this process exits or is killed. A
+        storage that is left to torch is an exception: as with torch, it may need its sender alive.
 
         Args:
             obj: Any picklable object.
@@ -275,6 +275,7 @@ class Queue(_Base, queues.Queue):  # type: ignore[type-arg]
             OutOfMemoryError: The default domain has no room for the tensors.
             Exception: Any error in pickling `obj` is raised here, and nothing is sent.
         """
+        self._has_put = True
         if block:
             self._send(obj, True, timeout)
         else:
@@ -312,6 +313,9 @@ class Queue(_Base, queues.Queue):  # type: ignore[type-arg]
 
     def empty(self) -> bool:
         """Returns whether the queue is empty at this moment."""
+        if self._closed and self._has_put:
+            # The standard queue raises an `OSError` here. This class is also a `ValueError`.
+            raise io.UnsupportedOperation("handle is closed")
         return (channel := self._find()) is None or channel.empty()
 
     def full(self) -> bool:

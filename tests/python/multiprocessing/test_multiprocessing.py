@@ -88,13 +88,16 @@ def test_one_storage_stays_one_storage(make):
         assert len({t.untyped_storage()._cdata for t in (view, as_bytes, whole)}) == 1
         assert (view.storage_offset(), view.untyped_storage().nbytes()) == (2, 32)
         back.put(whole)
+        # An older torch sends this storage itself, which needs the sender alive.
+        channel.get()
 
     child = start(compare)
     tensor = torch.zeros(8)
     channel.put((tensor[2:4], tensor.view(torch.uint8)))
     channel.put(tensor)
-    finish(child)
     assert back.get().untyped_storage()._cdata == tensor.untyped_storage()._cdata
+    channel.put(None)
+    finish(child)
 
 
 def test_share_memory_works_in_place():

@@ -135,6 +135,12 @@ def test_a_closed_queue_still_tells_its_size(module):
     assert (queue.qsize(), queue.full(), queue.empty(), queue._closed) == (1, True, False, True)
     done.set()
     finish(child)
+    used = module.Queue()
+    used.put(1)
+    used.close()
+    used.join_thread()
+    with pytest.raises(OSError, match="is closed"):
+        used.empty()
 
 
 @both_modules
