@@ -45,13 +45,14 @@ class Dispatcher:
 
     def send_task(self, task: tuple[Any, ...] | None) -> None:
         """Sends a task. Once the pool is terminated, this fails as it would on a closed pipe."""
-        number = self._sent + 1
+        number, tasks, backlog = self._sent + 1, self._channels.tasks, self._channels.backlog
         try:
             if task is None:
-                self._channels.tasks.put(None)
+                tasks.put(None)
                 return
+            backlog.wait_for_room(tasks)
             self._unfinished[number] = task[:2]
-            _call[Queue._put, self._channels.tasks, (Label(number), 0, *task[2:]), True, None]
+            backlog.add(_call[Queue._put, tasks, (Label(number), 0, *task[2:]), True, None])
             self._sent = number
         except Exception as error:
             self._unfinished.pop(number, None)

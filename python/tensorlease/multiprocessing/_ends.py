@@ -4,15 +4,12 @@
 `multiprocessing.pool.Pool`, `ProcessPoolExecutor` and many programs use these private parts.
 """
 
-import time
 from multiprocessing import connection
 from queue import Empty
 from typing import Any, Protocol
 
 from tensorlease._native import Queue
-
-MAX_QUEUED_TASKS = 64
-"""Like a full pipe, this limit keeps a pool's `imap` from running far ahead of its workers."""
+from tensorlease.multiprocessing._backlog import Backlog
 
 _SECONDS_TO_FINISH_SENDING = 0.25
 
@@ -24,7 +21,7 @@ class _Owner(Protocol):
     _reserved: list[Any]
 
     def _open(self) -> Queue: ...
-    def _send(self, obj: object, block: bool, timeout: float | None) -> None: ...
+    def _send(self, obj: object, block: bool, timeout: float | None) -> int: ...
     def _receive(self, block: bool, timeout: float | None) -> Any: ...
     def _fileno(self) -> int: ...
     def _close_end(self, end: str) -> None: ...
@@ -94,12 +91,15 @@ class Writer(_End):
 
     _name, readable, writable = "writer", False, True
 
+    def __init__(self, owner: _Owner) -> None:
+        super().__init__(owner)
+        self._backlog = Backlog()
+
     def send(self, obj: object) -> None:
-        started = time.monotonic()
         # A pool sends None to each worker as it ends, when they may have stopped reading.
-        while obj is not None and self._owner._open().qsize() >= MAX_QUEUED_TASKS:
-            time.sleep(min((time.monotonic() - started) / 8 + 0.0002, 0.01))
-        self._owner._send(obj, True, None)
+        if obj is not None:
+            self._backlog.wait_for_room(self._owner._open())
+        self._backlog.add(self._owner._send(obj, True, None))
 
 
 class ReadLock:

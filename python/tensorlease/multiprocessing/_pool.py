@@ -132,6 +132,7 @@ class Pool(pool.Pool):
     def _help_stuff_finish(inqueue: WorkerChannels, *_: object) -> None:
         """Wakes the thread that may be waiting to put a task, as the pool terminates."""
         inqueue.tasks.close()
+        inqueue.backlog.is_lifted = True
 
     @classmethod
     def _terminate_pool(cls, *parts: Any) -> None:

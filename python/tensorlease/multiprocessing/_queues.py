@@ -74,15 +74,17 @@ class _Base(ChannelHandle):
             raise ValueError(f"Queue {self!r} is closed")
         return self._channel
 
-    def _send(self, obj: object, block: bool, timeout: float | None) -> None:
+    def _send(self, obj: object, block: bool, timeout: float | None) -> int:
+        """Returns the size of the message in bytes."""
         bell, channel = self._bell, self._channel
-        _call[_put, self._open() if channel is None else channel, obj, block, timeout]
+        size: int = _call[_put, self._open() if channel is None else channel, obj, block, timeout]
         # The message is sent, so nothing that could run a signal handler may follow.
         if _call[_qsize, bell]:
             try:  # noqa: SIM105
                 _call[_get, bell, False, None]
             except Empty:
                 pass
+        return size
 
     def _receive(self, block: bool, timeout: float | None) -> Any:
         watcher, channel = self._watcher, self._channel

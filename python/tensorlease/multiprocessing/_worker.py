@@ -19,7 +19,7 @@ from tensorlease._errors import ClosedError
 from tensorlease._native import Queue, _call
 from tensorlease._serialization import transport
 from tensorlease._signals import is_interrupted
-from tensorlease.multiprocessing._ends import MAX_QUEUED_TASKS
+from tensorlease.multiprocessing._backlog import MAX_TASKS, Backlog
 from tensorlease.multiprocessing._handle import ChannelHandle
 from tensorlease.multiprocessing._queues import open_channel
 
@@ -80,7 +80,7 @@ class WorkerChannels:
     _state: Any = None
 
     def __init__(self) -> None:
-        tasks = open_channel(MAX_QUEUED_TASKS)
+        tasks = open_channel(MAX_TASKS)
         # Nothing is sent on the lifeline. It ends when its one sender, this process, does.
         name = f"{tasks.name}-lifeline"
         lifeline = tasks.domain.queue(name, capacity=1, senders=1, temporary=True)
@@ -92,7 +92,7 @@ class WorkerChannels:
 
     def __setstate__(self, state: tuple[Queue, Queue, Queue]) -> None:
         self.tasks, self.results = state[0]._in_place(), state[1]._in_place()
-        self._lifeline = state[2]
+        self._lifeline, self.backlog = state[2], Backlog()
         self._holders = _Holder(self.tasks), _Holder(self.results)
         self._attempts = itertools.count(-1, -1)
 

@@ -41,18 +41,30 @@ def test_the_standard_pool_runs_on_our_contexts(method):
 
 
 @pytest.mark.parametrize("make", [mp.Pool, multiprocessing.pool.Pool])
-def test_endless_work_is_drawn_only_as_needed_and_the_pool_still_terminates(make):
+def test_a_pool_terminates_while_its_workers_take_endless_work(make):
     def check():
         for _ in range(10):
-            numbers = itertools.count()
             with make(2, maxtasksperchild=50, context=fork) as pool:
-                results = pool.imap(time.sleep, (0.001 for _ in numbers))
+                results = pool.imap(time.sleep, itertools.repeat(0.001))
                 assert [next(results) for _ in range(5)] == [None] * 5
+
+    run(check)
+
+
+def block(_):
+    time.sleep(WAIT_LIMIT)
+
+
+@pytest.mark.parametrize("make", [mp.Pool, multiprocessing.pool.Pool])
+@pytest.mark.parametrize(("size", "least", "most"), [(1, 1000, 1030), (9 << 20, 2, 3)])
+def test_imap_draws_many_small_tasks_ahead_but_few_large_ones(make, size, least, most):
+    def check():
+        drawn = []
         with make(1, context=fork) as pool:
-            numbers = itertools.count()
-            pool.imap(time.sleep, (WAIT_LIMIT for _ in numbers))
+            pool.imap(block, (drawn.append(n) or np.ones(size, "u1") for n in itertools.count()))
+            wait_until(lambda: len(drawn) >= least)
             time.sleep(0.3)
-        assert next(numbers) < 100
+            assert len(drawn) <= most
 
     run(check)
 
@@ -113,12 +125,12 @@ def test_arguments_are_taken_loosely(module, kind):
     for arguments in impatient:
         with pytest.raises(Empty):
             queue.get(*arguments)
-    for block in 1, 5, np.int8(1):
-        queue.put("item", block)
+    for flag in 1, 5, np.int8(1):
+        queue.put("item", flag)
         for arguments in impatient:
             with pytest.raises(Full):
                 queue.put("more", *arguments)
-        assert queue.get(block, np.int64(WAIT_LIMIT)) == "item"
+        assert queue.get(flag, np.int64(WAIT_LIMIT)) == "item"
     queue.put("item")
     assert queue.get(0.5) == "item"
     for maxsize in None, "1", 1.5:
