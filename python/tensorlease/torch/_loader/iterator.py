@@ -12,7 +12,7 @@ import time
 import warnings
 import weakref
 from collections.abc import Iterator
-from typing import Any, Self, SupportsIndex
+from typing import Any
 
 import torch.multiprocessing
 from torch.utils.data import DataLoader, IterableDataset
@@ -22,6 +22,7 @@ from tensorlease._signals import is_from_handler, is_interrupted
 from tensorlease._torch import compat
 from tensorlease.torch._loader import idle_pools, pinning
 from tensorlease.torch._loader.context import LoaderProxy
+from tensorlease.torch._loader.epoch import Epoch
 from tensorlease.torch._loader.pool import WorkerHandle, WorkerPool
 from tensorlease.torch._loader.replay import EffectRecorder
 from tensorlease.torch._loader.sampling import IndexIterator, SamplerInterruptedError
@@ -314,7 +315,7 @@ class WorkerIterator(compat.MultiProcessingDataLoaderIter):  # type: ignore[misc
             # A process object keeps descriptors open for as long as it is referenced.
             self._pool.processes.clear()
 
-    def current_epoch(self) -> "Epoch":
+    def current_epoch(self) -> Epoch:
         """Returns the iterator for a new epoch. As in torch, an older one joins the new epoch."""
         epoch = None if self._epoch is None else self._epoch()
         if epoch is None:
@@ -337,51 +338,3 @@ class WorkerIterator(compat.MultiProcessingDataLoaderIter):  # type: ignore[misc
             self._forget_batches()
         if self._pool.is_running:
             idle_pools.add(self)
-
-
-class Epoch:
-    """The iterator that a loader with persistent workers returns in place of its `WorkerIterator`.
-
-    The loader keeps the `WorkerIterator` alive, so only this object's finalizer reveals a `break`.
-    In all else, this object passes for the `WorkerIterator`.
-    """
-
-    _iterator: WorkerIterator
-    _number = 0
-
-    def __init__(self, iterator: WorkerIterator) -> None:
-        vars(self)["_iterator"] = iterator
-
-    def join(self, number: int) -> None:
-        vars(self)["_number"] = number
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        return WorkerIterator
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> Any:
-        # A signal handler could run after the builtin `next`, and the batch would be lost.
-        return self._iterator.__next__()
-
-    def __len__(self) -> int:
-        return len(self._iterator)
-
-    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        return self._iterator.__reduce_ex__(protocol)
-
-    def _reset(self, loader: DataLoader[Any], first_iter: bool = False) -> None:
-        self._iterator._reset(loader, first_iter)
-        self._iterator.current_epoch()
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "_iterator"), name)
-
-    def __setattr__(self, name: str, value: object) -> None:
-        setattr(self._iterator, name, value)
-
-    def __del__(self) -> None:
-        if self._number:
-            self._iterator.end_epoch(self._number)
