@@ -2,8 +2,10 @@
 """A pool's side of its two queues, which gives every task an outcome even if its worker dies."""
 
 import collections
+import pickle
 import signal
 import time
+import types
 from collections.abc import Iterator
 from multiprocessing import ProcessError, pool
 from queue import Empty
@@ -28,12 +30,19 @@ def _describe_exit(pid: int, exit_code: int) -> str:
     return f"pool worker {pid} was killed by {names.get(-exit_code, f'signal {-exit_code}')}"
 
 
+def _is_pickled_by_name(function: object) -> bool:
+    if type(function) is types.BuiltinFunctionType:
+        return isinstance(function.__self__, types.ModuleType)
+    return type(function) in (types.FunctionType, type)
+
+
 class Dispatcher:
     """One of the pool's threads calls `send_task`, and another calls `receive_result`."""
 
     def __init__(self, channels: WorkerChannels) -> None:
         self._channels = channels
         self._sent = 0
+        self._function, self._pickled_function = id, pickle.dumps(id)
         self._unfinished: dict[int, tuple[int, int]] = {}
         """The job and the index of each task that has no outcome yet, by the task's number."""
         self._states: dict[int, memoryview] = {}
@@ -42,6 +51,8 @@ class Dispatcher:
         self._received = 0
         self._label: tuple[Any, ...] = ()
         self._search: Iterator[None] | None = None
+        self._cause, self._newest_at_risk = "", 0
+        """What last lost a task without a number, and the newest task that it can have been."""
 
     def send_task(self, task: tuple[Any, ...] | None) -> None:
         """Sends a task. Once the pool is terminated, this fails as it would on a closed pipe."""
@@ -52,13 +63,23 @@ class Dispatcher:
                 return
             backlog.wait_for_room(tasks)
             self._unfinished[number] = task[:2]
-            backlog.add(_call[Queue._put, tasks, (Label(number), 0, *task[2:]), True, None])
+            backlog.add(_call[Queue._put, tasks, self._encode(number, *task[2:]), True, None])
             self._sent = number
         except Exception as error:
             self._unfinished.pop(number, None)
             if isinstance(error, ClosedError):
                 raise BrokenPipeError("the pool is terminated") from error
             raise
+
+    def _encode(self, number: int, function: Any, args: Any, kwds: Any) -> tuple[Any, ...]:
+        """Returns a task's message. With simple arguments, the message needs no pickler."""
+        if type(args) is not tuple or kwds != {} or not _worker.are_simple(args):
+            return Label(number), 0, function, args, kwds
+        if function is not self._function:
+            if not _is_pickled_by_name(function):
+                return Label(number), 0, function, args, kwds
+            self._function, self._pickled_function = function, pickle.dumps(function)
+        return number, self._pickled_function, args
 
     def report_exit(self, pid: int, exit_code: int) -> None:
         """The report passes through the result queue, so it follows all that the worker sent."""
@@ -98,9 +119,9 @@ class Dispatcher:
                 if (number := self._states.pop(pid)[0]) > 0:
                     self._finish(number, False, ProcessError(f"{cause} while it had this task"))
                 else:
-                    self._search = self._find_lost_tasks(f"{cause} while it was taking a task")
+                    self._suspect_loss(f"{cause} while it was taking a task")
             case _worker.UNREADABLE, _, text:
-                self._search = self._find_lost_tasks(f"a worker cannot receive a task: {text}")
+                self._suspect_loss(f"a worker cannot receive a task: {text}")
 
     def _finish(self, number: int, success: bool, value: object) -> None:
         if (task := self._unfinished.pop(number, None)) is not None:
@@ -109,7 +130,7 @@ class Dispatcher:
     def _refuse_result(self, error: BaseException) -> None:
         reason = _worker.describe(error)
         if not self._label:
-            self._search = self._find_lost_tasks(f"a task's result cannot be received: {reason}")
+            self._suspect_loss(f"a task's result cannot be received: {reason}")
             return
         number, *exception = self._label
         if exception:
@@ -122,13 +143,16 @@ class Dispatcher:
             failure.__cause__ = error.with_traceback(None)
         self._finish(number, False, failure)
 
-    def _find_lost_tasks(self, cause: str) -> Iterator[None]:
+    def _suspect_loss(self, cause: str) -> None:
+        self._cause, self._newest_at_risk = cause, self._sent + 1
+        self._search = self._search or self._find_lost_tasks()
+
+    def _find_lost_tasks(self) -> Iterator[None]:
         """Fails each task that has left its queue, but that no worker has or has answered.
 
         This is needed where a message was lost before its label was read. The generator yields
         whenever it has to wait, so that the results of other tasks keep arriving.
         """
-        newest = self._sent + 1
         while True:
             # Tasks leave the queue in order. A task that is being sent can only lower this count.
             taken = self._sent - self._channels.tasks.qsize()
@@ -141,8 +165,8 @@ class Dispatcher:
             yield from self._catch_up()
             for number in sorted(self._unfinished.copy().keys() - claimed):
                 if number <= taken:
-                    self._finish(number, False, ProcessError(cause))
-            if all(number > newest for number in self._unfinished.copy()):
+                    self._finish(number, False, ProcessError(self._cause))
+            if all(number > self._newest_at_risk for number in self._unfinished.copy()):
                 return
             resume = time.monotonic() + _SEARCH_SECONDS
             while time.monotonic() < resume:

@@ -3,14 +3,18 @@
 
 The pool numbers its tasks from 1. A worker keeps its state in a shared word: the number of the task
 that it has, or else a negative number that changes before each attempt to take a task.
+
+A task's message is `(Label, 0, function, args, kwds)`, or `(number, pickled function, args)` if its
+arguments are simple.
 """
 
 import itertools
 import math
 import os
+import pickle
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from multiprocessing import ProcessError, pool
 from queue import Empty
 from typing import Any, NoReturn
@@ -57,6 +61,10 @@ class Label:
 
     def __reduce__(self) -> transport.Reduction:
         return _read_label, self._arguments
+
+
+def are_simple(values: Iterable[object]) -> bool:
+    return _SIMPLE_TYPES.issuperset(map(type, values))
 
 
 def describe(error: BaseException) -> str:
@@ -110,6 +118,10 @@ class WorkerChannels:
             self._state[0] = next(self._attempts)
             try:
                 task = _call[Queue._get, self.tasks, True, _IDLE_SECONDS]
+                if task is not None and len(task) == 3:
+                    number, pickled_function, args = task
+                    self._claim(number)
+                    task = number, 0, pickle.loads(pickled_function), args, {}
             except Exception as error:
                 if not isinstance(error, Empty) and is_interrupted():
                     raise
@@ -129,7 +141,7 @@ class WorkerChannels:
             self.results.put(None)
             return
         number, _, (success, value) = message
-        if _SIMPLE_TYPES.issuperset(map(type, value if type(value) is list else (value,))):
+        if are_simple(value if type(value) is list else (value,)):
             self.results.put((number, success, value))
         elif isinstance(value, pool.ExceptionWithTraceback):  # type: ignore[attr-defined]
             self.results.put((Label(number, describe(value.exc), value.tb), success, value))

@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """A pool raises for a lost task and goes on, and its workers leave with their parent."""
 
+import itertools
 import multiprocessing.pool
 import os
 import queue
@@ -101,6 +102,27 @@ def test_a_killed_worker_of_a_fork_server_fails_its_task():
         assert pool.apply_async(abs, (-1,)).get(WAIT_LIMIT) == 1
 
 
+def test_a_function_that_the_workers_lack_fails_its_task(monkeypatch):
+    def late(number):
+        return number
+
+    with fork.Pool(1) as pool:
+        late.__qualname__ = "late"
+        monkeypatch.setitem(globals(), "late", late)
+        with pytest.raises(mp.ProcessError, match="Can't get attribute 'late'"):
+            pool.apply_async(late, (1,)).get(WAIT_LIMIT)
+        assert pool.apply_async(abs, (-1,)).get(WAIT_LIMIT) == 1
+
+
+def test_a_callable_with_state_is_pickled_for_each_task():
+    items = []
+    with fork.Pool(1) as pool:
+        count = items.count
+        for length in range(3):
+            assert pool.apply_async(count, (0,)).get(WAIT_LIMIT) == length
+            items.append(0)
+
+
 def test_an_exception_that_cannot_be_rebuilt_keeps_its_traceback():
     with fork.Pool(1) as pool, pytest.raises(mp.ProcessError) as caught:
         pool.apply_async(throw, (TwoPartError, "a.jpg", "small")).get(WAIT_LIMIT)
@@ -144,12 +166,24 @@ def test_a_message_lost_before_its_label_fails_only_its_own_task(
     monkeypatch.setattr(_worker, "_read_label", misread)
     gate = tensorlease.Domain().zeros(1, "int64")
     with fork.Pool(2) as pool:
-        slow, lost = pool.apply_async(wait_for, (gate,)), pool.apply_async(dict)
+        slow, lost = pool.apply_async(wait_for, (gate,)), pool.apply_async(dict, ([],))
         waiting = pool.map_async(wait_for, [gate] * 3, 1)
         with pytest.raises(mp.ProcessError, match=text):
             lost.get(WAIT_LIMIT)
         memoryview(gate)[0] = 1
         assert [slow.get(WAIT_LIMIT), *waiting.get(WAIT_LIMIT)] == ["opened"] * 4
+
+
+def test_an_endless_series_of_lost_results_still_fails_its_first_task(monkeypatch):
+    with fork.Pool(1) as pool:
+        pool.apply(list)
+        monkeypatch.setattr(_worker, "_read_label", lambda *_: throw(MemoryError))
+        with pytest.raises(mp.ProcessError, match="cannot be received"):
+            pool.imap(divmod_by_two, itertools.count()).next(WAIT_LIMIT)
+
+
+def divmod_by_two(number):
+    return divmod(number, 2)
 
 
 def test_kills_at_random_moments_fail_at_most_one_task_each():
