@@ -162,7 +162,7 @@ CHANGES = {
         LOADER,
     ),
     "stock = _utils.pin_memory.pin_memory\n"
-    "_utils.pin_memory.pin_memory = lambda data, stream: stock(data)": (
+    "_utils.pin_memory.pin_memory = lambda data, device, stream: stock(data)": (
         "pin_memory has other parameters",
         LOADER,
     ),
