@@ -14,8 +14,8 @@ from support import run, run_script, through
 
 import tensorlease
 import tensorlease.multiprocessing as mp
-from tensorlease._torch import storages
 from tensorlease._serialization import pickling as _pickling
+from tensorlease._torch import storages
 
 LARGE = 1 << 24
 """So many floats go back to the system when they are freed, and reading them then is a fault."""
