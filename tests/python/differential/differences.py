@@ -17,6 +17,8 @@ class Difference:
     ours: str
     covers: Callable[..., bool] | None = None
     """Tells, as `is_listed` does, whether a fact of a random program differs for this reason."""
+    needs_movable_storages: bool = False
+    """Before torch 2.12, the case is left to torch."""
 
     def __post_init__(self):
         lines = inspect.cleandoc(self.program).splitlines()
@@ -31,10 +33,9 @@ def is_listed(path, name, stock, ours):
 def _is_part_of_a_large_storage(path, name, stock, ours):
     return (
         re.match(r"\w+: (batches|snapshots)", path)
-        and "storage size" in stock
         and name in ("storage offset", "storage size", "same storage as")
-        and (stock["storage size"] > 4096 or 0 in stock["shape"])
-        and 2 * ours["storage size"] < stock["storage size"]
+        and "storage size" in stock
+        and (0 in stock["shape"] or stock["storage size"] > max(4096, 2 * ours["storage size"]))
     )
 
 
@@ -139,15 +140,15 @@ DIFFERENCES = [
         ours="False",
     ),
     Difference(
-        "`imap` draws small tasks while the workers are busy",
+        "`imap` draws tasks while the workers are busy",
         """
-        pool, tasks = mp.get_context("fork").Pool(1), iter([600] * 200)
-        pool.imap(time.sleep, tasks)
-        for _ in range(200): time.sleep(0.01 if tasks.__length_hint__() else 0)
-        result = str(tasks.__length_hint__() == 0)
+        pool, drawn = mp.get_context("fork").Pool(1), threading.Event()
+        tasks = itertools.chain([bytes(1 << 14)] * 100, iter(drawn.set, None))
+        pool.imap(Task("time.sleep(600)"), tasks)
+        result = outcome_or_hang(drawn.wait)
         """,
-        stock="True",
-        ours="False",
+        stock="hangs",
+        ours="True",
     ),
     # Where stock torch gives a wrong value.
     Difference(
@@ -219,6 +220,7 @@ DIFFERENCES = [
         """,
         stock="-11",
         ours="0",
+        needs_movable_storages=True,
     ),
     Difference(
         "a sender exits before its tensor is received",

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 
 from differential.comparison import result_of, run_in_both
 from differential.differences import DIFFERENCES
@@ -20,6 +21,8 @@ def test_the_manual_and_the_test_list_the_same_differences():
 
 @pytest.mark.parametrize("difference", DIFFERENCES, ids=lambda difference: difference.case)
 def test_a_listed_difference_occurs(stock, interpreters, difference):
+    if difference.needs_movable_storages and not hasattr(torch.UntypedStorage, "_swap_data_ptr_"):
+        pytest.skip("this torch cannot move a storage that has several views")
     results = map(result_of, run_in_both(difference.program, stock, interpreters["both"]))
     assert [*results] == [difference.stock, difference.ours]
     assert difference.stock != difference.ours
