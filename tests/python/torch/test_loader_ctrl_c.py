@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """Tests Ctrl-C, which a terminal sends to the main process and to all its workers."""
 
+import _thread
 import functools
 import os
 import signal
@@ -124,6 +125,30 @@ def test_a_loop_that_ctrl_c_ends_does_not_wait_for_a_slow_batch():
     press_and_catch_ctrl_c()
     del batches
     assert worker.exitcode == 0
+
+
+@pytest.mark.parametrize(
+    "interrupt",
+    [
+        lambda: threading.Timer(0, _thread.interrupt_main).start(),
+        lambda: os.kill(os.getpid(), signal.SIGINT),
+        lambda: signal.raise_signal(signal.SIGINT),
+    ],
+)
+@in_own_process_group
+def test_a_dataset_can_interrupt_itself_and_its_worker_still_survives_ctrl_c(interrupt):
+    def sample(index):
+        try:
+            interrupt()
+            wait_until(lambda: False)
+        except KeyboardInterrupt:
+            return index
+
+    loader = DataLoader(Mapped(sample, 2), None, num_workers=1, persistent_workers=True)
+    assert list(loader) == [0, 1]
+    press_and_catch_ctrl_c()
+    wait_until(lambda: loader._iterator._pool._get_flag(endpoint.INTERRUPTED))
+    assert list(loader) == [0, 1]
 
 
 @in_own_process_group
