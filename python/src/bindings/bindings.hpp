@@ -72,6 +72,7 @@ void bind_catalog(nb::module_& module);
 void bind_domain(nb::module_& module);
 void bind_raw(nb::module_& module);
 void bind_layout_planner(nb::module_& module);
+void bind_sigint(nb::module_& module);
 
 /// Returns a view of an array in shared memory. Throws `InvalidArgument` for a private array.
 Tensor shared_view(nb::handle array);

@@ -70,4 +70,5 @@ NB_MODULE(_native, module) {
   python::bind_domain(module);
   python::bind_raw(module);
   python::bind_layout_planner(module);
+  python::bind_sigint(module);
 }
