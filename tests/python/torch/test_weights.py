@@ -140,6 +140,8 @@ def test_a_copy_keeps_the_models_dtype_whatever_torch_noted_in_the_state_dict(ca
     assert torch.equal(model.head.bias, state["head.bias"].float())
 
 
+# Torch 2.11 gives this warning for the first sparse tensor, whatever `check_invariants` says.
+@pytest.mark.filterwarnings("ignore:Sparse invariant checks are implicitly disabled")
 def test_views_of_one_storage_stay_so_and_only_what_is_viewed_is_stored(catalog):
     def make():
         flat, large = torch.rand(30_000), torch.rand(1000, 1000)
