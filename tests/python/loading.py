@@ -108,10 +108,6 @@ def worker_count():
     return len(multiprocessing.active_children())
 
 
-def queued_bytes():
-    return sum(queue.held.bytes for queue in tensorlease.Domain().stats().queues)
-
-
 def held_bytes():
     return tensorlease.Domain().stats().held.bytes
 

@@ -13,9 +13,8 @@ these moments:
 3. When a tensor of torch's CUDA allocator is first shared in place, by `cuda.lend`.
 4. When the program calls `tensorlease.torch.install`, until it calls `uninstall`. The same
    happens in the processes that it starts, through `child_processes`.
-5. When a worker of our data loader starts, in that process only. `collate.collate_into`,
-   `own_interrupts.watch` and `storages.share_through` apply these patches, and the last also
-   applies the tensors' patches of moment 2.
+5. When a worker of our data loader starts, in that process only. `collate.collate_into` and
+   `storages.share_through` apply these patches, and the tensors' patches of moment 2.
 
 Every patch can be reverted. The package itself reverts only those of `install`, because shared
 tensors that are still alive depend on the others.
@@ -128,9 +127,5 @@ LOADER_INIT = Patch("torch.utils.data:DataLoader", "__init__")
 
 # Moment 5. `default_collate` stacks tensors in shared memory.
 COLLATE_TENSORS = Patch(compat.ALIASES["collate_fn_map"], "torch:Tensor")
-# A dataset's own interrupt reaches the dataset, although the worker survives Ctrl-C.
-INTERRUPT_MAIN = Patch("_thread", "interrupt_main")
-RAISE_SIGNAL = Patch("signal", "raise_signal")
-OS_KILL = Patch("os", "kill")
 # A collate function that asks torch for shared memory gets the domain's.
 STORAGE_NEW_SHARED = Patch("torch:UntypedStorage", "_new_shared")

@@ -132,7 +132,7 @@ def test_a_loop_that_ctrl_c_ends_does_not_wait_for_a_slow_batch():
     [
         lambda: threading.Timer(0, _thread.interrupt_main).start(),
         lambda: os.kill(os.getpid(), signal.SIGINT),
-        lambda: signal.raise_signal(signal.SIGINT),
+        functools.partial(signal.raise_signal, signal.SIGINT),
     ],
 )
 @in_own_process_group

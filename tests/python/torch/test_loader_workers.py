@@ -14,7 +14,7 @@ import loading
 import pytest
 import support
 import torch
-from loading import Mapped, held_bytes, is_alive, queued_bytes, wait_for_workers
+from loading import Mapped, held_bytes, is_alive, wait_for_workers
 from support import wait_until
 from torch.utils import data
 
@@ -135,10 +135,14 @@ def test_the_iterator_has_the_private_members_that_programs_use(make, persistent
 def test_a_break_frees_what_was_prefetched(persistent):
     before = held_bytes()
     loader = DataLoader(Mapped(loading.block, 99), num_workers=2, persistent_workers=persistent)
-    for _ in loader:
-        wait_until(lambda: held_bytes() >= before + 5 * BLOCK and queued_bytes() >= 3 * BLOCK)
-        break
-    wait_until(lambda: held_bytes() < before + 2 * BLOCK)
+    batches = iter(loader)
+    first = next(batches)
+    # Each of the four prefetched batches is then in the queue, or has arrived before its turn.
+    wait_until(lambda each=batches: each._data_queue.qsize() == each._tasks_outstanding)
+    prefetched = held_bytes()
+    del batches
+    wait_until(lambda: held_bytes() <= prefetched - 4 * BLOCK)
+    wait_until(lambda: held_bytes() < before + first.nbytes + BLOCK)
     wait_for_workers(2 if persistent else 0)
     assert [batch[0, 0].item() for batch in loader] == list(range(99))
 

@@ -51,7 +51,7 @@ MOMENTS = """
     )
     import tensorlease.torch
     from tensorlease._torch import cuda, storages
-    from tensorlease.torch._loader import collate, own_interrupts
+    from tensorlease.torch._loader import collate
 
     assert not applied()
     check(import_multiprocessing, "PICKLER_OVERRIDE TENSOR_DLPACK TENSOR_SHARE_MEMORY")
@@ -59,7 +59,6 @@ MOMENTS = """
     install = tensorlease.torch.install
     check(lambda: (install(), install()), "LOADER_GET_ITERATOR LOADER_ITER LOADER_INIT")
     check(lambda: collate.collate_into(domain), "COLLATE_TENSORS")
-    check(own_interrupts.watch, "INTERRUPT_MAIN RAISE_SIGNAL OS_KILL")
     check(
         lambda: storages.share_through(domain),
         "STORAGE_NEW_SHARED TENSOR_DLPACK TENSOR_SHARE_MEMORY",

@@ -20,10 +20,11 @@ from typing import Any
 
 import torch
 
+from tensorlease import _native
 from tensorlease._errors import ClosedError
 from tensorlease._native import Queue, Tensor
 from tensorlease._torch import compat, storages
-from tensorlease.torch._loader import collate, own_interrupts, parent_death
+from tensorlease.torch._loader import collate, parent_death
 from tensorlease.torch._loader.worker_errors import WorkerError
 
 # These are the commands. RUN passes its argument to torch's loop.
@@ -80,8 +81,8 @@ class WorkerEndpoint:
         self._inherited_handler = signal.getsignal(signal.SIGINT)
         # Unlike SIG_IGN, a handler does not pass to the programs that a dataset runs.
         if callable(self._inherited_handler):
-            own_interrupts.watch()
             signal.signal(signal.SIGINT, self._handle_ctrl_c)
+            _native._watch_sigint()
         self._flag_bytes[STARTED + self._id] = True
         with contextlib.suppress(KeyboardInterrupt):
             loop(*args)
@@ -89,11 +90,12 @@ class WorkerEndpoint:
 
     def _handle_ctrl_c(self, number: int, frame: FrameType | None) -> None:
         """Lets Ctrl-C end this worker only if the pool stops. The main process may catch it."""
-        is_own = own_interrupts.take()
+        is_from_outside = _native._take_foreign_sigint()
         try:
             self._inherited_handler(number, frame)  # type: ignore[misc, operator]
         except KeyboardInterrupt:
-            if is_own:
+            # Some datasets put a time limit on a sample by interrupting themselves.
+            if not is_from_outside:
                 raise
             self._flag_bytes[INTERRUPTED] = True
             if self._flag_bytes[STOPPING] and self._may_interrupt:
