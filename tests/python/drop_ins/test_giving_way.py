@@ -14,7 +14,7 @@ LOADER, MULTIPROCESSING = "tensorlease.torch.DataLoader", "tensorlease.multiproc
 
 # This part records all that a patch could change, without asking the package what it patches.
 BEFORE = """
-    import inspect, json, multiprocessing, os, sys, textwrap, warnings
+    import gc, inspect, json, multiprocessing, os, sys, textwrap, warnings
     import multiprocessing.pool, multiprocessing.queues
     import torch
     from multiprocessing.reduction import ForkingPickler
@@ -178,6 +178,7 @@ CHANGES = {
 def outcomes(tmp_path_factory):
     """Makes each change in a child of its own, which is forked before the package is imported."""
     main = """
+        gc.freeze()  # Each child would otherwise collect all of torch as it exits.
         for change in json.loads(sys.argv[1]):
             if os.fork() == 0:
                 exec(change)
