@@ -21,6 +21,7 @@ tensors that are still alive depend on the others.
 """
 
 import functools
+import importlib
 import multiprocessing
 import os
 import sys
@@ -91,6 +92,12 @@ def set_import_hook(hook: Any, *, is_wanted: bool) -> None:
     if is_wanted != (hook in sys.meta_path):
         others = [finder for finder in sys.meta_path if finder is not hook]
         sys.meta_path = [hook, *others] if is_wanted else others
+
+
+def alias_submodules(package: str, stock_package: str, names: list[str]) -> None:
+    """Makes an import of each of these submodules of our package give the stock package's."""
+    for name in names:
+        sys.modules[f"{package}.{name}"] = importlib.import_module(f"{stock_package}.{name}")
 
 
 def set_environment_variable(name: str, value: str) -> None:

@@ -224,7 +224,8 @@ def share_through(domain: Domain) -> None:
     def new_shared(size: int, *, device: Any = "cpu") -> Any:
         if size == 0 or torch.device(device).type != "cpu":
             return stock_new_shared(size, device=device)  # type: ignore[no-untyped-call]
-        return domain.empty(size, torch.uint8).untyped_storage()
+        # Torch's new shared memory is cleared, and a collate function may rely on that for padding.
+        return domain.zeros(size, torch.uint8).untyped_storage()
 
     _patch_for_moving()
     patches.STORAGE_NEW_SHARED.apply(staticmethod(new_shared))

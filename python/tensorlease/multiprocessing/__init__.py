@@ -19,6 +19,7 @@ import multiprocessing as _standard
 from multiprocessing import *  # noqa: F403
 
 from tensorlease._torch import drop_ins as _drop_ins
+from tensorlease._torch import patches as _patches
 
 _has_torch = _drop_ins.import_torch()
 if _has_torch:
@@ -37,6 +38,8 @@ if _has_torch:
         spawn,
         start_processes,
     )
+
+    _patches.alias_submodules(__name__, _stock.__name__, ["pool", "queue", "reductions", "spawn"])
 else:
     import multiprocessing as _stock  # type: ignore[no-redef]
 

@@ -52,6 +52,16 @@ DIFFERENCES = [
         ours="MainThread",
     ),
     Difference(
+        "a program asks whether a loader of torch's class is an instance of `DataLoader`",
+        """
+        import sys
+        imported = (sys.modules.get("tensorlease.torch") or torch.utils.data).DataLoader
+        result = str(isinstance(torch.utils.data.DataLoader([]), imported))
+        """,
+        stock="True",
+        ours="False",
+    ),
+    Difference(
         "`SimpleQueue.put` of more than a pipe holds, with no reader",
         """
         queue = mp.SimpleQueue()

@@ -2,6 +2,7 @@
 """The standard library's pools, executors and idioms work on our contexts and queues."""
 
 import concurrent.futures
+import importlib
 import itertools
 import multiprocessing.pool
 import multiprocessing.queues
@@ -220,3 +221,10 @@ def test_an_executor_replaces_its_workers_and_notices_a_killed_one():
         assert list(executor.map(abs, range(-500, 0), timeout=WAIT_LIMIT))[-1] == 1
         with pytest.raises(concurrent.futures.BrokenExecutor):
             executor.submit(die).result(WAIT_LIMIT)
+
+
+@pytest.mark.parametrize("name", ["pool", "queue", "reductions", "spawn"])
+def test_torchs_submodules_can_be_imported_under_our_name(name):
+    ours = importlib.import_module(f"tensorlease.multiprocessing.{name}")
+    assert ours is importlib.import_module(f"torch.multiprocessing.{name}")
+    assert callable(mp.spawn)

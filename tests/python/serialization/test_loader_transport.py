@@ -88,3 +88,14 @@ def test_shared_memory_that_a_worker_asks_torch_for_costs_no_descriptor():
     assert (
         torch.cat(kept[::2]).flatten().tolist() == torch.cat(kept[1::2]).tolist() == [*range(300)]
     )
+
+
+def mark_one_byte(samples):
+    batch = torch.empty(0, dtype=torch.uint8).set_(torch.UntypedStorage._new_shared(64))
+    batch[samples[0]] = 1
+    return batch
+
+
+def test_shared_memory_that_a_worker_asks_torch_for_is_cleared():
+    loader = DataLoader(range(64), num_workers=1, timeout=WAIT_LIMIT, collate_fn=mark_one_byte)
+    assert [int(batch.sum()) for batch in loader] == [1] * 64

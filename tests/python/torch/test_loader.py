@@ -349,3 +349,27 @@ def test_a_batch_sampler_that_is_overridden_or_resized_gives_torchs_batches(kind
             yield batch.tolist()
 
     assert list(batches(DataLoader)) == list(batches(data.DataLoader))
+
+
+def test_torchs_loader_can_be_rebuilt_from_the_attributes_of_ours():
+    ours, stock = DataLoader(range(4)), data.DataLoader(range(4))
+    assert {name for name in vars(ours) if name[0] != "_"} <= set(vars(stock))
+    assert ours.restart_workers == 0
+
+
+def test_the_samplers_iterator_keeps_its_own_methods():
+    class Indices:
+        position = 0
+
+        def __iter__(self):
+            return self
+
+        def __next__(self):
+            self.position += 1
+            return [0]
+
+    def position(make):
+        iterator = iter(make(range(1), batch_sampler=Indices(), num_workers=1, timeout=60))
+        return next(iterator).tolist(), iterator._sampler_iter.position
+
+    assert position(DataLoader) == position(data.DataLoader)

@@ -76,6 +76,8 @@ class DataLoader(data.DataLoader[_T_co]):
         ValueError: `restart_workers` is negative, or is given with an `IterableDataset`.
     """
 
+    restart_workers = 0
+
     def __init__(
         self, dataset: data.Dataset[_T_co], *args: Any, restart_workers: int = 0, **kwargs: Any
     ) -> None:
@@ -87,7 +89,9 @@ class DataLoader(data.DataLoader[_T_co]):
                 "that a dead one had reached in an IterableDataset"
             )
         super().__init__(dataset, *args, **kwargs)
-        self.restart_workers = restart_workers
+        # Programs rebuild torch's loader from the attributes of another, so the default stays out.
+        if restart_workers:
+            self.restart_workers = restart_workers
         idle_pools.note_built(self)
 
     if IS_ACTIVE:

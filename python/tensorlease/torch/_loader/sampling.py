@@ -44,7 +44,7 @@ class IndexIterator:
     """Yields the same items as `iterator`, which is `iter(sampler)`, through the recorder."""
 
     def __init__(self, recorder: EffectRecorder, sampler: Any, iterator: Iterator[Any]) -> None:
-        self._recorder = recorder
+        self._recorder, self._iterator = recorder, iterator
         self._is_batching = _is_stock_batching(sampler, iterator)
         self._batch_sampler = sampler
         self._sampler = sampler.sampler if self._is_batching else sampler
@@ -56,6 +56,12 @@ class IndexIterator:
         self._drawn: list[Any] = []
         self._yielded_count = 0
         self._error: BaseException | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        """A program may ask the sampler's iterator for its own state, as for a checkpoint."""
+        if name.startswith("__") or name == "_iterator":
+            raise AttributeError(name)
+        return getattr(self._iterator, name)
 
     def __iter__(self) -> Self:
         return self
