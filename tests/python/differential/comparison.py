@@ -33,6 +33,18 @@ def environment(**variables):
     return os.environ | variables | {"PYTHONPATH": os.pathsep.join(paths)}
 
 
+def _terminate_group(group):
+    """Ends a process group, apart from the helpers that clean /dev/shm after it and then exit.
+
+    Python's resource tracker ignores SIGTERM by itself, but torch's manager has to be spared.
+    """
+    for folder in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(ProcessLookupError, FileNotFoundError):
+            pid = int(folder.name)
+            if os.getpgid(pid) == group and "torch_shm" not in (folder / "comm").read_text():
+                os.kill(pid, signal.SIGTERM)
+
+
 class Interpreter:
     """A process that runs programs. After an error, a crash or a hang, a new one replaces it."""
 
@@ -60,9 +72,7 @@ class Interpreter:
 
     def close(self):
         if self.process is not None:
-            # The resource tracker ignores SIGTERM, and removes the semaphores of the others.
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self.process.pid, signal.SIGTERM)
+            _terminate_group(self.process.pid)
             self.process.kill()
             with self.resources, self.process, contextlib.suppress(BrokenPipeError):
                 self.process.stdin.close()

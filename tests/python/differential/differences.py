@@ -325,6 +325,16 @@ DIFFERENCES = [
         ours="raises Local",
     ),
     Difference(
+        "a dataset raises an `ExceptionGroup`",
+        """
+        dataset = Samples(1, "fail(ExceptionGroup('group', [KeyError()]))")
+        error = attempt(list, DataLoader(dataset, num_workers=1))
+        result = str("ExceptionGroup: group" in str(error))
+        """,
+        stock="False",
+        ours="True",
+    ),
+    Difference(
         "a worker returns a batch that cannot be pickled",
         """
         batches_to_come = iter(DataLoader(Samples(1, "threading.Lock()"), None, num_workers=1))
