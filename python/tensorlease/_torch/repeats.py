@@ -7,6 +7,7 @@ buffer that a worker refills is never shared, because that would change the batc
 """
 
 import ctypes
+import math
 import zlib
 
 import torch
@@ -18,19 +19,25 @@ from tensorlease._torch.tensors import Storage
 # The attribute of this name has a storage's `_History`.
 _HISTORY = "_tensorlease_history"
 
-# These stand for the last two messages that had a costly snapshot.
+# A whole storage counts as repeated only if it comes back within this many costly messages. A
+# cached sample comes back in every epoch, which is no reason to share it.
+_RECENT_MESSAGES = 8
+# A storage that has changed must then be the same in this many further messages.
+_QUIET_MESSAGES = 16
+
+# These are the last message that had a costly snapshot, and the number of such messages.
 _last_message: object = None
-_previous_message: object = None
+_message_count = 0
 
 
 class _History:
     """What is known of the earlier snapshots of one storage."""
 
-    def __init__(self, message: object, fingerprint: object) -> None:
-        self.message, self.fingerprint = message, fingerprint
+    def __init__(self, fingerprint: object) -> None:
+        self.message_number, self.fingerprint = _message_count, fingerprint
         self.wasted = 0
         self.checksum: int | None = None
-        self.has_changed = False
+        self.messages_to_wait: float = 0
 
 
 def _checksum(storage: Storage) -> int:
@@ -40,33 +47,36 @@ def _checksum(storage: Storage) -> int:
 def _is_worth_sharing(tensor: torch.Tensor, history: _History, fingerprint: object) -> bool:
     """This is asked once for each further message that has the storage."""
     storage = tensor.untyped_storage()
-    if history.has_changed or 4 * history.wasted < storage.nbytes():
+    history.messages_to_wait -= 1
+    if fingerprint != history.fingerprint:
+        history.fingerprint, history.checksum = fingerprint, None
+        history.messages_to_wait = max(history.messages_to_wait, _QUIET_MESSAGES)
+    if history.messages_to_wait > 0 or 4 * history.wasted < storage.nbytes():
         return False
-    history.has_changed = fingerprint != history.fingerprint
     # A storage is fixed in size if numpy has its bytes too. Torch does not count numpy's writes.
-    if history.has_changed or (storage.resizable() and not tensor.is_inference()):
-        return not history.has_changed
+    if storage.resizable() and not tensor.is_inference():
+        return True
     earlier, history.checksum = history.checksum, _checksum(storage)
-    history.has_changed = earlier not in (None, history.checksum)
+    if earlier not in (None, history.checksum):
+        history.messages_to_wait = math.inf
     return earlier == history.checksum
 
 
 def _record(tensor: torch.Tensor, wasted: int, sample: int, message: object) -> bool:
     """Records a snapshot that is about to be taken. Returns True if sharing would be better."""
-    global _last_message, _previous_message
+    global _last_message, _message_count
     if message is not _last_message:
-        _previous_message, _last_message = _last_message, message
+        _last_message, _message_count = message, _message_count + 1
     storage = tensor.untyped_storage()
     # Torch counts most writes to a tensor, and the sample shows most others.
     fingerprint = tensor.is_inference() or tensor._version, sample
     history: _History | None = vars(storage).get(_HISTORY)
     if history is None:
-        history = vars(storage)[_HISTORY] = _History(message, fingerprint)
-    elif history.message is not message:
-        # A cached sample comes back in every epoch, which is no reason to share it.
-        if wasted == storage.nbytes() and history.message is not _previous_message:
+        history = vars(storage)[_HISTORY] = _History(fingerprint)
+    elif (age := _message_count - history.message_number) > 0:
+        if wasted == storage.nbytes() and age > _RECENT_MESSAGES:
             history.wasted = 0
-        history.message = message
+        history.message_number = _message_count
         if _is_worth_sharing(tensor, history, fingerprint):
             return True
     history.wasted += wasted

@@ -12,7 +12,7 @@ import time
 import types
 import weakref
 from multiprocessing import queues, util
-from queue import Empty
+from queue import Empty, Full
 from typing import Any
 
 from tensorlease import _native
@@ -23,8 +23,10 @@ from tensorlease.multiprocessing._ends import Reader, ReadLock, Writer
 from tensorlease.multiprocessing._handle import ChannelHandle
 from tensorlease.multiprocessing._watcher import Watcher, wait_until_noticed
 
-# A queue takes 256 bytes for each message that it can hold, so a larger `maxsize` means no bound.
-_MAX_CAPACITY = 1 << 20
+# A native queue takes 256 bytes for each message that it can hold. So a queue with a larger
+# `maxsize` than this has no native bound, and its senders look this often whether it has room.
+_MAX_CAPACITY = 1 << 14
+_ROOM_CHECK_SECONDS = 0.005
 # This is the `_maxsize` of a standard queue that has no bound.
 _UNBOUNDED = (1 << 31) - 1
 # A process that has closed one end of a `SimpleQueue` looks this often whether all others have too.
@@ -237,8 +239,9 @@ class Queue(_Base, queues.Queue):  # type: ignore[type-arg]
     `get` raise `ValueError`.
 
     Args:
-        maxsize: How many objects the queue holds. It is unbounded if `maxsize` is 0 or less, or
-            above 1,048,576. A bounded queue takes 256 bytes for each object that it can hold.
+        maxsize: How many objects the queue holds. It is unbounded if `maxsize` is 0 or less. Up to
+            16,384, the queue takes 256 bytes for each at once. A larger queue grows as it fills,
+            and senders that put at the same moment may each exceed its `maxsize` by one.
         ctx: It is accepted as in the standard library, and ignored.
     """
 
@@ -261,6 +264,13 @@ class Queue(_Base, queues.Queue):  # type: ignore[type-arg]
             return channel
         return self._domain.find_queue(self._name)
 
+    def _wait_for_room(self, timeout: float | None) -> None:
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        while self._open().qsize() >= self._maxsize:
+            if (left := deadline - time.monotonic()) <= 0:
+                raise Full
+            time.sleep(min(left, _ROOM_CHECK_SECONDS))
+
     def put(self, obj: object, block: bool = True, timeout: float | None = None) -> None:
         """Pickles an object, shares its tensors in place, and adds it to the queue.
 
@@ -278,6 +288,8 @@ class Queue(_Base, queues.Queue):  # type: ignore[type-arg]
             Exception: Any error in pickling `obj` is raised here, and nothing is sent.
         """
         self._has_put = True
+        if _MAX_CAPACITY < self._maxsize != _UNBOUNDED:
+            self._wait_for_room(timeout if block else 0)
         if block:
             self._send(obj, True, timeout)
         else:
@@ -322,7 +334,7 @@ class Queue(_Base, queues.Queue):  # type: ignore[type-arg]
 
     def full(self) -> bool:
         """Returns whether the queue is full at this moment."""
-        return (channel := self._find()) is not None and channel.full()
+        return self.qsize() >= self._maxsize
 
     def join_thread(self) -> None:
         """Does nothing, as there is no feeder thread."""

@@ -2,6 +2,7 @@
 """The standard library's pools, executors and idioms work on our contexts and queues."""
 
 import concurrent.futures
+import functools
 import importlib
 import itertools
 import multiprocessing.pool
@@ -9,6 +10,7 @@ import multiprocessing.queues
 import os
 import pickle
 import select
+import threading
 import time
 from multiprocessing import connection
 from queue import Empty, Full
@@ -228,3 +230,20 @@ def test_torchs_submodules_can_be_imported_under_our_name(name):
     ours = importlib.import_module(f"tensorlease.multiprocessing.{name}")
     assert ours is importlib.import_module(f"torch.multiprocessing.{name}")
     assert callable(mp.spawn)
+
+
+@pytest.mark.parametrize("kind", ["Queue", "JoinableQueue"])
+def test_a_large_maxsize_bounds_a_queue_but_takes_no_memory_in_advance(kind):
+    domain = tensorlease.Domain()
+    before = domain.stats().committed_bytes
+    huge, large = getattr(mp, kind)(1_000_000), getattr(mp, kind)(20_000)
+    assert domain.stats().committed_bytes < before + (16 << 20) and not huge.full()
+    for number in range(20_000):
+        large.put_nowait(number)
+    assert large.full()
+    for put in large.put_nowait, functools.partial(large.put, timeout=0.01):
+        with pytest.raises(Full):
+            put(None)
+    threading.Timer(0.05, large.get).start()
+    large.put(None, timeout=WAIT_LIMIT)
+    assert large.qsize() == 20_000

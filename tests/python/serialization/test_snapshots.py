@@ -163,10 +163,25 @@ def test_a_volume_that_crops_are_viewed_in_is_shared(channel):
 
 
 def test_large_cached_samples_stay_private(channel):
-    cache = [torch.rand(LARGE) for _ in range(3)]
+    cache = [torch.rand(LARGE) for _ in range(9)]
     for sample in cache * 3:
         through(channel, sample)
     assert not any(sample.is_shared() for sample in cache)
+
+
+def test_a_few_tables_that_take_turns_are_shared(channel):
+    tables = [torch.rand(LARGE) for _ in range(3)]
+    for table in tables * 2:
+        through(channel, table)
+    assert all(table.is_shared() for table in tables)
+
+
+def test_a_table_that_changed_once_is_shared_after_it_has_stayed_the_same(channel):
+    table = torch.zeros(LARGE)
+    first = through(channel, table)
+    table += 1
+    shared = [through(channel, table).data_ptr() == table.data_ptr() for _ in range(18)]
+    assert shared == [False] * 16 + [True] * 2 and not first.any()
 
 
 @pytest.mark.parametrize("writer", ["torch", "data", "numpy", "inference"])
@@ -177,11 +192,11 @@ def test_a_refilled_buffer_never_changes_what_was_sent(channel, writer):
             buffer.numpy() if writer == "numpy" else buffer.data if writer == "data" else buffer
         )
         got = []
-        for number in range(5):
+        for number in range(20):
             # Only a write through `data` has to show in a sample of the bytes.
             target[slice(None) if writer == "data" else 1] = number + 0.1
             got.append(through(channel, buffer))
-    assert [int(each[1]) for each in got] == list(range(5))
+    assert [int(each[1]) for each in got] == list(range(20))
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")

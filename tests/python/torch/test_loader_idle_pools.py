@@ -33,8 +33,8 @@ def loader_class(request):
     tensorlease.torch.uninstall()
 
 
-def persistent(dataset, batch_size=None, make=DataLoader):
-    return make(dataset, batch_size, num_workers=1, persistent_workers=True)
+def persistent(dataset, batch_size=None, make=DataLoader, **options):
+    return make(dataset, batch_size, num_workers=1, persistent_workers=True, **options)
 
 
 def use_in_turn(loaders):
@@ -52,12 +52,14 @@ def test_loaders_that_were_built_together_keep_their_workers(loader_class):
     assert [use_in_turn(loaders) for _ in range(2)] == [[1] * 18, [2] * 18]
 
 
-@pytest.mark.parametrize("difference", ["dataset", "batch size"])
+@pytest.mark.parametrize("difference", ["dataset", "batch size", "fold"])
 def test_a_dozen_different_loaders_keep_their_workers_if_each_is_built_when_needed(difference):
     loaders, dataset = [], Counting()
     for number in range(12):
         if difference == "dataset":
             build_and_use(loaders, Counting())
+        elif difference == "fold":
+            build_and_use(loaders, dataset, sampler=data.SubsetRandomSampler([0]))
         else:
             build_and_use(loaders, dataset, batch_size=number + 1)
     assert use_in_turn(loaders) == [2] * 12

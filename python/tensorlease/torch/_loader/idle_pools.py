@@ -88,9 +88,15 @@ def note_built(loader: object) -> None:
     vars(loader)[_BUILT_AT] = time.monotonic_ns()
 
 
+def _describe(sampler: object) -> tuple[object, ...]:
+    """Returns what tells apart the samplers of one dataset, such as those of its folds."""
+    values = vars(sampler).values() if hasattr(sampler, "__dict__") else [sampler]
+    return type(sampler), *(each if type(each) in (int, range) else id(each) for each in values)
+
+
 def register(iterator: object, loader: Any) -> PoolUse:
     """Records that a loader starts persistent workers, and retires the pools that it replaces."""
-    kind = id(loader.dataset), loader.batch_size, type(loader.sampler)
+    kind = id(loader.dataset), loader.batch_size, _describe(loader.sampler)
     use = PoolUse(vars(loader).get(_BUILT_AT, 0), kind)
     with _lock:
         _uses[iterator] = use
