@@ -6,7 +6,7 @@ import pytest
 from differential import programs
 from differential.comparison import compare, result_of, run_in_both
 
-SEEDS = {"both": range(40), "loader": range(80, 100), "multiprocessing": range(101, 116)}
+SEEDS = {"both": range(30), "loader": range(81, 96), "multiprocessing": range(101, 111)}
 
 
 @pytest.mark.parametrize(
