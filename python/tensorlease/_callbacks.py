@@ -32,13 +32,14 @@ def _load_numpy() -> dict[str, object]:
 def _load_torch() -> dict[str, object]:
     # The reducers import the other modules, and the pickle of a tensor may name any of them.
     _threads.import_uninterrupted("tensorlease._torch.reducers")
-    from tensorlease._torch import cuda, reducers, repeats, storages, tensors
+    from tensorlease._torch import cuda, reducers, storages, tensors
 
     return {
         "torch_module": importlib.import_module("torch"),
         "sample_tensor": tensors.sample_tensor,
         "has_own_tensor_reducer": reducers.has_own_reducer,
-        "wants_snapshot": repeats.wants_snapshot,
+        "sample_from_numpy": tensors.sample_from_numpy,
+        "is_sent_by_torch": storages.is_sent_by_torch,
         "check_exportable": tensors.check_exportable,
         "share_tensor": storages.share_tensor,
         "rebuild_shared_tensor": storages.rebuild_shared_tensor,

@@ -569,6 +569,9 @@ def _take_foreign_sigint() -> bool:
     """Returns whether another process or the terminal has sent a SIGINT since the last call."""
 
 def _device_count() -> int: ...
+def _ndarray_under(storage_address: int) -> Any:
+    """Returns the array from which `torch.from_numpy` made a live storage, or else None."""
+
 def _find_bytes(address: int, size: int) -> Tensor | None:
     """Returns a tensor of those bytes, or None unless they are all in one shared storage."""
 

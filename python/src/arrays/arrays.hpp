@@ -120,6 +120,13 @@ nb::handle torch_tensor_type();
 std::optional<Elements> plain_torch_elements(nb::handle tensor);
 TorchStorage torch_storage_of(nb::handle tensor, const Elements& elements);
 nb::object make_torch_tensor(Tensor tensor);
+/// Returns the address of the `StorageImpl` of a tensor that has a storage.
+const void* storage_implementation_of(nb::handle tensor);
+
+// from_numpy.cpp: torch tensors over numpy arrays.
+
+/// Returns the array from which `torch.from_numpy` made a live `StorageImpl`, or else None.
+nb::object ndarray_under(const void* storage_implementation);
 
 // dtypes.cpp: dtypes as Python names them.
 

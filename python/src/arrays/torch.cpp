@@ -27,6 +27,15 @@ std::size_t find_implementation_word(nb::handle tensor) {
   return found == words.end() ? 0 : found - words.begin();
 }
 
+// Returns which word of a `TensorImpl` points to its `StorageImpl`, or else zero.
+std::size_t find_storage_word(nb::handle tensor) {
+  const auto storage = nb::cast<std::uintptr_t>(tensor.attr("untyped_storage")().attr("_cdata"));
+  const std::span words(
+      static_cast<const std::uintptr_t*>(PyLong_AsVoidPtr(tensor.attr("_cdata").ptr())), 8);
+  const auto found = std::ranges::find(words, storage);
+  return found == words.end() ? 0 : found - words.begin();
+}
+
 // Everything that this module uses of torch.
 struct TorchApi {
   TorchApi() {
@@ -52,6 +61,7 @@ struct TorchApi {
   nb::object dtype = checked(PyUnicode_InternFromString("dtype"));
   nb::object requires_grad = checked(PyUnicode_InternFromString("requires_grad"));
   std::size_t implementation_word = find_implementation_word(callbacks::sample_tensor());
+  std::size_t storage_word = find_storage_word(callbacks::sample_tensor());
   TorchGetter storage_size = find_torch_getter("aoti_torch_get_storage_size");
   TorchGetter storage_offset = find_torch_getter("aoti_torch_get_storage_offset");
   // A tensor is not plain if one of these methods returns true.
@@ -116,6 +126,15 @@ TorchStorage torch_storage_of(nb::handle tensor, const Elements& elements) {
   // An offset that overflows lies outside every storage.
   if (__builtin_mul_overflow(offset, elements.dtype.bits / 8, &offset)) offset = size;
   return {offset, size};
+}
+
+const void* storage_implementation_of(nb::handle tensor) {
+  const auto& api = load_once<TorchApi>();
+  if (api.implementation_word == 0 || api.storage_word == 0) {
+    return PyLong_AsVoidPtr(owner_of_elements(tensor).attr("_cdata").ptr());
+  }
+  const auto* words = reinterpret_cast<void* const* const*>(tensor.ptr());
+  return words[api.implementation_word][api.storage_word];
 }
 
 // `is_plain` in _torch/tensors.py defines a plain tensor, but a call into Python would slow every

@@ -165,6 +165,9 @@ void bind_tensor(nb::module_& module) {
   module.def("_pin", pin, "array"_a, "devices"_a);
   module.def("_find_bytes", find_bytes, "address"_a, "size"_a);
   module.def("_is_lent", is_lent, "address"_a);
+  module.def("_ndarray_under", [](std::uintptr_t storage) {
+    return ndarray_under(reinterpret_cast<const void*>(storage));
+  });
   module.def("_read_only", read_only_view, "tensor"_a);
 }
 

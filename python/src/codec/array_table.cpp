@@ -24,25 +24,10 @@ bool may_be_shared_by_torch(const std::byte* storage_start) noexcept {
   return in_page == 0 || in_page == 64;
 }
 
-// Returns how many bytes of a snapshot would be wasted if its storage were sent again and again:
-// all of a large and whole storage, or else the gaps between the elements if they are wide.
-std::int64_t wasted_bytes(const Elements& elements, TorchStorage storage) noexcept {
-  constexpr std::int64_t large_storage = 1 << 20;
-  constexpr std::int64_t wide_gaps = 64 << 10;
-  const std::int64_t span = elements.span();
-  if (span < wide_gaps) return 0;
-  if (storage.size >= large_storage && 2 * span >= storage.size) return storage.size;
-  const double gaps = static_cast<double>(span) - bytes_of_elements(elements.shape, elements.dtype);
-  return gaps >= wide_gaps && 2 * gaps >= static_cast<double>(span) ? span : 0;
-}
-
-// Hashes 64 bytes that are spread over a storage. The odd step reaches each byte of an element.
-std::uint64_t hash_of_sample(const std::byte* start, std::int64_t size) noexcept {
-  std::uint64_t hash = 0;
-  for (std::int64_t at = 0; at < size; at += size / 64 | 1) {
-    hash = hash * 257 + std::to_integer<std::uint64_t>(start[at]);
-  }
-  return hash;
+// Torch treats a tensor from `from_numpy` as private, even if the array views a shared tensor.
+bool is_over_a_value(nb::handle tensor) {
+  const nb::object array = ndarray_under(storage_implementation_of(tensor));
+  return !array.is_none() && !callbacks::is_domain_array(array).is(Py_True);
 }
 
 }  // namespace
@@ -140,21 +125,18 @@ std::optional<ArrayTable::Place> ArrayTable::add_snapshot(nb::handle tensor) {
     const std::optional<Place> shared = add_reference(Library::torch, source);
     return shared ? *shared : add_copy(tensor, Library::torch, source, false);
   }
-  if (std::optional<Place> shared = add_torch_view(*elements, storage)) return shared;
 
-  const std::int64_t wasted = wasted_bytes(*elements, storage);
   const std::byte* start = elements->data - storage.offset;
-  if (wasted > 0 || may_be_shared_by_torch(start)) {
-    if (!snapshot_key_.is_valid()) snapshot_key_ = nb::list();
-    const std::uint64_t sample = wasted > 0 ? hash_of_sample(start, storage.size) : 0;
-    if (!callbacks::wants_snapshot(tensor, domain(), wasted, sample, snapshot_key_).is(Py_True)) {
-      return std::nullopt;
-    }
-    // The callback's Python code may have moved the elements.
+  const bool is_lent = static_cast<bool>(detail::LentTensor::find(start));
+  if (is_lent && !is_over_a_value(tensor)) {
+    if (std::optional<Place> shared = add_torch_view(*elements, storage)) return shared;
+  }
+  if (is_lent || may_be_shared_by_torch(start)) {
+    if (callbacks::is_sent_by_torch(owner_of_elements(tensor)).is(Py_True)) return std::nullopt;
+    // The Python code of the callbacks may have moved the elements.
     elements = plain_torch_elements(tensor);
     if (!elements || elements->device || elements->empty()) return std::nullopt;
     storage = torch_storage_of(tensor, *elements);
-    if (std::optional<Place> shared = add_torch_view(*elements, storage)) return shared;
   }
   if (!snapshots_) snapshots_.emplace(tensors_, manifest_);
   snapshots_->add(tensor, *elements, storage);
@@ -289,15 +271,8 @@ std::optional<ArrayTable::Place> ArrayTable::find_copy(const Elements& elements,
 ArrayTable::Place ArrayTable::copy(nb::handle array, const Elements& elements,
                                    const Compaction& plan, std::size_t alignment) {
   if (elements.device) return {tensors_.add(copy_array(domain(), array, nb::none()))};
-  if (plan.bytes <= TensorList::max_packed) {
-    std::string buffer;
-    return {none, tensors_.copy(plan.gather(elements.data, buffer), alignment)};
-  }
   const nb::object owner = should_release_gil(plan.bytes) ? owner_of_elements(array) : nb::object();
-  const WithoutGil unlocked(should_release_gil(plan.bytes));
-  const Tensor dense = domain().copy(elements.data, dims(plan.source_shape), elements.dtype,
-                                     dims(plan.source_strides));
-  return {none, {dense.storage()}};
+  return {none, tensors_.compact(elements.data, plan, alignment)};
 }
 
 }  // namespace tensorlease::python

@@ -106,8 +106,6 @@ class ArrayTable {
   SmallVector<Item> items_;
   Writer manifest_;
   std::optional<Snapshots> snapshots_;
-  // This object stands for the message in the calls of `wants_snapshot`.
-  nb::object snapshot_key_;
   // These map an array, and the address of its private elements, to its index in `items_`. The
   // second map keeps tied weights tied.
   PointerMap by_object_;

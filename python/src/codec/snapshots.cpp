@@ -2,8 +2,6 @@
 // Deciding which bytes of a torch storage a snapshot takes, and copying them.
 #include "codec/snapshots.hpp"
 
-#include <limits>
-
 #include "codec/manifest.hpp"
 
 namespace tensorlease::python {
@@ -13,10 +11,16 @@ namespace {
 // A storage of up to this size is copied whole, however little of it is viewed.
 constexpr std::int64_t small_storage = 4 << 10;
 
-// No view is compacted, since that would change its strides.
-constexpr detail::LayoutOptions keeping_gaps{
-    .aliasing = detail::Aliasing::touching_views,
-    .small_span = std::numeric_limits<std::int64_t>::max()};
+// A view that spans up to 256 KiB keeps its strides, however wide its gaps are.
+constexpr detail::LayoutOptions layout_options{.aliasing = detail::Aliasing::touching_views,
+                                               .small_span = 256 << 10};
+
+bool fills_its_storage(const Elements& elements, TorchStorage storage) noexcept {
+  return storage.offset == 0 && elements.span() == storage.size &&
+         (storage.size <= layout_options.small_span ||
+          2 * bytes_of_elements(elements.shape, elements.dtype) >=
+              static_cast<double>(storage.size));
+}
 
 std::string_view bytes_of(nb::handle storage) {
   return {static_cast<const char*>(PyLong_AsVoidPtr(storage.attr("data_ptr")().ptr())),
@@ -26,8 +30,7 @@ std::string_view bytes_of(nb::handle storage) {
 }  // namespace
 
 void Snapshots::add(nb::handle tensor, const Elements& elements, TorchStorage storage) {
-  const bool is_whole = storage.offset == 0 && elements.span() == storage.size;
-  if (!is_whole || by_address_.find(elements.data)) {
+  if (!fills_its_storage(elements, storage) || by_address_.find(elements.data)) {
     views_.push_back({owner_of_elements(tensor), storage.offset, elements, manifest_.bytes.size()});
     return;
   }
@@ -70,11 +73,12 @@ void Snapshots::copy_views(std::span<View* const> views) {
     sources.push_back(
         {0, view->offset, elements.dtype, dims(elements.shape), dims(elements.strides)});
   }
-  const detail::CopyPlan plan = detail::plan_layout(sources, keeping_gaps);
+  const detail::CopyPlan plan = detail::plan_layout(sources, layout_options);
   const nb::handle storage = views.front()->storage;
+  const std::int64_t end = std::ranges::max(plan.runs, {}, &detail::Run::end).end;
   const auto read = [&] {
     const std::string_view bytes = bytes_of(storage);
-    if (std::cmp_less(bytes.size(), plan.runs.back().end)) {
+    if (std::cmp_less(bytes.size(), end)) {
       throw InvalidArgument("a tensor's storage was shrunk while the tensor was being sent");
     }
     return bytes;
@@ -83,7 +87,7 @@ void Snapshots::copy_views(std::span<View* const> views) {
   const std::string_view bytes = read();
   const auto size = static_cast<std::int64_t>(bytes.size());
   std::int64_t viewed = 0;
-  for (const detail::Run& run : plan.runs) viewed += run.end - run.begin;
+  for (const detail::Run& run : plan.runs) viewed += run.is_compacted ? 0 : run.end - run.begin;
   const WholeCopy* earlier = find_whole_copy(storage, bytes);
   if (earlier != nullptr || size <= small_storage || 2 * viewed >= size) {
     const TensorList::Copy copy = earlier != nullptr ? earlier->copy : tensors_.copy(read());
@@ -92,13 +96,24 @@ void Snapshots::copy_views(std::span<View* const> views) {
   }
   std::vector<TensorList::Copy> copies;
   copies.reserve(plan.runs.size());
+  const auto compaction_of = [&](std::size_t view) {
+    return detail::Compaction(sources[view].dtype, sources[view].shape, sources[view].strides);
+  };
   for (const detail::Run& run : plan.runs) {
     // Each copy can wait, and signal handlers run meanwhile, so the storage is read again.
-    copies.push_back(tensors_.copy(read().substr(run.begin, run.end - run.begin)));
+    const std::string_view part = read().substr(run.begin, run.end - run.begin);
+    const auto* first = reinterpret_cast<const std::byte*>(part.data());
+    copies.push_back(run.is_compacted ? tensors_.compact(first, compaction_of(run.view))
+                                      : tensors_.copy(part));
   }
   for (std::size_t index = 0; index < views.size(); ++index) {
-    const std::size_t run = plan.run_of_view[index];
-    write_record(*views[index], copies[run], plan.runs[run].begin, plan.runs[run].end);
+    View& view = *views[index];
+    detail::Run run = plan.runs[plan.run_of_view[index]];
+    if (run.is_compacted) {
+      view.elements.strides = compaction_of(index).strides;
+      run.end = run.begin + view.elements.span();
+    }
+    write_record(view, copies[plan.run_of_view[index]], run.begin, run.end);
   }
 }
 

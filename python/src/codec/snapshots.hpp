@@ -15,7 +15,8 @@ namespace tensorlease::python {
 ///
 /// A tensor that spans its whole storage is copied at once. Any other is copied by `finish`, when
 /// all views of its storage are known. The storage is then copied whole if it is small or mostly
-/// viewed, so that its views keep their offsets too. Otherwise only the viewed runs are copied.
+/// viewed, so that its views keep their offsets too. Otherwise only the viewed runs are copied, and
+/// a wide view that is mostly gaps, such as a column of a large table, is compacted.
 class Snapshots {
  public:
   Snapshots(TensorList& tensors, Writer& manifest) noexcept

@@ -23,6 +23,17 @@ TensorList::Copy TensorList::copy(std::string_view bytes, std::size_t alignment)
   return {domain_.copy(bytes.data(), {static_cast<std::int64_t>(bytes.size())}, uint8).storage()};
 }
 
+TensorList::Copy TensorList::compact(const std::byte* data, const detail::Compaction& plan,
+                                     std::size_t alignment) {
+  if (plan.bytes <= max_packed) {
+    std::string buffer;
+    return copy(plan.gather(data, buffer), alignment);
+  }
+  const WithoutGil unlocked(should_release_gil(plan.bytes));
+  return {
+      domain_.copy(data, dims(plan.source_shape), plan.dtype, dims(plan.source_strides)).storage()};
+}
+
 const char* TensorList::data(const Copy& copy) const {
   return copy.storage ? reinterpret_cast<const char*>(copy.storage.data())
                       : packer_.data(copy.packed);

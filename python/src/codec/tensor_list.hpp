@@ -40,6 +40,9 @@ class TensorList {
 
   /// Copies `bytes`, and may give up the GIL to do so unless they are packed.
   Copy copy(std::string_view bytes, std::size_t alignment = tensor_alignment);
+  /// Copies a view without its gaps, given the address of its element zero.
+  Copy compact(const std::byte* data, const detail::Compaction& plan,
+               std::size_t alignment = tensor_alignment);
   /// Returns the address of a copy, which is valid until the next call of `copy`.
   [[nodiscard]] const char* data(const Copy& copy) const;
 

@@ -75,6 +75,16 @@ def _redeem(_domain: Domain, ticket: bytes, read_only: bool) -> Tensor:
     return _native._read_only(tensor) if read_only else tensor
 
 
+class ByReference:
+    """Makes any pickler send a tensor as `multiprocessing`'s does. It unpickles as the tensor."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor = tensor
+
+    def __reduce__(self) -> Reduction:
+        return _reduce_tensor(self._tensor)
+
+
 def register_reducers() -> None:
     """Makes the handles picklable. Only the pickler of `multiprocessing` may issue tickets."""
     Domain.__reduce__ = _reduce_domain  # type: ignore[method-assign,assignment]

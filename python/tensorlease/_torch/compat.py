@@ -55,7 +55,7 @@ ALIASES = {
 MEMBERS = {
     # python/src/arrays/torch.cpp also reads `_cdata`, to find a tensor's `TensorImpl`.
     "torch:Tensor": """_cdata _indices _is_zerotensor _make_subclass _reduce_ex_internal _use_count
-        _values _version _nested_tensor_size _nested_tensor_storage_offsets
+        _values _nested_tensor_size _nested_tensor_storage_offsets
         _nested_tensor_strides""",
     "torch:UntypedStorage": "_cdata _fix_weakref _new_shared _swap_data_ptr_",
     "torch:TypedStorage": "_untyped_storage",

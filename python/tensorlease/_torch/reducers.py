@@ -18,7 +18,6 @@ from torch.utils.hooks import warn_if_has_hooks
 from tensorlease import _fallbacks, _native
 from tensorlease._serialization import pickling, transport
 from tensorlease._torch import compat, cuda, registration, storages, tensors
-from tensorlease._torch import repeats as repeats  # The native module loads it with the reducers.
 from tensorlease._torch.tensors import Storage
 
 _ORDINARY_REDUCERS = (torch.Tensor.__reduce_ex__, torch.nn.Parameter.__reduce_ex__)

@@ -19,7 +19,7 @@ from torch.multiprocessing.reductions import reduce_storage as _stock_reduce
 
 from tensorlease import _fallbacks, _native
 from tensorlease._native import Domain, Tensor
-from tensorlease._serialization import transport
+from tensorlease._serialization import ndarrays, transport
 from tensorlease._torch import compat, patches
 from tensorlease._torch.tensors import (
     Storage,
@@ -84,7 +84,7 @@ def share_storage(
     address, size = storage.data_ptr(), storage.nbytes()
     if size == 0:
         return False
-    if _native._is_lent(address):
+    if _native._is_lent(address) and not _is_over_a_value(storage):
         _storages.setdefault((address, size), storage)
         return True
     if is_shared_by_torch(storage):
@@ -255,8 +255,18 @@ def is_sent_by_torch(storage: Storage) -> bool:
     return is_shared_by_torch(storage) and storage.filename is None
 
 
-def is_in_domain(storage: Storage) -> bool:
+def _is_over_a_value(storage: Storage) -> bool:
+    """Torch treats a tensor from `from_numpy` as private, even if the array views a shared one."""
+    array = _native._ndarray_under(storage._cdata)
+    return array is not None and not ndarrays.is_domain_array(array)
+
+
+def _has_lent_bytes(storage: Storage) -> bool:
     return storage.device.type == "cpu" and _native._is_lent(storage.data_ptr())
+
+
+def is_in_domain(storage: Storage) -> bool:
+    return _has_lent_bytes(storage) and not _is_over_a_value(storage)
 
 
 def _is_shared(self: Storage) -> bool:
@@ -334,7 +344,7 @@ def _keeping_shape(resize: Callable[..., Any]) -> Callable[..., Any]:
         # A subclass must not see the calls that are made here on its behalf.
         with compat.DisableTorchFunctionSubclass():
             is_on_host = self.is_cpu and is_strided_over_memory(self)
-            is_shared = is_on_host and is_in_domain(self.untyped_storage())
+            is_shared = is_on_host and _has_lent_bytes(self.untyped_storage())
             before = geometry(self) if is_shared else None
         try:
             return resize(self, *args, **kwargs)

@@ -2,6 +2,7 @@
 """Tells the kinds of torch's tensors apart, and makes views of storages. It changes nothing."""
 
 import re
+import sys
 from typing import Any
 
 import torch
@@ -39,6 +40,16 @@ def sample_tensor() -> torch.Tensor:
     """Returns a tensor from which the native module learns the layout of the Python object."""
     with compat.DisableTorchFunction(), compat.DisableTorchDispatch():
         return torch.empty(0)
+
+
+def sample_from_numpy() -> tuple[object, Storage] | None:
+    """Returns an array and torch's storage over it, or None if torch has no use of numpy."""
+    try:
+        array = sys.modules["numpy"].zeros(1)
+        with compat.DisableTorchFunction(), compat.DisableTorchDispatch():
+            return array, torch.from_numpy(array).untyped_storage()
+    except (KeyError, AttributeError, RuntimeError):
+        return None
 
 
 def is_on_cuda(value: torch.Tensor | Storage) -> bool:

@@ -16,7 +16,6 @@ import tensorlease.multiprocessing as mp
 from tensorlease import InvalidArgumentError, _fallbacks
 
 LARGE = 1 << 19
-"""A tensor of this many floats is shared if it is sent again and again."""
 
 
 @pytest.fixture
@@ -136,67 +135,38 @@ def test_a_mapped_file_is_copied_since_torch_cannot_send_it(channel, tmp_path):
     assert mapped.untyped_storage().filename == str(tmp_path / "table")
 
 
-def follows_its_source(channel, source, make_view, rounds):
-    """Sends a view of `source` several times, and returns which results then see a write."""
-    got = [through(channel, {"view": make_view(source, n)})["view"] for n in range(rounds)]
-    assert all(torch.equal(view, make_view(source, n)) for n, view in enumerate(got))
-    source.fill_(-1)
-    return [bool((view == -1).all()) for view in got]
+def test_a_wide_view_that_is_mostly_gaps_is_compacted(channel):
+    volume = torch.rand(128, 128, 128)
+    crop = volume[3:40, 5:37, 7:39].permute(2, 0, 1)
+    sent = [crop, crop[...], volume[:, 2, 2], volume[::127, ::127, ::127], volume[9, :, 4]]
+    got = through(channel, sent)
+    assert all(map(torch.equal, got, sent))
+    assert [each.stride() for each in got] == [(1, 1024, 32)] * 2 + [(1,), (4, 2, 1), (128,)]
+    assert got[0].data_ptr() == got[1].data_ptr()
+    assert sum(each.untyped_storage().nbytes() for each in got) < 400_000
 
 
-@pytest.mark.parametrize(
-    "make_view",
-    [lambda table, _: table, lambda table, n: table.view(-1, 64)[:, n]],
-    ids=["whole", "columns"],
-)
-@pytest.mark.parametrize("is_numpys", [False, True])
-def test_a_large_storage_in_every_message_is_shared(channel, make_view, is_numpys):
-    table = torch.from_numpy(np.arange(LARGE, dtype="f4")) if is_numpys else torch.rand(LARGE)
-    assert follows_its_source(channel, table, make_view, 4) == [False, not is_numpys, True, True]
+def test_a_buffer_and_the_batches_sent_from_it_never_change_each_other(channel):
+    buffer, got = torch.zeros(LARGE), []
+    for number in range(12):
+        if number % 4 == 0:
+            buffer.fill_(number)
+        got.append(through(channel, buffer).add_(1))
+    assert [int(each[-1]) for each in got] == [1] * 4 + [5] * 4 + [9] * 4
 
 
-def test_a_volume_that_crops_are_viewed_in_is_shared(channel):
-    def crop(volume, n):
-        return volume[n : n + 8, :8, :8]
-
-    assert follows_its_source(channel, torch.rand(64, 64, 64), crop, 6) == [False] * 3 + [True] * 3
-
-
-def test_large_cached_samples_stay_private(channel):
-    cache = [torch.rand(LARGE) for _ in range(9)]
-    for sample in cache * 3:
-        through(channel, sample)
-    assert not any(sample.is_shared() for sample in cache)
+@pytest.mark.parametrize("index", [..., 1])
+def test_a_tensor_over_the_array_of_a_shared_tensor_is_private(domain, drop_in, index):
+    shared = domain.zeros((2, 3), torch.int32)
+    sent = torch.from_numpy(shared.numpy()[index])
+    assert shared.is_shared() and not sent.is_shared()
+    assert through(drop_in, sent).add_(1).all() and not shared.any()
 
 
-def test_a_few_tables_that_take_turns_are_shared(channel):
-    tables = [torch.rand(LARGE) for _ in range(3)]
-    for table in tables * 2:
-        through(channel, table)
-    assert all(table.is_shared() for table in tables)
-
-
-def test_a_table_that_changed_once_is_shared_after_it_has_stayed_the_same(channel):
-    table = torch.zeros(LARGE)
-    first = through(channel, table)
-    table += 1
-    shared = [through(channel, table).data_ptr() == table.data_ptr() for _ in range(18)]
-    assert shared == [False] * 16 + [True] * 2 and not first.any()
-
-
-@pytest.mark.parametrize("writer", ["torch", "data", "numpy", "inference"])
-def test_a_refilled_buffer_never_changes_what_was_sent(channel, writer):
-    with torch.inference_mode(writer == "inference"):
-        buffer = torch.zeros(LARGE)
-        target = (
-            buffer.numpy() if writer == "numpy" else buffer.data if writer == "data" else buffer
-        )
-        got = []
-        for number in range(20):
-            # Only a write through `data` has to show in a sample of the bytes.
-            target[slice(None) if writer == "data" else 1] = number + 0.1
-            got.append(through(channel, buffer))
-    assert [int(each[1]) for each in got] == list(range(20))
+def test_a_tensor_over_a_domains_array_is_a_reference(domain, drop_in):
+    array = domain.zeros((2, 3), np.int32)
+    through(drop_in, torch.from_numpy(array[1])).add_(1)
+    assert array.tolist() == [[0] * 3, [1] * 3]
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")

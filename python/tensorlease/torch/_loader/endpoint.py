@@ -23,6 +23,7 @@ import torch
 from tensorlease import _native
 from tensorlease._errors import ClosedError
 from tensorlease._native import Queue, Tensor
+from tensorlease._serialization import handles
 from tensorlease._torch import compat, storages
 from tensorlease.torch._loader import collate, parent_death
 from tensorlease.torch._loader.worker_errors import WorkerError
@@ -65,6 +66,10 @@ class WorkerEndpoint:
         self._task_id = 0
         self._is_closed = False
         self._may_interrupt = True
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Another library's context, such as loky's, may lack the reducer of our tensors."""
+        return vars(self) | {"_flags": handles.ByReference(self._flags)}
 
     def run(self, worker_socket: socket.socket, loop: Callable[..., None], args: list[Any]) -> None:
         """Sets the worker process up, and then runs torch's loop."""

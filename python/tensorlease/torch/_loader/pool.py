@@ -184,7 +184,8 @@ class WorkerPool:
         with worker_socket, contextlib.ExitStack() as undo:
             undo.enter_context(parent_socket)
             run_args = worker_socket, worker.loop, args
-            process = self._context.Process(target=remote.run, args=run_args, daemon=True)
+            process = self._context.Process(target=remote.run, args=run_args)
+            process.daemon = True
             # With torch, a daemon process can use a loader that it has inherited.
             with processes.allowing_children() if self._is_adopted else contextlib.nullcontext():
                 processes.start(process, self._context.get_start_method())
