@@ -109,6 +109,20 @@ class _CopyPickler(pickle.Pickler):
     """Unlike those of its base, its instances can be given a `reducer_override`."""
 
 
+class _PickledByProgram:
+    """Stands for an object if the program has replaced `ForkingPickler.dumps`, as with dill."""
+
+    def __init__(self, obj: object) -> None:
+        self._obj = obj
+
+    def __reduce__(self) -> Any:
+        return _load_by_program, (bytes(ForkingPickler.dumps(self._obj)),)
+
+
+def _load_by_program(data: bytes) -> Any:
+    return ForkingPickler.loads(data)
+
+
 def dump(
     obj: object, sink: _PickleSink, domain: Domain, policy: int, channel: str | None
 ) -> SendContext:
@@ -118,6 +132,8 @@ def dump(
     # The sink reduces only instances of these types, which saves a call for other objects.
     sink.configure(_LOOKUP_PLACEHOLDER, _types_of(policy), partial(_reduce, policy))
     pickler.reducer_override = sink.reduce
+    if policy != COPY and ForkingPickler.dumps.__module__ != ForkingPickler.__module__:
+        obj = _PickledByProgram(obj)
     context = SendContext(domain, channel)
     context.run(pickler.dump, obj)
     return context

@@ -46,6 +46,15 @@ def _is_a_snapshot(path, name, _stock, _ours):
 DIFFERENCES = [
     # What stock torch does differently, and does not get wrong.
     Difference(
+        "a program resizes the storage of a shared tensor",
+        """
+        storage = torch.ones(4).share_memory_().untyped_storage()
+        result = outcome(lambda: storage.resize_(0).nbytes())
+        """,
+        stock="0",
+        ours="raises RuntimeError",
+    ),
+    Difference(
         "`put` pickles its object",
         "result = through(mp.Queue(), NameOfPicklingThread())",
         stock="QueueFeederThread",
@@ -80,6 +89,15 @@ DIFFERENCES = [
         stock="2048 4194304",
         ours="0 4096",
         covers=_is_part_of_a_large_storage,
+    ),
+    Difference(
+        "a worker returns a private view that spans over 256 KiB and is mostly gaps",
+        """
+        (batch,) = DataLoader(Samples(1, "torch.ones(1024, 1024)[:, 2]"), None, num_workers=1)
+        result = str(batch.stride())
+        """,
+        stock="(1024,)",
+        ours="(1,)",
     ),
     Difference(
         "a worker returns a private tensor and keeps it",

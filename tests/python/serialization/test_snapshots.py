@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """Tests the policy by which a loader sends torch's tensors."""
 
+import pickle
 import random
 import threading
 import warnings
@@ -193,6 +194,11 @@ class Frames(torch.Tensor):
 def test_a_registered_reducer_is_used(drop_in, sent, monkeypatch):
     monkeypatch.setitem(ForkingPickler._extra_reducers, type(sent), lambda _: (str, ("mine",)))
     assert through(drop_in, {"sent": sent}) == {"sent": "mine"}
+
+
+def test_a_replaced_dumps_is_used(drop_in, monkeypatch):
+    monkeypatch.setattr(ForkingPickler, "dumps", lambda obj: pickle.dumps(obj.__name__))
+    assert through(drop_in, lambda: None) == "<lambda>"
 
 
 def test_tensors_are_values_if_the_program_removes_the_reducer_of_storages(drop_in, monkeypatch):
