@@ -100,8 +100,10 @@ std::optional<ArrayTable::Place> ArrayTable::add_own(nb::handle array) {
 
 // Moves a torch tensor's storage into the domain. Returns nothing if the tensor must be pickled.
 std::optional<ArrayTable::Place> ArrayTable::add_in_place(nb::handle tensor) {
-  if (const auto before = plain_torch_elements(tensor); !before || before->device)
+  if (const auto before = plain_torch_elements(tensor);
+      !before || before->device || before->empty()) {
     return std::nullopt;
+  }
   nb::object old_buffers = callbacks::share_tensor(tensor, domain());
   if (old_buffers.is_none()) return std::nullopt;
   old_buffers_.push_back(std::move(old_buffers));

@@ -164,8 +164,11 @@ def reduce_by_copy(obj: object, *, is_drop_in: bool = False) -> Any:
 
 def has_own_reducer() -> bool:
     """Returns whether the program has changed how `multiprocessing` pickles every tensor."""
-    for_tensors = compat.forking_reducers.get(torch.Tensor, reduce_tensor)
-    if for_tensors is reduce_tensor and storages.has_known_reducer():
+    find = compat.forking_reducers.get
+    if (
+        find(torch.Tensor, reduce_tensor) is reduce_tensor
+        and find(Storage) in storages.KNOWN_REDUCERS
+    ):
         return False
     _fallbacks.leave_to_torch("all tensors", "the program has replaced torch's reducers")
     return True

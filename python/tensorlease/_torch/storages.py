@@ -87,7 +87,8 @@ def share_storage(
     if _native._is_lent(address) and not _is_over_a_value(storage):
         _storages.setdefault((address, size), storage)
         return True
-    if is_shared_by_torch(storage):
+    if _stock_is_shared(storage):
+        _note_shared_by_torch()
         return False
 
     domain = domain or transport.destination()
@@ -137,9 +138,9 @@ def share_tensor(tensor: torch.Tensor, domain: Domain) -> list[object] | None:
     The caller must keep the result until the message is encoded.
     """
     old: list[object] = []
-    if tensor.numel() == 0 or not share_storage_of(tensor, domain, old):
-        return None
-    return old
+    if can_swap:  # This saves the usual case a Python call.
+        return old if share_storage(tensor.untyped_storage(), domain, tensor, old) else None
+    return old if share_storage_of(tensor, domain, old) else None
 
 
 def _find_storage(address: int, size: int) -> Storage | None:
@@ -241,18 +242,17 @@ def is_moving() -> bool:
     return _moves_into_default_domain or transport.local.destination is not None
 
 
-def is_shared_by_torch(storage: Storage) -> bool:
-    """Returns whether a host storage is in torch's own shared memory, and records it if so."""
-    if is_shared := _stock_is_shared(storage):
-        _fallbacks.leave_to_torch(
-            "tensors in torch's own shared memory", "other processes may be using them there"
-        )
-    return is_shared
+def _note_shared_by_torch() -> None:
+    _fallbacks.leave_to_torch(
+        "tensors in torch's own shared memory", "other processes may be using them there"
+    )
 
 
 def is_sent_by_torch(storage: Storage) -> bool:
     """Torch also counts a mapped file as shared, but has no descriptor of it to send."""
-    return is_shared_by_torch(storage) and storage.filename is None
+    if is_sent := _stock_is_shared(storage) and storage.filename is None:
+        _note_shared_by_torch()
+    return is_sent
 
 
 def _is_over_a_value(storage: Storage) -> bool:
@@ -328,9 +328,8 @@ def _redeem_storage(_domain: Domain, ticket: bytes) -> Storage:
     return rebuild_storage(_native.redeem(ticket))
 
 
-def has_known_reducer() -> bool:
-    """Returns whether the reducer that is registered for storages is ours or torch's."""
-    return compat.forking_reducers.get(Storage) in (reduce_storage, _stock_reduce)
+KNOWN_REDUCERS = (reduce_storage, _stock_reduce)
+"""Any other reducer of storages is the program's own."""
 
 
 def _keeping_shape(resize: Callable[..., Any]) -> Callable[..., Any]:
