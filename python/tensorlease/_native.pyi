@@ -501,6 +501,9 @@ class Domain:
     def _is_default(self) -> bool: ...
     def _adopt_as_default(self) -> None:
         """Makes this the default domain, unless the process already has one."""
+    def _empty_batch(self, samples: Any) -> Any:
+        """Returns a tensor to stack plain host tensors of one dtype into, or else None."""
+
     def _copy_bytes(self, address: int, size: int) -> pytorch.Tensor:
         """Copies this process's bytes at `address` into the domain."""
 

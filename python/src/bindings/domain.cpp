@@ -89,6 +89,28 @@ nb::object empty(const Domain& self, nb::handle shape, nb::handle dtype, nb::han
                     type.library);
 }
 
+// Returns a tensor to stack `samples` into, or None unless they are exactly torch tensors, all of
+// one dtype, and the first is plain and on the host. In Python, these checks would cost a fifth of
+// the time to collate small samples.
+nb::object empty_batch(const Domain& self, nb::handle samples) {
+  static PyObject* const dtype_name = checked(PyUnicode_InternFromString("dtype")).release().ptr();
+  const auto all = nb::steal<nb::tuple>(checked(PySequence_Tuple(samples.ptr())).release());
+  nb::object dtype;
+  for (const nb::handle sample : all) {
+    if (library_of(sample) != Library::torch) return nb::none();
+    nb::object own = checked(PyObject_GetAttr(sample.ptr(), dtype_name));
+    if (dtype.is_valid() && !own.is(dtype)) return nb::none();
+    dtype = std::move(own);
+  }
+  if (!dtype.is_valid()) return nb::none();
+  const std::optional<Elements> first = plain_torch_elements(all[0]);
+  if (!first || first->device || first->shape.size() == Tensor::max_ndim) return nb::none();
+  DimList sizes = first->shape;
+  sizes.insert(sizes.begin(), static_cast<std::int64_t>(all.size()));
+  const auto allocate = [&] { return self.empty(dims(sizes), first->dtype); };
+  return make_array(without_gil(allocate, should_release_gil(sizes, first->dtype)), Library::torch);
+}
+
 nb::object zeros(const Domain& self, nb::handle shape, nb::handle dtype) {
   const DTypeArgument type = parse_dtype(dtype);
   const DimList sizes = parse_shape(shape);
@@ -234,6 +256,7 @@ void bind_domain(nb::module_& module) {
       .def("_is_default", is_default)
       .def("_may_have_queue", detail::may_have_queue, "name"_a)
       .def("_adopt_as_default", adopt_default)
+      .def("_empty_batch", empty_batch, "samples"_a)
       .def("_copy_bytes", copy_bytes, "address"_a, "size"_a)
       .def_static("join", join_domain, "name"_a, "timeout"_a.none() = default_seconds,
                   docstring("Domain.join"));

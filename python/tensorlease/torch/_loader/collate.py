@@ -15,7 +15,6 @@ from tensorlease._native import Domain
 from tensorlease._torch import compat, patches
 
 _dtype_of = operator.attrgetter("dtype")
-_PLAIN_TYPES = {torch.Tensor}
 
 
 def _has_own_memory(kind: type) -> bool:
@@ -27,7 +26,7 @@ def _has_own_memory(kind: type) -> bool:
 def _allocate(domain: Domain, batch: Any) -> torch.Tensor | None:
     """Returns the tensor to stack `batch` into, or None if torch has to make that tensor."""
     kinds, first = set(map(type, batch)), batch[0]
-    if not first.is_cpu or not (kinds == _PLAIN_TYPES or all(map(_has_own_memory, kinds))):
+    if not first.is_cpu or not all(map(_has_own_memory, kinds)):
         return None
     try:
         dtype = functools.reduce(torch.promote_types, set(map(_dtype_of, batch)))
@@ -43,11 +42,12 @@ def collate_into(domain: Domain) -> None:
     stock_collate = compat.collate_tensor_fn
 
     def stack(batch: Any, *, collate_fn_map: Any = None) -> Any:
-        first = batch[0]
-        if first.is_nested or first.layout is not torch.strided:
-            # Torch refuses these samples, with messages of its own.
-            return stock_collate(batch, collate_fn_map=collate_fn_map)
-        if (out := _allocate(domain, batch)) is not None:
+        if (out := domain._empty_batch(batch)) is None:
+            if batch[0].is_nested or batch[0].layout is not torch.strided:
+                # Torch refuses these samples, with messages of its own.
+                return stock_collate(batch, collate_fn_map=collate_fn_map)
+            out = _allocate(domain, batch)
+        if out is not None:
             try:
                 return torch.stack(batch, 0, out=out)
             except Exception:
