@@ -39,6 +39,20 @@ def _is_part_of_a_large_storage(path, name, stock, ours):
     )
 
 
+def _is_compacted(path, name, stock, ours):
+    is_about_layout = name == "strides" or "contiguous" in name
+    if not (re.match(r"\w+: (batches|snapshots)", path) and is_about_layout):
+        return False
+    if "storage size" not in stock or 0 in stock["shape"]:
+        return False
+    stock_span, our_span = (
+        1 + sum((size - 1) * step for size, step in zip(x["shape"], x["strides"], strict=True))
+        for x in (stock, ours)
+    )
+    stock_bytes = stock_span * ours["storage size"] / our_span
+    return stock_bytes > 256 << 10 and stock_span > 2 * our_span
+
+
 def _is_a_snapshot(path, name, _stock, _ours):
     return re.match(r"\w+: snapshots", path) and name == "same storage as"
 
@@ -98,6 +112,7 @@ DIFFERENCES = [
         """,
         stock="(1024,)",
         ours="(1,)",
+        covers=_is_compacted,
     ),
     Difference(
         "a worker returns a private tensor and keeps it",

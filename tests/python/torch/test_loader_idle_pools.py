@@ -72,7 +72,7 @@ def test_a_loop_that_keeps_a_new_loader_for_each_evaluation_stays_flat(loader_cl
         kept.append(loader_class(dataset, 2, num_workers=2, persistent_workers=True))
         consume(kept[-1])
         used.append((worker_count(), descriptor_count()))
-    assert [workers for workers, _ in used] == [2, 4, 6] + [8] * 7
+    assert [workers for workers, _ in used] == [2, 4] + [6] * 8
     assert used[-1] <= used[4]
     with pytest.warns(RuntimeWarning, match=RETIRED):
         assert torch.cat(list(kept[0])).tolist() == list(range(16))

@@ -3,6 +3,7 @@
 
 import ctypes
 import fcntl
+import gc
 import math
 import multiprocessing.forkserver
 import multiprocessing.util
@@ -281,3 +282,18 @@ def test_a_batch_that_always_kills_uses_up_the_restarts():
         pytest.raises(RuntimeError, match=r"SIGKILL.*All 2 restarts"),
     ):
         list(loader)
+
+
+def test_a_loader_in_a_cycle_lets_its_workers_exit_when_it_is_collected():
+    loader = DataLoader(range(4), num_workers=2, persistent_workers=True)
+    list(loader)
+    workers = list(loader._iterator._workers)
+    # The collector finalizes in the order in which it last reached objects, so sockets come first.
+    sockets = [worker.parent_socket for worker in loader._iterator._pool.workers]
+    cycle = [loader]
+    cycle.append(cycle)
+    del loader
+    gc.collect()
+    del sockets, cycle
+    gc.collect()
+    assert [worker.exitcode for worker in workers] == [0, 0]

@@ -21,7 +21,7 @@ from tensorlease._torch import compat
 # A pool is retired once it has this many successors.
 _SUCCESSORS = 16
 # A pool that has served one epoch only is retired once this many successors are of its own kind.
-_SUCCESSORS_OF_ONE_KIND = 4
+_SUCCESSORS_OF_ONE_KIND = 3
 _BUILT_AT = "_tensorlease_built_at"
 
 
@@ -41,7 +41,7 @@ class PoolUse:
     """Whether the loader was used after its pool had been retired."""
 
 
-_limit: int = _DefaultLimit(_SUCCESSORS_OF_ONE_KIND)
+_limit: int = _DefaultLimit(4)
 # The keys of both tables are `WorkerIterator`s.
 _uses: weakref.WeakKeyDictionary[Any, PoolUse] = weakref.WeakKeyDictionary()
 # The time at which each idle pool went idle. The pool that has been idle for longest comes first.

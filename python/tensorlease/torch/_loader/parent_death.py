@@ -12,9 +12,9 @@ import os
 import select
 import signal
 import socket
-import weakref
 
-_parent_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+# The garbage collector must not close a socket before its loader has let the worker exit.
+_parent_sockets: set[socket.socket] = set()
 
 
 def _close_parent_sockets() -> None:
@@ -28,6 +28,9 @@ os.register_at_fork(after_in_child=_close_parent_sockets)
 def open_sockets() -> tuple[socket.socket, socket.socket]:
     """Returns the parent's socket, which no forked child keeps, and the worker's socket."""
     parent_socket, worker_socket = socket.socketpair()
+    _parent_sockets.difference_update(
+        [each for each in _parent_sockets.copy() if each.fileno() < 0]
+    )
     _parent_sockets.add(parent_socket)
     return parent_socket, worker_socket
 

@@ -8,6 +8,7 @@ import os
 import queue
 import signal
 import socket
+import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from multiprocessing import util
@@ -294,6 +295,11 @@ class WorkerPool:
             self._results, self._flags, self._is_stopping = None, None, False
         if wait:
             self._join_exiting()
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        # A signal handler may have interrupted the iterator's finalizer, or this one's `__init__`.
+        if not is_finalizing() and hasattr(self, "_exiting"):
+            self.stop(wait=True)
 
     def dismiss_workers(self) -> None:
         """Tells the workers to exit, but leaves the queues open for a thread that uses the pool."""
