@@ -28,9 +28,8 @@ os.register_at_fork(after_in_child=_close_parent_sockets)
 def open_sockets() -> tuple[socket.socket, socket.socket]:
     """Returns the parent's socket, which no forked child keeps, and the worker's socket."""
     parent_socket, worker_socket = socket.socketpair()
-    _parent_sockets.difference_update(
-        [each for each in _parent_sockets.copy() if each.fileno() < 0]
-    )
+    closed = [each for each in _parent_sockets.copy() if each.fileno() < 0]
+    _parent_sockets.difference_update(closed)
     _parent_sockets.add(parent_socket)
     return parent_socket, worker_socket
 
