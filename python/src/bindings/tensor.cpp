@@ -119,6 +119,10 @@ bool is_lent(std::uintptr_t address) {
   return static_cast<bool>(detail::LentTensor::find(reinterpret_cast<const void*>(address)));
 }
 
+nb::object ndarray_at(std::uintptr_t storage_address) {
+  return ndarray_under(reinterpret_cast<const void*>(storage_address));
+}
+
 nb::object read_only_view(const PyTensor& self) {
   return make_array(self.tensor(), Library::tensorlease, true);
 }
@@ -165,9 +169,7 @@ void bind_tensor(nb::module_& module) {
   module.def("_pin", pin, "array"_a, "devices"_a);
   module.def("_find_bytes", find_bytes, "address"_a, "size"_a);
   module.def("_is_lent", is_lent, "address"_a);
-  module.def("_ndarray_under", [](std::uintptr_t storage) {
-    return ndarray_under(reinterpret_cast<const void*>(storage));
-  });
+  module.def("_ndarray_under", ndarray_at, "storage_address"_a);
   module.def("_read_only", read_only_view, "tensor"_a);
 }
 
