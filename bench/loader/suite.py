@@ -1,43 +1,70 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Compares our DataLoader with torch's and SPDL's, as docs/reference/benchmarks.md describes."""
+"""Compares our DataLoader with others, as docs/reference/benchmarks.md describes."""
 
 from functools import cache, partial
+from statistics import median
 
+import comparisons
+import everyday
+import loaders
 import rows
 import trials
-import turns
-import workloads
+from loaders import ALONE, ALONE_TUNED, OURS, STOCK, TUNED
 from processes import in_new_process
+from races import RACES, Race
 from rows import row
-from trials import OURS, SPDL, STOCK
 
 import tensorlease
 
+TORCH = (STOCK, TUNED)
+NO_WORKERS = (ALONE, ALONE_TUNED)
 
-def take_turns(names, rounds, trial, *args):
-    return turns.take_turns(names, rounds, lambda name: in_new_process(trial, name, *args))
 
+def against(peers, figures, unit, target, better, in_worst_round=False):
+    """Makes a row whose peer is the best side of the families `peers`.
 
-def against_stock(figures, unit, target, better, scale=1):
-    figures = {name: value * scale for name, value in figures.items()}
-    best = partial(max if better == "higher" else min, key=figures.get)
-    peer = best(STOCK)
-    references = [(best(SPDL), figures[best(SPDL)])] if SPDL[0] in figures else []
-    return row(figures[OURS], figures[peer], peer, unit, target, better, references)
+    The best side of each other family is a reference.
+    """
+    best, worst = (max, min) if better == "higher" else (min, max)
+    medians = {side: median(values) for side, values in figures.items()}
+    families = {
+        family: best((side for side in medians if side[0] == family), key=medians.get)
+        for family, _ in medians
+    }
+    ours = families.pop(OURS)
+    peer = best((side for family, side in families.items() if family in peers), key=medians.get)
+    references = [(side[1], medians[side]) for side in families.values() if side != peer]
+    pair, name = (medians[ours], medians[peer]), peer[1]
+    if in_worst_round:
+        references = [("ours, median", pair[0]), (f"{name}, median", pair[1]), *references]
+        pairs = zip(figures[ours], figures[peer], strict=True)
+        pair, name = worst(pairs, key=lambda both: both[0] / both[1]), f"{name}, our worst round"
+    return row(*pair, name, unit, target, better, references)
 
 
 @cache
-def streams(make_workload, seconds):
-    return take_turns([OURS, *STOCK, *SPDL], 5, trials.stream, make_workload(), seconds)
+def speeds(race):
+    return RACES[race].run()
 
 
-def rate(make_workload, target, seconds=0.5):
-    return against_stock(streams(make_workload, seconds)[0], "batches/s", target, "higher")
+def rate(race, target, in_worst_round=False):
+    rates = {side: [speed.rate for speed in each] for side, each in speeds(race).items()}
+    return against(TORCH, rates, "batches/s", target, "higher", in_worst_round)
+
+
+def cpu(race, peers, target):
+    times = {
+        side: [speed.cpu * 1e3 for speed in each]
+        for side, each in speeds(race).items()
+        if side[0] in (OURS, *peers)
+    }
+    return against(peers, times, "ms/batch", target, "lower")
 
 
 def first_batch(make_workload):
-    (times,) = take_turns([OURS, *STOCK], 9, trials.first_batch, make_workload())
-    return against_stock(times, "ms", 1.1, "lower", 1e3)
+    seconds = Race(make_workload, loaders.ours_and_untuned, comparisons.first_batches, 9).run()
+    times = {side: [value * 1e3 for value in each] for side, each in seconds.items()}
+    return against(TORCH, times, "ms", 1.1, "lower")
 
 
 def shared_list():
@@ -49,8 +76,9 @@ def shared_list():
 
 @cache
 def fifty_epochs():
-    workload = workloads.tokens()
-    return [in_new_process(trials.epochs, side, workload, 50) for side in (OURS, STOCK[0])]
+    workload = everyday.tokens()
+    sides = loaders.ours_and_default()
+    return [in_new_process(trials.epochs, side, workload, 50) for side in sides]
 
 
 def flat(what, unit, target=1):
@@ -60,18 +88,38 @@ def flat(what, unit, target=1):
     return row(late, early, "ours in epochs 11 to 20", unit, target, references=references)
 
 
-JPEG_SECONDS = 1.5
+def real_collator(race):
+    return {
+        race: partial(rate, race, 1),
+        f"{race}-cpu": partial(cpu, race, TORCH, 1),
+        f"{race}-overhead": partial(cpu, race, NO_WORKERS, 1.05),
+    }
+
+
+RATE_TARGETS = {
+    "images": 14,
+    "torch-stack": 12,
+    "pad-sequence": 6,
+    "canvas": 10,
+    "numpy-stack": 15,
+    "bursts": 10,
+    "forkserver": 10,
+    "spawn": 10,
+    "stateful": 8,
+    "tokens": 22,
+    "detection": 5,
+}
 
 CASES = {
-    "images": lambda: rate(workloads.images, 8),
-    "tokens": lambda: rate(workloads.tokens, 10),
-    "detection": lambda: rate(workloads.detection, 5),
-    "jpeg": lambda: rate(workloads.photographs, 1.1, JPEG_SECONDS),
-    "jpeg-cpu": lambda: against_stock(
-        streams(workloads.photographs, JPEG_SECONDS)[1], "ms/image", 1, "lower", 1e3
-    ),
-    "first-batch-images": lambda: first_batch(workloads.images),
-    "first-batch-tokens": lambda: first_batch(workloads.tokens),
+    **{race: partial(rate, race, target) for race, target in RATE_TARGETS.items()},
+    "volumes": lambda: rate("volumes", 4, in_worst_round=True),
+    "jpeg": lambda: rate("jpeg", 1.25, in_worst_round=True),
+    "jpeg-cpu": lambda: cpu("jpeg", TORCH, 1),
+    **real_collator("hugging-face"),
+    **real_collator("timm-mixup"),
+    **real_collator("webdataset"),
+    "first-batch-images": lambda: first_batch(everyday.images),
+    "first-batch-tokens": lambda: first_batch(everyday.tokens),
     "shared-list": shared_list,
     "epochs-descriptors": lambda: flat("descriptors", "open"),
     "epochs-processes": lambda: flat("processes", "alive"),

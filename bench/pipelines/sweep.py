@@ -3,15 +3,14 @@
 
 import contextlib
 import os
-import time
 from functools import partial
 
+import photographs
 import torch
 import turns
-import workloads
-from processes import TIMEOUT, Worker, call_all
+from processes import Worker, call_all
 from rows import row
-from usage import cpu_seconds, process_tree
+from usage import cpu_at_rest, cpu_seconds, process_tree
 
 import tensorlease.torch
 
@@ -41,16 +40,6 @@ class Trainer:
         for _ in range(BATCHES):
             number, batch = next(self._batches)
             self._workload.check(batch, number)
-
-
-def cpu_at_rest(processes):
-    """Waits until the loaders have finished prefetching, and returns the processes' CPU time."""
-    deadline, used = time.monotonic() + TIMEOUT, None
-    while (before := used) != (used := cpu_seconds(processes)) and time.monotonic() < deadline:
-        time.sleep(0.1)
-    if before != used:
-        raise TimeoutError(f"the loaders were still busy after {TIMEOUT} s")
-    return used
 
 
 class Side:
@@ -87,7 +76,7 @@ def start_served(workload, stack):
 
 
 def loading_cpu():
-    workload = workloads.photographs()
+    workload = photographs.workload()
     starters = {OURS: partial(start_served, workload)}
     for name, options in SEPARATE.items():
         starters[name] = partial(start_trainers, workload, partial(make_loader, workload, *options))

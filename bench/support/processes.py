@@ -17,9 +17,9 @@ def end_with_parent(stop=signal.SIGKILL):
     ctypes.CDLL(None).prctl(set_parent_death_signal, stop)
 
 
-def answer_from(connection):
-    if not connection.poll(TIMEOUT):
-        raise TimeoutError(f"a process of the benchmark gave no answer in {TIMEOUT} s")
+def answer_from(connection, timeout=TIMEOUT):
+    if not connection.poll(timeout):
+        raise TimeoutError(f"a process of the benchmark gave no answer in {timeout} s")
     return connection.recv()
 
 
@@ -48,8 +48,8 @@ class Worker:
         """Has the process call `function(subject, *args)`."""
         self._requests.send((function, args))
 
-    def result(self):
-        return answer_from(self._requests)
+    def result(self, timeout=TIMEOUT):
+        return answer_from(self._requests, timeout)
 
     def call(self, function, *args):
         self.begin(function, *args)
@@ -88,7 +88,8 @@ def _itself(subject):
     return subject
 
 
-def in_new_process(trial, *args):
+def in_new_process(trial, *args, timeout=TIMEOUT):
     """Returns `trial(*args)`, so that no trial inherits another's memory or sharing strategy."""
     with Worker(lambda: trial(*args)) as worker:
-        return worker.call(_itself)
+        worker.begin(_itself)
+        return worker.result(timeout)

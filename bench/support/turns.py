@@ -7,7 +7,7 @@ ROUNDS = 7
 ROUND_SECONDS = 0.25
 
 
-def _in_turn(names, rounds):
+def in_turn(names, rounds):
     names = list(names)
     for number in range(rounds):
         first = number % len(names)
@@ -17,7 +17,7 @@ def _in_turn(names, rounds):
 def take_turns(names, rounds, trial):
     """Returns a dict for each figure that `trial(name)` returns, with each side's median."""
     figures = {name: [] for name in names}
-    for name in _in_turn(names, rounds):
+    for name in in_turn(names, rounds):
         figures[name].append(trial(name))
     medians = [map(statistics.median, zip(*rows, strict=True)) for rows in figures.values()]
     return [dict(zip(names, column, strict=True)) for column in zip(*medians, strict=True)]
@@ -36,6 +36,6 @@ def interleave(timers, least, rounds=ROUNDS, lead_in=False):
             timers[name](least)
         return timers[name](counts[name])
 
-    for name in _in_turn(timers, 2):
+    for name in in_turn(timers, 2):
         counts[name] = max(least, int(ROUND_SECONDS / turn(name)))
     return take_turns(timers, rounds, lambda name: [turn(name)])[0]

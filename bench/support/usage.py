@@ -2,18 +2,39 @@
 """Measures the CPU time and the memory that a process and its descendants use."""
 
 import re
+import time
 from pathlib import Path
 
 import psutil
+from processes import TIMEOUT
 
 
 def process_tree():
     return [psutil.Process(), *psutil.Process().children(recursive=True)]
 
 
+def _cpu_seconds_of(pid):
+    """Reads the clock that `clock_getcpuclockid` gives, as /proc counts in ticks of 10 ms."""
+    try:
+        return time.clock_gettime(~pid << 3 | 2)
+    except OSError as error:
+        raise ProcessLookupError(f"process {pid} ended while its time was measured") from error
+
+
 def cpu_seconds(processes):
-    """Returns the processes' user and system time, including that of their reaped children."""
-    return sum(sum(process.cpu_times()[:4]) for process in processes)
+    """Returns the user and system time of these processes."""
+    return sum(_cpu_seconds_of(process.pid) for process in processes)
+
+
+def cpu_at_rest(processes, interval=0.1):
+    """Waits until the processes use under a twentieth of a core, and returns their CPU time."""
+    deadline, used = time.monotonic() + TIMEOUT, cpu_seconds(processes)
+    while time.monotonic() < deadline:
+        time.sleep(interval)
+        before, used = used, cpu_seconds(processes)
+        if used - before < interval / 20:
+            return used
+    raise TimeoutError(f"the processes were still busy after {TIMEOUT} s")
 
 
 def memory(processes, field="Pss"):

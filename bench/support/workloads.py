@@ -1,17 +1,16 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Makes the loaders' datasets. Every sample carries its index, so that order can be checked."""
+"""Describes what a loader loads, and reads and checks the batches that it delivers."""
 
-import io
-from collections.abc import Callable
-from dataclasses import dataclass
-from pathlib import Path
+import itertools
+import math
+import mmap
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 
+import numpy as np
 import torch
-from PIL import Image
-from torch.utils.data import Dataset
-from torchvision import transforms
-
-PHOTOGRAPHS = Path("/usr/share/backgrounds/mate/nature")
+from processes import in_new_process
+from torch.utils.data import DataLoader, Dataset
 
 
 class Repeated(Dataset):
@@ -25,81 +24,59 @@ class Repeated(Dataset):
 
     def __getitem__(self, index):
         sample = self.samples[index % len(self.samples)]
-        return sample if self.prepare is None else (self.prepare(sample[0]), sample[1])
+        return sample if self.prepare is None else self.prepare(sample)
+
+
+def read_pages(batch):
+    """Returns the shape of each tensor or array in a batch, and a value from each of its pages."""
+    if type(batch) is torch.Tensor:
+        batch = batch.numpy()
+    if isinstance(batch, np.ndarray):
+        values = batch.ravel("K")
+        return batch.shape, values[:: mmap.PAGESIZE // values.itemsize].tobytes(), values.item(-1)
+    if isinstance(batch, list | tuple):
+        return [read_pages(part) for part in batch]
+    if isinstance(batch, Mapping):
+        return [read_pages(part) for part in batch.values()]
+    return batch
 
 
 @dataclass
 class Workload:
-    dataset: Repeated
-    batch_size: int
-    last_label: Callable
-    """Reads the label of a batch's last sample, which is its place in `dataset.samples`."""
+    dataset: Dataset
+    batch_size: int | None
     collate_fn: Callable | None = None
+    labels: Callable | None = None
+    """If batches have random values, this reads the part that is the same in every run."""
+    _expected: list = field(init=False)
+
+    def __post_init__(self):
+        # Freeing a batch in this process would move malloc's thresholds for every later trial.
+        self._expected = in_new_process(self._read_a_period)
+
+    @property
+    def options(self):
+        return {"batch_size": self.batch_size, "collate_fn": self.collate_fn}
+
+    def _read(self, batch):
+        pages = read_pages(batch)
+        return pages if self.labels is None else self.labels(batch)
+
+    def _read_a_period(self):
+        """Reads batches with no workers, until they repeat. A dataset's own batches are alike."""
+        period = 1
+        if self.batch_size is not None:
+            period = math.lcm(len(self.dataset.samples), self.batch_size) // self.batch_size
+        batches = itertools.islice(DataLoader(self.dataset, **self.options), period)
+        return [self._read(batch) for batch in batches]
 
     def check(self, batch, number):
-        expected = ((number + 1) * self.batch_size - 1) % len(self.dataset.samples)
-        if self.last_label(batch) != expected:
+        """Reads every page of a batch, and compares it with what torch gives with no workers."""
+        if self._read(batch) != self._expected[number % len(self._expected)]:
             raise AssertionError(f"batch {number} is wrong")
 
 
-def images():
-    samples = [(torch.rand(3, 224, 224), label) for label in range(67)]
-    return Workload(Repeated(samples), 64, lambda batch: batch[1][-1].item())
-
-
-def tokens():
-    keys = "input_ids", "attention_mask", "token_type_ids", "labels"
-    samples = [{key: torch.full((512,), label) for key in keys} for label in range(1021)]
-    return Workload(Repeated(samples), 16, lambda batch: batch["labels"][-1, -1].item())
-
-
-def collate_detections(samples):
-    pictures, targets = zip(*samples, strict=True)
-    return torch.stack(pictures), list(targets)
-
-
-def detection():
-    def sample(label):
-        objects = 1 + label % 20
-        return torch.randint(256, (3, 224, 224), dtype=torch.uint8), {
-            "boxes": torch.rand(objects, 4),
-            "labels": torch.randint(80, (objects,)),
-            "area": torch.rand(objects),
-            "iscrowd": torch.zeros(objects, dtype=torch.int64),
-            "image_id": torch.tensor([label]),
-            "orig_size": torch.tensor([480, 640]),
-            "size": torch.tensor([224, 224]),
-        }
-
-    def last_label(batch):
-        return batch[1][-1]["image_id"].item()
-
-    return Workload(Repeated([sample(n) for n in range(67)]), 16, last_label, collate_detections)
-
-
-_augment = transforms.Compose(
-    [
-        transforms.RandomResizedCrop(224),
-        transforms.RandomHorizontalFlip(),
-        transforms.ToTensor(),
-        transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
-    ]
-)
-
-
-def decode_and_augment(jpeg):
-    return _augment(Image.open(io.BytesIO(jpeg)).convert("RGB"))
-
-
-def photographs():
-    def at_imagenet_size(path):
-        with Image.open(path) as picture, io.BytesIO() as jpeg:
-            picture.thumbnail((500, 500))
-            picture.save(jpeg, "JPEG", quality=95)
-            return jpeg.getvalue()
-
-    paths = sorted(PHOTOGRAPHS.glob("*.jpg"))
-    if not paths:
-        raise FileNotFoundError(f"{PHOTOGRAPHS} has no photographs; install mate-backgrounds")
-    samples = [(at_imagenet_size(path), label) for label, path in enumerate(paths)]
-    return Workload(Repeated(samples, decode_and_augment), 64, lambda batch: batch[1][-1].item())
+def ready(samples, batch_size, collate_fn=None, **options):
+    """Makes a workload of these samples, whose batches repeat after 11."""
+    samples = list(itertools.islice(itertools.cycle(samples), 11 * batch_size))
+    return Workload(Repeated(samples), batch_size, collate_fn, **options)
