@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Tells a signal handler's exception from others, and keeps the message that it interrupted."""
+"""Names signals, recognises a handler's exception, and keeps the message that it interrupted."""
 
 import contextlib
 import functools
@@ -12,6 +12,11 @@ from types import FrameType
 from typing import Any
 
 from tensorlease import _native
+
+
+def name_of(number: int) -> str:
+    """Returns a name such as SIGKILL. Most real-time signals have only a number."""
+    return {each.value: each.name for each in signal.Signals}.get(number, f"signal {number}")
 
 
 def is_interrupted() -> bool:

@@ -29,6 +29,7 @@ ALIASES = {
     "get_obj_state": "torch._utils:_get_obj_state",
     "set_obj_state": "torch._utils:_set_obj_state",
     # The data loader.
+    "BaseDataLoaderIter": "torch.utils.data.dataloader:_BaseDataLoaderIter",
     "MultiProcessingDataLoaderIter": "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter",
     "InfiniteConstantSampler": "torch.utils.data.dataloader:_InfiniteConstantSampler",
     "ExceptionWrapper": "torch._utils:ExceptionWrapper",

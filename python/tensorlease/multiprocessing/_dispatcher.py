@@ -3,7 +3,6 @@
 
 import collections
 import pickle
-import signal
 import time
 import types
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ from typing import Any
 
 from tensorlease._errors import ClosedError
 from tensorlease._native import Queue, _call
+from tensorlease._signals import name_of
 from tensorlease.multiprocessing import _worker
 from tensorlease.multiprocessing._worker import Label, WorkerChannels
 
@@ -26,8 +26,7 @@ _Result = tuple[int, int, tuple[bool, Any]]
 def _describe_exit(pid: int, exit_code: int) -> str:
     if exit_code >= 0:
         return f"pool worker {pid} exited with code {exit_code}"
-    names = {member.value: member.name for member in signal.Signals}
-    return f"pool worker {pid} was killed by {names.get(-exit_code, f'signal {-exit_code}')}"
+    return f"pool worker {pid} was killed by {name_of(-exit_code)}"
 
 
 def _is_pickled_by_name(function: object) -> bool:

@@ -43,14 +43,18 @@ _RETIRED = (
 _INHERITED = f"This DataLoader's workers belong to the process that forked this one. {_LOST_STATE}"
 
 
-class WorkerIterator(compat.MultiProcessingDataLoaderIter):  # type: ignore[misc]
-    """The iterator of a loader with workers. With persistent workers, it serves every epoch."""
+class PoolIterator(compat.BaseDataLoaderIter):  # type: ignore[misc]
+    """The first base of an iterator whose second base is torch's iterator, or torchdata's copy.
 
-    def __init__(self, loader: DataLoader[Any], restarts: int) -> None:
+    With persistent workers, one iterator serves every epoch.
+    """
+
+    _use: idle_pools.PoolUse | None = None
+
+    def __init__(self, loader: DataLoader[Any], restarts: int, *args: Any) -> None:
         self._restarts = restarts
         self._next_check = 0.0
         self._epoch_number = 0
-        self._epoch: weakref.ref[Epoch] | None = None
         self._rcvd_idx = self._send_idx = 0
         self._task_info: dict[int, Any] = {}
         # After a failure, this is the text of the error that each `next` of the epoch raises.
@@ -62,11 +66,10 @@ class WorkerIterator(compat.MultiProcessingDataLoaderIter):  # type: ignore[misc
         # Torch 2.6 does not count each worker's tasks.
         self._workers_num_tasks: list[int] = []
         self._is_retired = False
-        self._use = idle_pools.register(self, loader) if loader.persistent_workers else None
         context = loader.multiprocessing_context or torch.multiprocessing
         self._pool = WorkerPool(context, loader.num_workers)
         with self._pool.stopping_on_error():
-            super().__init__(LoaderProxy(loader, self._pool, self._recorder))
+            super().__init__(LoaderProxy(loader, self._pool, self._recorder), *args)
 
     @property
     def _sampler_iter(self) -> Iterator[Any]:
@@ -94,7 +97,7 @@ class WorkerIterator(compat.MultiProcessingDataLoaderIter):  # type: ignore[misc
     def _shutdown(self, _value: bool) -> None:
         """Does nothing, as the pool knows whether it runs."""
 
-    def _reset(self, loader: DataLoader[Any], first_iter: bool = False) -> None:
+    def _reset(self, loader: DataLoader[Any], first_iter: bool = False, **kwargs: Any) -> None:
         if first_iter:
             # Torch's SIGCHLD handler would otherwise raise, anywhere, for a worker that we replace.
             compat.remove_worker_pids(id(self))
@@ -107,7 +110,7 @@ class WorkerIterator(compat.MultiProcessingDataLoaderIter):  # type: ignore[misc
         self._restarts_left = self._restarts
         self._warn_of_lost_workers()
         self._pool.begin_epoch(int(self._base_seed))
-        super()._reset(loader, first_iter)
+        super()._reset(loader, first_iter, **kwargs)
         self._worker_queue_idx_cycle: Any = self._recorder.recording(self._worker_queue_idx_cycle)
         self._failure = None
 
@@ -305,6 +308,17 @@ class WorkerIterator(compat.MultiProcessingDataLoaderIter):  # type: ignore[misc
             return
         self._forget_batches()
         self._pool.stop(wait)
+
+
+class WorkerIterator(PoolIterator, compat.MultiProcessingDataLoaderIter):  # type: ignore[misc]
+    """The iterator of torch's loader and of ours. `idle_pools` may retire its workers."""
+
+    _epoch: weakref.ref[Epoch] | None = None
+
+    def __init__(self, loader: DataLoader[Any], restarts: int) -> None:
+        if loader.persistent_workers:
+            self._use = idle_pools.register(self, loader)
+        super().__init__(loader, restarts)
 
     def retire(self) -> None:
         """Stops the workers, and saves their random states for the workers of the next epoch."""

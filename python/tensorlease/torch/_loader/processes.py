@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-from tensorlease import _timeouts
+from tensorlease import _signals, _timeouts
 from tensorlease._torch import reducers
 
 # Each worker gets this long to finish its batch and exit, as in torch.
@@ -120,7 +120,7 @@ def describe_exit(worker_id: int, pid: int, code: int | None) -> str:
     who = f"{summary}: DataLoader worker (pid {pid})"
     if code >= 0:
         return f"{who} exited unexpectedly with exit code {code}. It was worker {worker_id}"
-    name = {number.value: number.name for number in signal.Signals}.get(-code, f"signal {-code}")
+    name = _signals.name_of(-code)
     hint = ", which is what a lack of memory looks like" if -code == signal.SIGKILL else ""
     cause = f"is killed by signal: {signal.strsignal(-code)}"
     return f"{who} {cause}. Worker {worker_id} was killed by {name}{hint}"
