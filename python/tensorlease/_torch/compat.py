@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Every private name of torch and CPython that the package uses.
+"""Every private name of torch, torchdata and CPython that the package uses.
 
 A name is private if any part of its path starts with an underscore. Other modules get a private
 function, class or module as `compat.ALIAS`, and may use the private members that `MEMBERS` lists.
@@ -15,6 +15,9 @@ import contextlib
 import pkgutil
 import sys
 from typing import Any
+
+_STATEFUL = "torchdata.stateful_dataloader.stateful_dataloader"
+STATEFUL_LOADER = f"{_STATEFUL}:StatefulDataLoader"
 
 ALIASES = {
     # Tensors and storages.
@@ -37,6 +40,9 @@ ALIASES = {
     "remove_worker_pids": "torch.utils.data._utils.signal_handling:_remove_worker_pids",
     "collate_tensor_fn": "torch.utils.data._utils.collate:collate_tensor_fn",
     "collate_fn_map": "torch.utils.data._utils.collate:default_collate_fn_map",
+    # Torchdata's loader. These names are resolved only if the program uses that loader.
+    "StatefulIterator": f"{_STATEFUL}:_StatefulMultiProcessingDataLoaderIter",
+    "finished_key": f"{_STATEFUL}:_ITERATOR_FINISHED",
     # Pinning. Only the CUDA builds of torch have `_cuda_hasPrimaryContext`.
     "pin_memory": "torch.utils.data._utils.pin_memory:pin_memory",
     "push_function_mode": "torch._C:_push_on_torch_function_stack",
@@ -56,7 +62,7 @@ ALIASES = {
 MEMBERS = {
     # python/src/arrays/torch.cpp also reads `_cdata`, to find a tensor's `TensorImpl`.
     "torch:Tensor": """_cdata _indices _is_zerotensor _make_subclass _reduce_ex_internal _use_count
-        _values _nested_tensor_size _nested_tensor_storage_offsets
+        _values _version _nested_tensor_size _nested_tensor_storage_offsets
         _nested_tensor_strides""",
     "torch:UntypedStorage": "_cdata _fix_weakref _new_shared _swap_data_ptr_",
     "torch:TypedStorage": "_untyped_storage",
@@ -65,13 +71,19 @@ MEMBERS = {
         _load_from_state_dict _load_state_dict_post_hooks _load_state_dict_pre_hooks""",
     "torch._C._distributed_c10d:Backend.Options": "_timeout",
     "torch.multiprocessing:reductions": "reduce_storage reduce_tensor reduce_typed_storage",
-    "torch.utils.data:DataLoader": "_get_iterator check_worker_number_rationality",
+    "torch.utils.data:DataLoader": "_get_iterator _iterator check_worker_number_rationality",
     "torch.utils.data:_utils": "MP_STATUS_CHECK_INTERVAL python_exit_status",
     "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter": """_next_data _reset
         _shutdown_workers _try_get_data _base_seed _index_sampler _num_yielded _pin_memory
         _rcvd_idx _sampler_iter _send_idx _task_info _tasks_outstanding _worker_pids_set
         _worker_queue_idx_cycle _workers_num_tasks _workers_status _dataset _shutdown _workers
         _pin_memory_device""",
+    STATEFUL_LOADER: "_get_iterator next_iter_state",
+    ALIASES["StatefulIterator"]: """_get_data _get_main_state _next_data _next_index _process_data
+        _reset _shutdown_workers _try_get_data _SNAPSHOT _SNAPSHOT_STEP _STEPS_SINCE_SNAPSHOT
+        _finished _last_yielded_worker_id _main_snapshots _rcvd_idx _sampler_iter_yielded _send_idx
+        _shutdown _snapshot _task_info _tasks_outstanding _worker_pids_set _worker_queue_idx_cycle
+        _workers _workers_status""",
     "multiprocessing.pool:Pool": """_get_sentinels _help_stuff_finish _map_async _setup_queues
         _terminate_pool _cache _change_notifier _inqueue _outqueue _pool _quick_get _quick_put
         _taskqueue""",
@@ -95,6 +107,7 @@ OPTIONAL = {
 # either name, `_` and `self` accept any name, and a final `...` accepts more parameters that have
 # defaults.
 _ITERATOR = ALIASES["MultiProcessingDataLoaderIter"]
+_STATEFUL_ITERATOR = ALIASES["StatefulIterator"]
 SIGNATURES = {
     "torch:Tensor._reduce_ex_internal": "self _ ...",
     "torch:UntypedStorage._new_shared": "size device",
@@ -112,6 +125,17 @@ SIGNATURES = {
     "torch.utils.data._utils.worker:_worker_loop": """dataset_kind dataset|dataset_holder
         index_queue data_queue done_event auto_collation collate_fn drop_last base_seed init_fn
         worker_id num_workers persistent_workers shared_seed ...""",
+    f"{STATEFUL_LOADER}._get_iterator": "self",
+    f"{_STATEFUL_ITERATOR}.__init__": "self loader next_iter_state",
+    f"{_STATEFUL_ITERATOR}._get_main_state": "self",
+    f"{_STATEFUL_ITERATOR}._next_data": "self",
+    f"{_STATEFUL_ITERATOR}._process_data": "self data worker_id state_dict",
+    f"{_STATEFUL_ITERATOR}._reset": "self loader first_iter prime_prefetch",
+    f"{_STATEFUL_ITERATOR}._try_get_data": "self timeout",
+    "torchdata.stateful_dataloader.worker:_make_state_dict": "_ _ _ _ ...",
+    "torchdata.stateful_dataloader.worker:_worker_loop": """dataset_kind dataset|dataset_holder
+        index_queue data_queue done_event auto_collation collate_fn drop_last base_seed init_fn
+        worker_id num_workers persistent_workers shared_seed worker_state""",
     ALIASES["ExceptionWrapper"]: "exc_info where ...",
     ALIASES["remove_worker_pids"]: "_ ...",
     ALIASES["collate_tensor_fn"]: "batch collate_fn_map",
@@ -140,6 +164,6 @@ def __getattr__(alias: str) -> Any:
 def resolve_torch_aliases() -> None:
     """Resolves the aliases that torch has, since nothing can be resolved while Python exits."""
     for alias, path in ALIASES.items():
-        if path.startswith("torch"):
+        if path.startswith(("torch.", "torch:")):
             with contextlib.suppress(ImportError):
                 __getattr__(alias)

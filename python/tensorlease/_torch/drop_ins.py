@@ -18,7 +18,7 @@ LOADER = "tensorlease.torch.DataLoader"
 MULTIPROCESSING = "tensorlease.multiprocessing"
 
 # The paths in `compat` that a drop-in does not need start with one of these prefixes.
-_OTHER_FEATURES = ("torch.nn", "torch.distributed", "torch._C._distributed")
+_OTHER_FEATURES = ("torch.nn", "torch.distributed", "torch._C._distributed", "torchdata")
 _NOT_NEEDED = {
     LOADER: (*_OTHER_FEATURES, "multiprocessing.pool", "multiprocessing.queues", "concurrent"),
     MULTIPROCESSING: (*_OTHER_FEATURES, "torch.utils.data"),
@@ -64,6 +64,15 @@ def _describe(misfits: list[str]) -> str:
     if import_torch():
         versions = f"torch {sys.modules['torch'].__version__} on {versions}"
     return f"{versions} does not fit this version of tensorlease: {'; '.join(misfits)}"
+
+
+@functools.cache
+def describe_torchdata_misfits() -> str | None:
+    """Says why the imported torchdata does not fit, or returns None if it does."""
+    if not (misfits := fit.misfits(lambda path: path.startswith("torchdata"))):
+        return None
+    version = getattr(sys.modules["torchdata"], "__version__", "of an unknown version")
+    return f"torchdata {version} does not fit this version of tensorlease: {'; '.join(misfits)}"
 
 
 def _level_of_importer() -> int:

@@ -34,6 +34,11 @@ from tensorlease._torch import compat
 declared: list["Patch"] = []
 
 
+def _remove(owner: object, name: str) -> None:
+    if name in vars(owner):
+        delattr(owner, name)
+
+
 class Patch:
     """Replaces one attribute of a class or module, or one entry of a dict that is keyed by type.
 
@@ -43,6 +48,8 @@ class Patch:
     def __init__(self, owner: str, name: str) -> None:
         self.owner, self.name = owner, name
         self.is_applied = False
+        self.new_owner: type | None = None
+        """The owner, if it is a class that was patched before its module had stored it."""
         self._restore: Callable[[], None] | None = None
         declared.append(self)
 
@@ -50,14 +57,17 @@ class Patch:
         target = f"{self.owner}[{self.name}]" if ":" in self.name else f"{self.owner}.{self.name}"
         return target.replace(":", ".")
 
+    def _find_owner(self) -> Any:
+        return self.new_owner or compat.require(self.owner)
+
     def save_original(self) -> Callable[[object], None]:
         """Saves what `revert` restores, at the first call only. Returns the target's setter."""
-        owner, key = compat.require(self.owner), self.name
+        owner, key = self._find_owner(), self.name
         store: Callable[..., None] = partial(setattr, owner)
         if isinstance(owner, dict):
             key, store = compat.require(key), owner.__setitem__
         old = owner if isinstance(owner, dict) else vars(owner)
-        restore = partial(store, key, old[key]) if key in old else partial(delattr, owner, key)
+        restore = partial(store, key, old[key]) if key in old else partial(_remove, owner, key)
         self._restore = self._restore or restore
         return partial(store, key)
 
@@ -69,7 +79,7 @@ class Patch:
     def wrap(self, decorator: Callable[[Any], Callable[..., Any]]) -> None:
         """Replaces a function with `decorator(function)`, unless the patch is applied already."""
         if not self.is_applied:
-            function = getattr(compat.require(self.owner), self.name)
+            function = getattr(self._find_owner(), self.name)
             self.apply(functools.wraps(function)(decorator(function)))
 
     def revert(self) -> None:
@@ -131,8 +141,15 @@ LOADER_GET_ITERATOR = Patch("torch.utils.data:DataLoader", "_get_iterator")
 LOADER_ITER = Patch("torch.utils.data:DataLoader", "__iter__")
 # A loader records when it was built, from which `idle_pools` tells what the loader replaces.
 LOADER_INIT = Patch("torch.utils.data:DataLoader", "__init__")
+# So does torchdata's loader class. If it is imported later, it is patched as it is defined.
+STATEFUL_GET_ITERATOR = Patch(compat.STATEFUL_LOADER, "_get_iterator")
+LOADER_INIT_SUBCLASS = Patch("torch.utils.data:DataLoader", "__init_subclass__")
+# Any other iterator with workers gives a warning.
+ITERATOR_INIT = Patch(compat.ALIASES["BaseDataLoaderIter"], "__init__")
 
 # Moment 5. `default_collate` stacks tensors in shared memory.
 COLLATE_TENSORS = Patch(compat.ALIASES["collate_fn_map"], "torch:Tensor")
 # A collate function that asks torch for shared memory gets the domain's.
 STORAGE_NEW_SHARED = Patch("torch:UntypedStorage", "_new_shared")
+# Torchdata's worker sends a tensor of the dataset's state again after a change in place.
+STATEFUL_WORKER_STATE = Patch("torchdata.stateful_dataloader:worker", "_make_state_dict")

@@ -51,13 +51,18 @@ MOMENTS = """
     )
     import tensorlease.torch
     from tensorlease._torch import cuda, storages
-    from tensorlease.torch._loader import collate
+    from tensorlease.torch._loader import collate, stateful_worker
 
     assert not applied()
     check(import_multiprocessing, "PICKLER_OVERRIDE TENSOR_DLPACK TENSOR_SHARE_MEMORY")
     check(lambda: cuda.lend(torch.ones(1), domain), "CUDA_RELEASES")
     install = tensorlease.torch.install
-    check(lambda: (install(), install()), "LOADER_GET_ITERATOR LOADER_ITER LOADER_INIT")
+    check(
+        lambda: (install(), install()),
+        "LOADER_GET_ITERATOR LOADER_ITER LOADER_INIT LOADER_INIT_SUBCLASS ITERATOR_INIT "
+        "STATEFUL_GET_ITERATOR",
+    )
+    check(lambda: stateful_worker._run(lambda *args: None, *range(4)), "STATEFUL_WORKER_STATE")
     check(lambda: collate.collate_into(domain), "COLLATE_TENSORS")
     check(
         lambda: storages.share_through(domain),

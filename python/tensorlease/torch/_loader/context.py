@@ -8,6 +8,7 @@ each worker. The iterator gets proxies, and the pool keeps the real queues and p
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from tensorlease.torch._loader import stateful_worker
 from tensorlease.torch._loader.pool import ENDPOINT_PLACEHOLDER, WorkerHandle, WorkerPool
 from tensorlease.torch._loader.replay import EffectRecorder
 
@@ -82,6 +83,6 @@ class LoaderProxy:
 
     def Process(self, target: Callable[..., None], args: Iterable[Any]) -> _ProcessProxy:  # noqa: N802
         args = (ENDPOINT_PLACEHOLDER if type(arg) in _QUEUE_TYPES else arg for arg in args)
-        worker = WorkerHandle(len(self._pool.workers), target, args)
+        worker = WorkerHandle(len(self._pool.workers), stateful_worker.adapt(target), args)
         self._pool.workers.append(worker)
         return _ProcessProxy(self._pool, worker)

@@ -7,16 +7,19 @@ from typing import Any, TypeVar
 
 from torch.utils import data
 
-from tensorlease._torch import child_processes, drop_ins, patches
-from tensorlease.torch._loader import idle_pools
+from tensorlease._torch import child_processes, compat, drop_ins, patches
+from tensorlease.torch._loader import idle_pools, uncovered
 
 _T_co = TypeVar("_T_co", covariant=True)
 
 IS_ACTIVE = drop_ins.activate(drop_ins.LOADER)
 """If this is False, the class has torch's own workers, and `install` does nothing."""
 
+# How many iterators of any class that derives from torch's have been made under `install`.
+_iterator_count = 0
+
 if IS_ACTIVE:
-    from tensorlease.torch._loader.iterator import WorkerIterator
+    from tensorlease.torch._loader.iterator import PoolIterator, WorkerIterator
 
     _stock_get_iterator = data.DataLoader._get_iterator
     _stock_iter = data.DataLoader.__iter__
@@ -29,8 +32,49 @@ def _noting_built(init: Callable[..., None]) -> Callable[..., None]:
     def init_and_note(self: data.DataLoader[Any], *args: Any, **kwargs: Any) -> None:
         init(self, *args, **kwargs)
         idle_pools.note_built(self)
+        uncovered.check_built(self)
 
     return init_and_note
+
+
+def _noting_iterator(init: Callable[..., None]) -> Callable[..., None]:
+    def note_and_init(self: object, loader: Any, *args: Any, **kwargs: Any) -> None:
+        global _iterator_count
+        _iterator_count += 1
+        if loader.num_workers and not isinstance(self, PoolIterator):
+            uncovered.report(loader)
+        init(self, loader, *args, **kwargs)
+
+    return note_and_init
+
+
+def _covering_stateful(stock: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    def get_iterator(self: Any) -> Any:
+        if self.num_workers == 0:
+            return stock(self)
+        if why := drop_ins.describe_torchdata_misfits():
+            uncovered.report(self, why)
+            return stock(self)
+        from tensorlease.torch._loader.stateful import StatefulIterator
+
+        self.check_worker_number_rationality()
+        iterator = StatefulIterator(self, self.next_iter_state)
+        self.next_iter_state = None
+        return iterator
+
+    return get_iterator
+
+
+def _cover_if_stateful(kind: type) -> None:
+    is_stateful = f"{kind.__module__}:{kind.__qualname__}" == compat.STATEFUL_LOADER
+    if is_stateful and "_get_iterator" in vars(kind):
+        patches.STATEFUL_GET_ITERATOR.new_owner = kind
+        patches.STATEFUL_GET_ITERATOR.wrap(_covering_stateful)
+
+
+def _init_subclass(kind: type, /, **kwargs: Any) -> None:
+    super(data.DataLoader, kind).__init_subclass__(**kwargs)  # type: ignore[misc]
+    _cover_if_stateful(kind)
 
 
 def _get_iterator(self: data.DataLoader[Any]) -> Any:
@@ -42,7 +86,10 @@ def _get_iterator(self: data.DataLoader[Any]) -> Any:
 
 def _iter(self: data.DataLoader[Any]) -> Any:
     """Starts an epoch, and returns an iterator over its batches."""
+    count, is_new = _iterator_count, getattr(self, "_iterator", None) is None
     iterator = _stock_iter(self)
+    if self.num_workers and is_new and count == _iterator_count and is_installed():
+        uncovered.check_foreign(self, iterator)
     if self.persistent_workers and isinstance(iterator, WorkerIterator):
         return iterator.current_epoch()
     return iterator
@@ -103,8 +150,9 @@ def install() -> None:
     """Makes every `torch.utils.data.DataLoader` start workers as ours does.
 
     Use it for loaders that a framework builds, as Hugging Face's `Trainer` and Accelerate do. It
-    also applies to loaders that exist already, when they next start workers. A subclass with an
-    iterator of its own is left as it is. A second call changes nothing.
+    also applies to loaders that exist already, when they next start workers, and to torchdata's
+    `StatefulDataLoader`, whenever that is imported. Any other subclass with workers and an iterator
+    of its own is left as it is, with one `RuntimeWarning`. A second call changes nothing.
 
     The call applies to this process, to the processes that it then starts with `multiprocessing`
     under any start method, and to their descendants.
@@ -113,6 +161,10 @@ def install() -> None:
         patches.LOADER_GET_ITERATOR.apply(_get_iterator)
         patches.LOADER_ITER.apply(_iter)
         patches.LOADER_INIT.wrap(_noting_built)
+        patches.ITERATOR_INIT.wrap(_noting_iterator)
+        patches.LOADER_INIT_SUBCLASS.apply(classmethod(_init_subclass))
+        for kind in data.DataLoader.__subclasses__():
+            _cover_if_stateful(kind)
         child_processes.pass_on(f"{__name__}:install", imports_it=True)
 
 
@@ -125,6 +177,9 @@ def uninstall() -> None:
         patches.LOADER_GET_ITERATOR.revert()
         patches.LOADER_ITER.revert()
         patches.LOADER_INIT.revert()
+        patches.ITERATOR_INIT.revert()
+        patches.LOADER_INIT_SUBCLASS.revert()
+        patches.STATEFUL_GET_ITERATOR.revert()
     if IS_ACTIVE and child_processes.has_call():
         # A spawned child imports the main module again, which may call `install` as it is imported.
         child_processes.pass_on(f"{__name__}:uninstall", imports_it=False)
