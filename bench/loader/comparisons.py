@@ -10,6 +10,7 @@ from functools import partial
 
 import small_script
 import trials
+from loaders import NO_WORKERS, OURS, TORCH
 from processes import Worker, in_new_process
 from torch.utils.data import DataLoader
 from trials import Speed
@@ -17,36 +18,42 @@ from turns import in_turn
 from usage import cpu_at_rest, process_tree
 from workloads import read_pages
 
+REFERENCE_SECONDS = 3
 BURST_BATCHES = 12
 PAUSE_SECONDS = 5
 EPOCHS_SECONDS = 0.5
-
-
-def _best_of_each_family(figures):
-    by_rate = sorted(figures, key=lambda side: figures[side][0].rate)
-    best = {side.family: side for side in by_rate}
-    return [side for side in figures if best[side.family] is side]
 
 
 def _by_name(figures):
     return {(side.family, side.name): values for side, values in figures.items()}
 
 
-def _with_heats(sides, rounds, trial):
-    """Runs every side in the first round, and the fastest of each family in the others."""
+def streams(sides, workload, rounds, seconds=0.3):
+    """Runs every side once, and goes on with the fastest of each family.
+
+    Ours and its peers run in all the rounds. The others are references, and stop early.
+    """
     # A forked trial would otherwise spend some of its time collecting this process's objects.
     gc.freeze()
-    figures = {side: [trial(side)] for side in sides}
-    finalists = _best_of_each_family(figures)
+    figures, spent = {side: [] for side in sides}, dict.fromkeys(sides, 0)
+
+    def run(side):
+        start = time.monotonic()
+        figures[side].append(in_new_process(trials.stream, side, workload, seconds))
+        spent[side] += time.monotonic() - start
+
+    def fastest(*families):
+        rivals = (side for side in sides if side.family in families)
+        return max(rivals, key=lambda side: figures[side][0].rate, default=None)
+
+    for side in sides:
+        run(side)
+    finalists = [side for side in sides if side is fastest(side.family)]
+    judged = fastest(OURS), fastest(*TORCH), fastest(*NO_WORKERS)
     for side in itertools.islice(in_turn(finalists, rounds), len(finalists), None):
-        figures[side].append(trial(side))
+        if side in judged or (len(figures[side]) < 3 and spent[side] < REFERENCE_SECONDS):
+            run(side)
     return _by_name({side: figures[side] for side in finalists})
-
-
-def streams(sides, workload, rounds, seconds=0.4):
-    return _with_heats(
-        sides, rounds, lambda side: in_new_process(trials.stream, side, workload, seconds)
-    )
 
 
 def first_batches(sides, workload, rounds):

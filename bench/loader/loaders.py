@@ -24,6 +24,8 @@ TUNED = "torch, pages kept"
 PRELOADED = "torch, preloaded by hand"
 ALONE = "no workers"
 ALONE_TUNED = "no workers, pages kept"
+TORCH = (STOCK, TUNED)
+NO_WORKERS = (ALONE, ALONE_TUNED)
 
 
 @dataclass(frozen=True)

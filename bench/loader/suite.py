@@ -9,19 +9,16 @@ import everyday
 import loaders
 import rows
 import trials
-from loaders import ALONE, ALONE_TUNED, OURS, STOCK, TUNED
+from loaders import NO_WORKERS, OURS, TORCH
 from processes import in_new_process
 from races import RACES, Race
 from rows import row
 
 import tensorlease
 
-TORCH = (STOCK, TUNED)
-NO_WORKERS = (ALONE, ALONE_TUNED)
-
 
 def against(peers, figures, unit, target, better, in_worst_round=False):
-    """Makes a row whose peer is the best side of the families `peers`.
+    """Makes a row whose peer is the best side of the families `peers` that ran in every round.
 
     The best side of each other family is a reference.
     """
@@ -32,7 +29,8 @@ def against(peers, figures, unit, target, better, in_worst_round=False):
         for family, _ in medians
     }
     ours = families.pop(OURS)
-    peer = best((side for family, side in families.items() if family in peers), key=medians.get)
+    judged = (side for side in families.values() if len(figures[side]) == len(figures[ours]))
+    peer = best((side for side in judged if side[0] in peers), key=medians.get)
     references = [(side[1], medians[side]) for side in families.values() if side != peer]
     pair, name = (medians[ours], medians[peer]), peer[1]
     if in_worst_round:

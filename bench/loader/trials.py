@@ -12,7 +12,7 @@ from workloads import Repeated
 
 import tensorlease
 
-WARM_UP_SECONDS = 0.3
+WARM_UP_SECONDS = 0.25
 
 
 class Speed(NamedTuple):

@@ -3,13 +3,13 @@
 
 import itertools
 import math
-import mmap
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from mmap import PAGESIZE
 
 import numpy as np
-import torch
 from processes import in_new_process
+from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 
@@ -27,18 +27,23 @@ class Repeated(Dataset):
         return sample if self.prepare is None else self.prepare(sample)
 
 
+def _read_array(array):
+    values = array.ravel("K")
+    return array.shape, values[:: PAGESIZE // values.itemsize].tobytes(), values.item(-1)
+
+
 def read_pages(batch):
     """Returns the shape of each tensor or array in a batch, and a value from each of its pages."""
-    if type(batch) is torch.Tensor:
-        batch = batch.numpy()
+    kind = type(batch)
+    if kind is Tensor:
+        return _read_array(batch.numpy())
+    if kind is list or kind is tuple:
+        return list(map(read_pages, batch))
+    if kind is dict or isinstance(batch, Mapping):
+        return list(map(read_pages, batch.values()))
     if isinstance(batch, np.ndarray):
-        values = batch.ravel("K")
-        return batch.shape, values[:: mmap.PAGESIZE // values.itemsize].tobytes(), values.item(-1)
-    if isinstance(batch, list | tuple):
-        return [read_pages(part) for part in batch]
-    if isinstance(batch, Mapping):
-        return [read_pages(part) for part in batch.values()]
-    return batch
+        return _read_array(batch)
+    raise TypeError(f"cannot read the pages of a {kind.__name__}")
 
 
 @dataclass

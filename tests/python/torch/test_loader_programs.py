@@ -45,15 +45,27 @@ def test_the_example_says_what_data_it_lacks(run, tmp_path):
         run(EXAMPLE, "--data", tmp_path)
 
 
-def test_the_charts_bars_are_in_proportion(run, tmp_path):
+def _rates(tmp_path, **ours):
+    others = [{"name": "Grain, threads", "value": 20}]
+    row = {"suite": "loader", "peer": 40, "references": others}
     path = tmp_path / "rows.json"
-    others = [{"name": "A<B, file_system", "value": 20}]
-    row = {"suite": "loader", "case": "images", "ours": 400, "peer": 40, "references": others}
-    path.write_text(json.dumps([row, row | {"case": "shared-list"}]))
+    path.write_text(json.dumps([row | {"case": case, "ours": ours[case]} for case in ours]))
+    return path
+
+
+def test_the_table_has_the_weakest_case(run, tmp_path):
+    path = _rates(tmp_path, webdataset=30, canvas=200, images=400)
+    _, _, first, last = run(CHART, "--table", path).splitlines()
+    assert first.startswith("| Default collation") and first.endswith("| 400 | 40.0 | 10.0x |")
+    assert last.startswith("| WebDataset") and last.endswith("| 30.0 | 40.0 | 0.75x |")
+
+
+def test_the_charts_bars_are_in_proportion(run, tmp_path):
+    path = _rates(tmp_path, jpeg=20, images=400, unknown=800)
     chart = ElementTree.fromstring(run(CHART, path))
     widths = [float(bar.get("width")) for bar in chart.findall("{*}rect[@class]")]
-    assert [width / widths[0] for width in widths] == [1, 0.1, 0.05]
-    assert {"400 (10.0x)", "A<B"} <= set(chart.itertext())
+    assert [width / widths[0] for width in widths] == [1, 0.1, 0.05, 0.05]
+    assert {"10.0x", "0.50x", "400", "Grain: 20.0"} <= set(chart.itertext())
 
     path.write_text("[]")
     with pytest.raises(SystemExit, match="none of the loader suite's rates"):
