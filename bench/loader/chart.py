@@ -11,10 +11,10 @@ from html import escape
 from pathlib import Path
 
 CASES = {
-    "images": ("Default collation", "64 x 3 x 224 x 224 floats"),
-    "torch-stack": ("torch.stack", "the same images, as a collate_fn"),
-    "numpy-stack": ("numpy.stack", "the same images, as arrays"),
-    "pad-sequence": ("pad_sequence", "batches of 39 MB"),
+    "images": ("Default collation", "64 images, 38.5 MB"),
+    "torch-stack": ("torch.stack", "64 images, 38.5 MB"),
+    "numpy-stack": ("numpy.stack", "64 images, 38.5 MB"),
+    "pad-sequence": ("pad_sequence", "32 sequences, 39 MB"),
     "canvas": ("Zeroed canvas", "16 images of mixed sizes, 50 MB"),
     "volumes": ("New 12 MiB volumes", "batches of 4, the worst round"),
     "tokens": ("Token dicts", "4 keys of 16 x 512"),
