@@ -71,12 +71,19 @@ inline Callback parse_dtype{"parse_dtype"};
 inline Callback parse_device{"parse_device"};
 inline Callback dump_pickle{"dump_pickle"};
 inline Callback load_pickle{"load_pickle"};
+// `pickle_rules` is a module, whose members are looked up by their names.
+inline Callback pickle_rules{"pickle_rules"};
+inline Callback reducer_tables{"reducer_tables"};
 
 inline Callback load_numpy{"load_numpy"};
 inline Callback numpy_api{"numpy_api", &load_numpy};
 inline Callback numpy_asarray{"numpy_asarray", &load_numpy};
 inline Callback has_own_array_reducer{"has_own_array_reducer", &load_numpy};
 inline Callback is_domain_array{"is_domain_array", &load_numpy};
+
+inline Callback load_numpy_scalars{"load_numpy_scalars"};
+inline Callback numpy_scalar_types{"numpy_scalar_types", &load_numpy_scalars};
+inline Callback numpy_booleans{"numpy_booleans", &load_numpy_scalars};
 
 inline Callback load_torch{"load_torch"};
 inline Callback torch_module{"torch_module", &load_torch};

@@ -22,6 +22,14 @@ inline nb::object checked(PyObject* result) {
   throw nb::python_error();
 }
 
+/// Returns an attribute, or null if there is none. Unlike `nb::getattr`, it throws any other error.
+inline nb::object optional_attribute(nb::handle object, nb::handle name) {
+  if (PyObject* found = PyObject_GetAttr(object.ptr(), name.ptr())) return nb::steal(found);
+  if (PyErr_ExceptionMatches(PyExc_AttributeError) == 0) throw nb::python_error();
+  PyErr_Clear();
+  return {};
+}
+
 inline nb::object make_bytes(std::string_view bytes) {
   return checked(PyBytes_FromStringAndSize(bytes.data(), static_cast<Py_ssize_t>(bytes.size())));
 }

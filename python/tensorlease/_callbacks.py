@@ -8,10 +8,9 @@ the package imports neither torch nor numpy.
 
 import importlib
 import queue
-from functools import partial
 
 from tensorlease import _arrays, _errors, _messages, _native, _signals, _stats, _threads
-from tensorlease._serialization import handles, ndarrays, pickling
+from tensorlease._serialization import handles, ndarrays, pickle_rules, pickling
 from tensorlease._torch import registration
 
 
@@ -24,8 +23,21 @@ def _load_numpy() -> dict[str, object]:
     return {
         "numpy_api": api,
         "numpy_asarray": numpy.asarray,
-        "has_own_array_reducer": partial(registration.has_reducer, numpy.ndarray),
+        "has_own_array_reducer": lambda: registration.registered_reducer(numpy.ndarray) is not None,
         "is_domain_array": ndarrays.is_domain_array,
+    }
+
+
+def _load_numpy_scalars() -> dict[str, object]:
+    numpy = _threads.import_uninterrupted("numpy")
+    # A scalar's position here is its code in a message. The boolean must come first.
+    dtypes = map(numpy.dtype, "?bBhHiIlLqQefdgFDG")
+    return {
+        # A pickle names only the kind and the size, so a `longlong` arrives as an `int64`.
+        "numpy_scalar_types": [
+            (dtype.type, numpy.dtype(dtype.str).type, dtype.itemsize) for dtype in dtypes
+        ],
+        "numpy_booleans": (numpy.False_, numpy.True_),
     }
 
 
@@ -63,7 +75,10 @@ CALLBACKS: dict[str, object] = {
     "parse_device": _arrays.parse_device,
     "dump_pickle": pickling.dump,
     "load_pickle": pickling.load,
+    "pickle_rules": pickle_rules,
+    "reducer_tables": registration.REDUCER_TABLES,
     "load_numpy": _load_numpy,
+    "load_numpy_scalars": _load_numpy_scalars,
     "load_torch": _load_torch,
 }
 _native._register_callbacks(**CALLBACKS)

@@ -12,14 +12,6 @@ namespace {
 PyObject* torch_type = nullptr;
 PyObject* numpy_type = nullptr;
 
-// Returns null if there is no such attribute. Unlike `nb::hasattr`, it throws every other error.
-nb::object find_attribute(nb::handle object, const char* name) {
-  if (PyObject* found = PyObject_GetAttrString(object.ptr(), name)) return nb::steal(found);
-  if (PyErr_ExceptionMatches(PyExc_AttributeError) == 0) throw nb::python_error();
-  PyErr_Clear();
-  return {};
-}
-
 bool is_imported(const char* module) noexcept {
   const PyObject* found = PyDict_GetItemString(PyImport_GetModuleDict(), module);
   return found != nullptr && found != Py_None;
@@ -102,7 +94,7 @@ std::pair<Elements, nb::object> foreign_elements(nb::handle array) {
   }
   std::optional<Elements> elements;
   nb::object owner;
-  if (const nb::object export_dlpack = find_attribute(array, "__dlpack__");
+  if (const nb::object export_dlpack = optional_attribute(array, nb::str("__dlpack__"));
       export_dlpack.is_valid()) {
     if (is_imported("torch") &&
         PyObject_TypeCheck(array.ptr(),

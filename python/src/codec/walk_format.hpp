@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0
-// The fast format of an object: a walk of its dicts, lists, tuples, plain values and arrays, with a
-// tag before each value.
+// The fast format of an object: a walk of its dicts, lists, tuples, plain values, arrays, numpy
+// scalars and the instances that instances.hpp can take apart, with a tag before each value.
 //
 // It saves the microseconds that starting a pickler costs. A large object gains nothing from that,
 // so the walk gives up early, and never wastes much work on an object that must be pickled.

@@ -84,6 +84,8 @@ MEMBERS = {
         _finished _last_yielded_worker_id _main_snapshots _rcvd_idx _sampler_iter_yielded _send_idx
         _shutdown _snapshot _task_info _tasks_outstanding _worker_pids_set _worker_queue_idx_cycle
         _workers _workers_status""",
+    # python/src/codec/instances.cpp reads this member too, and calls CPython's `_PyType_Lookup`.
+    "dataclasses:Field": "_field_type",
     "multiprocessing.pool:Pool": """_get_sentinels _help_stuff_finish _map_async _setup_queues
         _terminate_pool _cache _change_notifier _inqueue _outqueue _pool _quick_get _quick_put
         _taskqueue""",
@@ -98,6 +100,7 @@ MEMBERS = {
 
 # The package works without these members and aliases, which some versions or builds lack.
 OPTIONAL = {
+    "_field_type",  # Without it, frozen dataclasses with slots go to the pickler.
     "_swap_data_ptr_",  # Torch has it from 2.12.
     "_workers_num_tasks",  # Torch has it from 2.7.
     "cuda_has_primary_context",

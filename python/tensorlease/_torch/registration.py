@@ -13,14 +13,12 @@ from tensorlease import _threads
 from tensorlease._serialization import ndarrays, pickling
 from tensorlease._torch import compat, patches
 
+REDUCER_TABLES = (compat.forking_reducers, copyreg.dispatch_table)
+
 
 def registered_reducer(kind: type) -> Any:
     """Returns the reducer that the pickler of `multiprocessing` has for a class, or None."""
     return compat.forking_reducers.get(kind) or copyreg.dispatch_table.get(kind)
-
-
-def has_reducer(kind: type) -> bool:
-    return kind in compat.forking_reducers or kind in copyreg.dispatch_table
 
 
 def override_forking_pickler() -> None:
@@ -52,7 +50,7 @@ def _reduce_by_snapshot(obj: object) -> Any:
 
 
 def _reduce_ndarray(array: Any) -> Any:
-    return NotImplemented if has_reducer(type(array)) else ndarrays.reduce(array)
+    return NotImplemented if registered_reducer(type(array)) else ndarrays.reduce(array)
 
 
 pickling.register_reducer(pickling.COPY, _find_torch_types, _reduce_by_copy)

@@ -20,7 +20,7 @@ def test_missing_and_unknown_callbacks_are_refused():
     assert "'queue_full'" not in str(raised.value)
 
 
-@pytest.mark.parametrize("loader", ["load_numpy", "load_torch"])
+@pytest.mark.parametrize("loader", ["load_numpy", "load_numpy_scalars", "load_torch"])
 def test_each_loader_returns_the_callbacks_of_the_table(loader):
     declared = re.findall(rf'"(\w+)",\s+&{loader}}}', (SOURCES / "callbacks.hpp").read_text())
     assert set(getattr(_callbacks, f"_{loader}")()) == set(declared)
