@@ -93,7 +93,6 @@ inline Callback sample_from_numpy{"sample_from_numpy", &load_torch};
 inline Callback is_sent_by_torch{"is_sent_by_torch", &load_torch};
 inline Callback check_exportable{"check_exportable", &load_torch};
 inline Callback share_tensor{"share_tensor", &load_torch};
-inline Callback rebuild_shared_tensor{"rebuild_shared_tensor", &load_torch};
 inline Callback copy_empty_tensor{"copy_empty_tensor", &load_torch};
 inline Callback current_stream{"current_stream", &load_torch};
 inline Callback copy_to_pool{"copy_to_pool", &load_torch};

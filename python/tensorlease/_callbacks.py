@@ -54,7 +54,6 @@ def _load_torch() -> dict[str, object]:
         "is_sent_by_torch": storages.is_sent_by_torch,
         "check_exportable": tensors.check_exportable,
         "share_tensor": storages.share_tensor,
-        "rebuild_shared_tensor": storages.rebuild_shared_tensor,
         "copy_empty_tensor": tensors.copy_empty,
         "current_stream": cuda.current_stream,
         "copy_to_pool": cuda.copy_to_pool,

@@ -19,6 +19,7 @@ _Name: TypeAlias = str | bytes | os.PathLike[str]
 _Shape: TypeAlias = SupportsIndex | Iterable[SupportsIndex]
 _Device: TypeAlias = str | pytorch.device | None
 _Scalar = TypeVar("_Scalar", bound=np.generic)
+_Storage = TypeVar("_Storage", bound=pytorch.UntypedStorage)
 
 @final
 class Tensor:
@@ -577,6 +578,12 @@ def _ndarray_under(storage_address: int) -> Any:
 
 def _find_bytes(address: int, size: int) -> Tensor | None:
     """Returns a tensor of those bytes, or None unless they are all in one shared storage."""
+
+def _find_canonical_storage(address: int, size: int, /) -> Any:
+    """Returns the oldest live torch storage that has exactly those shared bytes, or else None."""
+
+def _canonical_storage(storage: _Storage, address: int, size: int, /) -> _Storage:
+    """Returns what `_find_canonical_storage` finds, or else makes `storage` the one it finds."""
 
 def _is_lent(address: int) -> bool:
     """Returns whether an address is in a shared storage that some array of this process views."""

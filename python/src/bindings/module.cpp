@@ -3,6 +3,7 @@
 #include <map>
 
 #include "bindings/bindings.hpp"
+#include "codec/canonical_storages.hpp"
 #include "codec/pickle_format.hpp"
 
 namespace tensorlease::python {
@@ -63,6 +64,7 @@ NB_MODULE(_native, module) {
   module.def("_docstring", [](const char* name) { return python::docstring(name); });
   python::bind_tensor(module);
   python::bind_pickling(module);
+  python::bind_canonical_storages(module);
   python::bind_transfers(module);
   python::bind_queue(module);
   python::bind_topic(module);

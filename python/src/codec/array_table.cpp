@@ -4,6 +4,7 @@
 
 #include "arrays/copy.hpp"
 #include "arrays/numpy.hpp"
+#include "codec/canonical_storages.hpp"
 #include "codec/manifest.hpp"
 #include "gil.hpp"
 
@@ -100,9 +101,15 @@ std::optional<ArrayTable::Place> ArrayTable::add_own(nb::handle array) {
 
 // Moves a torch tensor's storage into the domain. Returns nothing if the tensor must be pickled.
 std::optional<ArrayTable::Place> ArrayTable::add_in_place(nb::handle tensor) {
-  if (const auto before = plain_torch_elements(tensor);
-      !before || before->device || before->empty()) {
-    return std::nullopt;
+  const std::optional<Elements> before = plain_torch_elements(tensor);
+  if (!before || before->device || before->empty()) return std::nullopt;
+  // A tensor that is in the domain already needs no Python code, unless it is over a numpy array.
+  if (ndarray_under(storage_implementation_of(tensor)).is_none()) {
+    const TorchStorage storage = torch_storage_of(tensor, *before);
+    if (std::optional<Place> shared = add_torch_view(*before, storage)) {
+      note_storage_of(tensor, before->data - storage.offset, storage.size);
+      return shared;
+    }
   }
   nb::object old_buffers = callbacks::share_tensor(tensor, domain());
   if (old_buffers.is_none()) return std::nullopt;

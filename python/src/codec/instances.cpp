@@ -155,7 +155,8 @@ bool take_call(nb::handle instance, Values& arguments) {
   if (!PyTuple_CheckExact(reduction.ptr())) return false;
   Values items;
   take_items(reduction, items);
-  if (items.size() != 2 || !items[0].is(instance.type()) || !PyTuple_CheckExact(items[1].ptr())) {
+  const bool has_no_state = items.size() == 2 || (items.size() == 3 && items[2].is_none());
+  if (!has_no_state || !items[0].is(instance.type()) || !PyTuple_CheckExact(items[1].ptr())) {
     return false;
   }
   take_items(items[1], arguments);

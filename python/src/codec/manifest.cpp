@@ -3,6 +3,7 @@
 #include "codec/manifest.hpp"
 
 #include "arrays/numpy.hpp"
+#include "codec/canonical_storages.hpp"
 #include "tensorlease/core/shape.hpp"
 
 namespace tensorlease::python::manifest {
@@ -84,9 +85,7 @@ nb::object read_on_torch_storage(const Tensor& tensor, Reader& in) {
       first + detail::reach_of(tensor.shape(), tensor.strides(), tensor.dtype()).end;
   if (first * 8 % tensor.dtype().element_bits() != 0 || std::cmp_greater(end, size))
     fail_malformed();
-  return callbacks::rebuild_shared_tensor(
-      make_array(tensor, Library::torch),
-      reinterpret_cast<std::uintptr_t>(tensor.storage().data() + offset), size);
+  return make_on_canonical_storage(tensor, offset, size);
 }
 
 }  // namespace

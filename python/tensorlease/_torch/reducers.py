@@ -21,6 +21,8 @@ from tensorlease._torch import compat, cuda, registration, storages, tensors
 from tensorlease._torch.tensors import Storage
 
 _ORDINARY_REDUCERS = (torch.Tensor.__reduce_ex__, torch.nn.Parameter.__reduce_ex__)
+# Each message of a drop-in needs these, and a module with `__getattr__` is slow to read from.
+_forking_reducers, _Tensor = compat.forking_reducers, torch.Tensor
 
 
 def _decompose(tensor: torch.Tensor, *, is_drop_in: bool) -> Any:
@@ -164,10 +166,9 @@ def reduce_by_copy(obj: object, *, is_drop_in: bool = False) -> Any:
 
 def has_own_reducer() -> bool:
     """Returns whether the program has changed how `multiprocessing` pickles every tensor."""
-    find = compat.forking_reducers.get
     if (
-        find(torch.Tensor, reduce_tensor) is reduce_tensor
-        and find(Storage) in storages.KNOWN_REDUCERS
+        _forking_reducers.get(_Tensor, reduce_tensor) is reduce_tensor
+        and _forking_reducers.get(Storage) in storages.KNOWN_REDUCERS
     ):
         return False
     _fallbacks.leave_to_torch("all tensors", "the program has replaced torch's reducers")

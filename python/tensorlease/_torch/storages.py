@@ -8,7 +8,6 @@ pickler of `multiprocessing` to recognise a domain's memory. `patches` says when
 
 import os
 import sys
-import weakref
 from collections.abc import Callable
 from multiprocessing.context import get_spawning_popen
 from typing import Any
@@ -39,9 +38,6 @@ _moves_into_default_domain = False
 _SMALL_STORAGE_BYTES = 64 << 10
 # This attribute marks a storage that has been exported by DLPack.
 _EXPORTED = "_tensorlease_exported"
-
-# The canonical torch storage of each range of shared bytes, by its address and size.
-_storages: weakref.WeakValueDictionary[tuple[int, int], Storage] = weakref.WeakValueDictionary()
 
 # Two threads may send one tensor at once, and must not both move its storage.
 _move_lock = compat.RLock()
@@ -85,7 +81,7 @@ def share_storage(
     if size == 0:
         return False
     if _native._is_lent(address) and not _is_over_a_value(storage):
-        _storages.setdefault((address, size), storage)
+        _native._canonical_storage(storage, address, size)
         return True
     if _stock_is_shared(storage):
         _note_shared_by_torch()
@@ -128,7 +124,7 @@ def share_storage(
             f"torch {torch.__version__} cannot move a storage together with its views",
         )
         return False
-    _storages[storage.data_ptr(), size] = storage
+    _native._canonical_storage(storage, storage.data_ptr(), size)
     return True
 
 
@@ -143,40 +139,14 @@ def share_tensor(tensor: torch.Tensor, domain: Domain) -> list[object] | None:
     return old if share_storage_of(tensor, domain, old) else None
 
 
-def _find_storage(address: int, size: int) -> Storage | None:
-    storage = _storages.get((address, size))
-    if storage is None or storage.data_ptr() != address:
-        return None
-    storage._fix_weakref()  # type: ignore[attr-defined]
-    return storage
-
-
 def canonical_storage(storage: Storage) -> Storage:
     """Returns the oldest live torch storage over the same shared bytes, which may be `storage`."""
-    key = storage.data_ptr(), storage.nbytes()
-    if (known := _find_storage(*key)) is not None:
-        return known
-    _storages[key] = storage
-    return storage
+    return _native._canonical_storage(storage, storage.data_ptr(), storage.nbytes())
 
 
 def rebuild_storage(data: Tensor) -> Storage:
-    known = _find_storage(data.data_ptr(), data.nbytes)
+    known: Storage | None = _native._find_canonical_storage(data.data_ptr(), data.nbytes)
     return canonical_storage(data.torch().untyped_storage()) if known is None else known
-
-
-def rebuild_shared_tensor(view: torch.Tensor, address: int, size: int) -> torch.Tensor:
-    """Puts a received tensor on the canonical storage of the `size` bytes at `address`."""
-    storage = view.untyped_storage()
-    start = storage.data_ptr()
-    is_whole = start == address and storage.nbytes() == size
-    if is_whole and _storages.setdefault((address, size), storage) is storage:
-        return view
-    if (whole := _find_storage(address, size)) is None:
-        data = _native._find_bytes(address, size)
-        assert data is not None
-        whole = rebuild_storage(data)
-    return view.set_(whole, (start - address) // view.element_size(), view.shape, view.stride())
 
 
 def _marking_storage(export: Callable[..., Any]) -> Callable[..., Any]:

@@ -77,10 +77,10 @@ def test_random_structures_arrive_as_they_were(domain, queue, with_pickle):
 
 def test_common_shapes_need_no_pickle(queue, monkeypatch):
     monkeypatch.setattr("tensorlease._serialization.pickling._CopyPickler", None)
-    sent = {"a": [torch.ones(2), (np.ones(2), None)], 3: {"b": 1.5, "c": b"x"}}
+    sent = {"a": [torch.ones(2), (np.ones(2), None)], 3: {"b": Box(1.5), "c": b"x"}}
     assert_same(through(queue, sent), sent)
     with pytest.raises(TypeError):
-        queue.put(Box(1))
+        queue.put(Box({1}))
 
 
 @pytest.mark.parametrize("wrap", [list, Box])

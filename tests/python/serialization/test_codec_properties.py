@@ -20,8 +20,8 @@ from tensorlease._native import _RawMessage
 
 Pair = collections.namedtuple("Pair", "left right")
 DTYPES = ["?", "i1", "u2", "q", "f2", "f4", "c16", "g", ">f4", "U3", "M8[s]", "V5", "i1,f8"]
-PLAIN = [None, True, False, 0, -1, 64, -(2**63), 2**63 - 1, 0.5, -0.0, math.nan]
-NEEDS_PICKLE = [2**63, "\udc80", 1j, frozenset({1}), np.float32(2), range(3), len]
+PLAIN = [None, True, False, 0, -1, 64, -(2**63), 2**63 - 1, 0.5, -0.0, math.nan, np.float32(2)]
+NEEDS_PICKLE = [2**63, "\udc80", 1j, frozenset({1}), np.str_("ab"), range(3), len]
 
 
 @dataclasses.dataclass(eq=False)
@@ -77,7 +77,7 @@ class Maker:
         count = rng.randrange(6)
         if rng.random() < 0.3:
             items = tuple(self.make(depth) for _ in range(count))
-            wrap = tuple if self.is_plain else rng.choice([tuple, Box, lambda x: Pair(x, 1)])
+            wrap = rng.choice([tuple, Box, lambda x: Pair(x, 1)])
             return wrap(items)
         container = rng.choice([list, dict] + [collections.OrderedDict] * (not self.is_plain))()
         if rng.random() < 0.1:

@@ -1,0 +1,124 @@
+// SPDX-License-Identifier: Apache-2.0
+// The table of canonical storages. The GIL guards it, so no iterator is kept while Python code
+// runs.
+#include "codec/canonical_storages.hpp"
+
+#include <boost/container_hash/hash.hpp>
+
+#include <unordered_map>
+
+#include "codec/names.hpp"
+
+namespace tensorlease::python {
+
+namespace {
+
+// An address, and a number of bytes.
+using Range = std::pair<std::uintptr_t, std::size_t>;
+
+struct Names {
+  nb::object data_ptr = intern_name("data_ptr");
+  nb::object fix_weakref = intern_name("_fix_weakref");
+  nb::object set = intern_name("set_");
+  nb::object untyped_storage = intern_name("untyped_storage");
+};
+
+class StorageTable {
+ public:
+  // This is cheaper than `find`, but also counts a storage that has been pointed at other memory.
+  [[nodiscard]] bool may_have(Range range) const {
+    const auto entry = references_.find(range);
+    return entry != references_.end() && !entry->second().is_none();
+  }
+
+  // Returns null if the range has no live storage.
+  [[nodiscard]] nb::object find(Range range) const {
+    const auto entry = references_.find(range);
+    if (entry == references_.end()) return {};
+    nb::object storage = entry->second();
+    if (storage.is_none()) return {};
+    // Torch may have kept the Python object alive on behalf of the tensors, and must learn of this
+    // reference. The storage may also have been pointed at other memory since it was entered.
+    const auto& names = load_once<Names>();
+    storage.attr(names.fix_weakref)();
+    const auto address = nb::cast<std::uintptr_t>(storage.attr(names.data_ptr)());
+    return address == range.first ? storage : nb::object();
+  }
+
+  // Returns the range's canonical storage, which is `storage` if the range has none.
+  nb::object enter(Range range, nb::handle storage) {
+    // This allocation can run the garbage collector, and thus other threads, so it comes first.
+    nb::object reference = checked(PyWeakref_NewRef(storage.ptr(), nullptr));
+    if (nb::object known = find(range); known.is_valid()) return known;
+    references_[range] = std::move(reference);
+    if (references_.size() > sweep_size_) {
+      std::erase_if(references_, [](const auto& entry) { return entry.second().is_none(); });
+      sweep_size_ = std::max(2 * references_.size(), least_sweep_size);
+    }
+    return nb::borrow(storage);
+  }
+
+ private:
+  static constexpr std::size_t least_sweep_size = 256;
+
+  std::unordered_map<Range, nb::object, boost::hash<Range>> references_;
+  // The entries of dead storages are removed when the table grows beyond this size.
+  std::size_t sweep_size_ = least_sweep_size;
+};
+
+// The table is never destroyed, since Python has ended by then.
+StorageTable& table() {
+  static auto* const only = new StorageTable;
+  return *only;
+}
+
+nb::object storage_of(nb::handle tensor) {
+  return tensor.attr(load_once<Names>().untyped_storage)();
+}
+
+nb::object to_tuple(Dims numbers) {
+  nb::object tuple = checked(PyTuple_New(static_cast<Py_ssize_t>(numbers.size())));
+  for (std::size_t index = 0; index < numbers.size(); ++index) {
+    PyTuple_SET_ITEM(tuple.ptr(), index, nb::int_(numbers[index]).release().ptr());
+  }
+  return tuple;
+}
+
+}  // namespace
+
+void note_storage_of(nb::handle tensor, const std::byte* start, std::size_t size) {
+  const Range range(reinterpret_cast<std::uintptr_t>(start), size);
+  if (!table().may_have(range)) table().enter(range, storage_of(tensor));
+}
+
+nb::object make_on_canonical_storage(const Tensor& view, std::size_t offset, std::size_t size) {
+  const Range range(reinterpret_cast<std::uintptr_t>(view.storage().data() + offset), size);
+  const std::size_t first = view.byte_offset() - offset;
+  nb::object tensor = make_torch_tensor(view);
+  nb::object storage = table().find(range);
+  if (!storage.is_valid()) {
+    // A new tensor's storage has exactly the bytes that the tensor spans.
+    const bool is_whole = first == 0 && view.is_contiguous() && view.nbytes() == size;
+    const nb::object own = storage_of(
+        is_whole ? tensor
+                 : make_torch_tensor(
+                       {view.storage(), uint8, {static_cast<std::int64_t>(size)}, {}, offset}));
+    storage = table().enter(range, own);
+    if (is_whole && storage.is(own)) return tensor;
+  }
+  return tensor.attr(load_once<Names>().set)(storage, first * 8 / view.dtype().element_bits(),
+                                             to_tuple(view.shape()), to_tuple(view.strides()));
+}
+
+void bind_canonical_storages(nb::module_& module) {
+  module.def("_find_canonical_storage", [](std::uintptr_t address, std::size_t size) {
+    nb::object storage = table().find({address, size});
+    return storage.is_valid() ? storage : nb::none();
+  });
+  module.def("_canonical_storage",
+             [](nb::handle storage, std::uintptr_t address, std::size_t size) {
+               return table().enter({address, size}, storage);
+             });
+}
+
+}  // namespace tensorlease::python
