@@ -13,7 +13,6 @@ from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 
-
 @dataclasses.dataclass(frozen=True, slots=True, init=False, repr=False, eq=False)
 class _Frozen:
     field: None
