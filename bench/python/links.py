@@ -5,6 +5,7 @@ A link is made before its two processes fork. `open(index)` gives each of them a
 messages are a float32 torch tensor or a list of them.
 """
 
+import contextlib
 import ctypes
 import importlib
 import multiprocessing
@@ -16,6 +17,8 @@ from typing import NamedTuple
 
 import torch
 
+OURS, DROP_IN = "native queue", "tensorlease.multiprocessing"
+
 DEPTH = 8
 """This many messages may be in flight."""
 
@@ -24,16 +27,17 @@ class End(NamedTuple):
     send: Callable
     receive: Callable
     empty: Callable = torch.empty
+    allocating: Callable = contextlib.nullcontext
 
 
 class Queues:
     """This link has a queue for each direction."""
 
-    def __init__(self, make_queue, empty=torch.empty):
-        self._queues, self._empty = (make_queue(0), make_queue(1)), empty
+    def __init__(self, make_queue, *allocators):
+        self._queues, self._allocators = (make_queue(0), make_queue(1)), allocators
 
     def open(self, index):
-        return End(self._queues[index].put, self._queues[1 - index].get, self._empty)
+        return End(self._queues[index].put, self._queues[1 - index].get, *self._allocators)
 
 
 def native():
@@ -43,6 +47,7 @@ def native():
     return Queues(
         lambda index: domain.queue(f"bench-{os.getpid()}-{index}", capacity=DEPTH, temporary=True),
         lambda shape, device=None: domain.empty(shape, torch.float32, device=device),
+        lambda: domain.allocating(),
     )
 
 

@@ -6,6 +6,7 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import util
 
 import numpy as np
+import pages
 import torch
 from processes import end_with_parent
 
@@ -41,4 +42,4 @@ class Workers:
 
 def consume(task, lazy_map, count):
     for number, result in enumerate(lazy_map(task, range(count))):
-        assert result[-1] == number
+        pages.check(result, number)

@@ -7,6 +7,7 @@ import sys
 import time
 
 import local_ray
+import pages
 import torch
 from links import DEPTH
 
@@ -15,11 +16,11 @@ class _Receiver:
     def echo(self, references):
         import ray
 
-        ray.get(references[0])
+        pages.check(ray.get(references[0]), 1)
         return references
 
-    def take(self, message):
-        return float((message[-1] if isinstance(message, list) else message).flat[-1])
+    def take(self, message, number):
+        pages.check(message, number)
 
 
 @contextlib.contextmanager
@@ -34,10 +35,8 @@ def time_round_trips(ray, receiver, tensor, count):
     began = time.monotonic()
     for _ in range(count):
         (reference,) = ray.get(receiver.echo.remote([reference]))
-        back = ray.get(reference)
-    seconds = time.monotonic() - began
-    assert (back == tensor.numpy()).all()
-    return seconds / count
+        pages.check(ray.get(reference), 1)
+    return (time.monotonic() - began) / count
 
 
 def time_stream(ray, receiver, make, count):
@@ -46,8 +45,7 @@ def time_stream(ray, receiver, make, count):
     for number in range(count):
         made = make(torch.empty, number)
         message = [t.numpy() for t in made] if isinstance(made, list) else made.numpy()
-        pending.append((number, receiver.take.remote(ray.put(message))))
+        pending.append(receiver.take.remote(ray.put(message), number))
         while len(pending) > (DEPTH if number < count - 1 else 0):
-            expected, answer = pending.popleft()
-            assert ray.get(answer) == expected
+            ray.get(pending.popleft())
     return (time.monotonic() - began) / count

@@ -1,20 +1,23 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Compares the Python package with torch.multiprocessing. See docs/reference/benchmarks.md."""
+"""Compares the Python package with its peers. docs/reference/benchmarks.md has the methods."""
 
 from functools import cache, partial
 
 import links
 import local_ray
+import pages
 import pools
 import ray_store
+import records
 import rows
 import sides
 import torch
+from links import DROP_IN, OURS
 from processes import in_new_process
 from rows import MICROSECONDS
 from turns import interleave
 
-OURS, DROP_IN, IN_PLACE = "native queue", "tensorlease.multiprocessing", "filled in place"
+IN_PLACE, ALLOCATING = "filled in place", "inside allocating()"
 ICEORYX, RING, RAY = "iceoryx2", "shared_memory ring", "Ray"
 STRATEGIES = ("file_descriptor", "file_system")
 
@@ -62,13 +65,16 @@ def ping(end, count):
     for _ in range(count):
         send(tensor)
         back = receive()
-    assert torch.equal(back, tensor)
+        pages.check(back, count)
 
 
 def pong(end, count):
     send, receive = end.send, end.receive
     for _ in range(count):
-        send(receive())
+        tensor = receive()
+        pages.check(tensor, count)
+        send(tensor)
+        del tensor
 
 
 @cache
@@ -92,27 +98,37 @@ def produce(make, in_place, end, count):
         end.send(make(empty, number))
 
 
+def produce_allocating(make, end, count):
+    for number in range(count):
+        with end.allocating():
+            message = make(torch.empty, number)
+        end.send(message)
+        del message
+
+
 def consume(end, count):
     for number in range(count):
-        message = end.receive()
-        last = message[-1] if isinstance(message, list) else message
-        assert last[(-1,) * last.ndim].item() == number
+        pages.check(end.receive(), number)
 
 
-def streams(shapes, least, in_place_links=(), lead_in=False):
+def streams(shapes, least, more_sides=(), lead_in=False):
     """Returns each side's seconds per message, for a stream of newly made messages."""
     make = partial(make_message, shapes)
     private = all_links(make(torch.empty, 0))
     compared = {n: (link, partial(produce, make, False), consume) for n, link in private.items()}
-    compared |= {n: (link, partial(produce, make, True), consume) for n, link in in_place_links}
-    times = sides.compare(compared, least, lead_in=lead_in)
+    times = sides.compare(compared | dict(more_sides), least, lead_in=lead_in)
     return times | with_ray(lambda *ray: ray_store.time_stream(*ray[:2], make, ray[2]), least)
 
 
 @cache
 def batch_streams():
     by_torch = torch_links(", in place", empty=links.empty_shared_by_torch)
-    return streams(BATCH, 8, [(IN_PLACE, links.native), *by_torch.items()], lead_in=True)
+    make = partial(make_message, BATCH)
+    more = {
+        name: (link, partial(produce, make, True), consume)
+        for name, link in {IN_PLACE: links.native, **by_torch}.items()
+    }
+    return streams(BATCH, 8, more, lead_in=True)
 
 
 def best_of_torch(times, in_place=False):
@@ -132,6 +148,12 @@ def against_torch(times, ours, target, unit="/s", in_place=False):
     others = [name for name in (OURS, DROP_IN, ICEORYX, RING, RAY) if name in times.keys() - {ours}]
     peer = best_of_torch(times, in_place)
     return row(times, ours, peer, target, [] if in_place else others, unit)
+
+
+def against_faster_fifo(make):
+    times = records.streams(make)
+    peer = min(records.FASTER_FIFO, key=times.get)
+    return row(times, OURS, peer, 4, [name for name in times if name not in (OURS, peer)], "/s")
 
 
 @cache
@@ -156,6 +178,10 @@ def pool_row(kind, task, target):
 CASES = {
     "handoff-vs-torch": lambda: against_torch(hand_offs(), OURS, 1 / 30, MICROSECONDS),
     "handoff-vs-iceoryx2": lambda: row(hand_offs(), OURS, ICEORYX, 1, [], MICROSECONDS),
+    "handoff-drop-in": lambda: row(hand_offs(), DROP_IN, OURS, 2, [], MICROSECONDS),
+    "dataclasses": lambda: against_faster_fifo(records.make_dataclass),
+    "nested-dataclasses": lambda: against_faster_fifo(records.make_nested),
+    "numpy-scalars": lambda: against_faster_fifo(records.make_scalars),
     "drop-in-4kib": lambda: against_torch(streams(SMALL, 50), DROP_IN, 8),
     "drop-in-38mb": lambda: against_torch(batch_streams(), DROP_IN, 1.4),
     "in-place-38mb": lambda: against_torch(batch_streams(), IN_PLACE, 10, in_place=True),
