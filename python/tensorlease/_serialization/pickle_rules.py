@@ -24,7 +24,7 @@ STOCK_DUMPS = (
     else None
 )
 ENUM_REDUCE_EX = enum.Enum.__reduce_ex__
-NAMED_TUPLE_GETNEWARGS_CODE = collections.namedtuple("Sample", ()).__getnewargs__.__code__
+NAMED_TUPLE_GETNEWARGS_CODE = vars(collections.namedtuple("Empty", ()))["__getnewargs__"].__code__
 DATACLASS_GETSTATE = vars(_Frozen).get("__getstate__")
 DATACLASS_SETSTATE = vars(_Frozen).get("__setstate__")
 ORDINARY_FIELD_TYPE = getattr(dataclasses.fields(_Frozen)[0], "_field_type", None)
