@@ -4,6 +4,7 @@
 Importing this package starts no thread, and imports neither torch nor numpy.
 """
 
+from tensorlease import _allocation as _allocation  # This adds `Domain.allocating`.
 from tensorlease import _callbacks as _callbacks  # This completes the native module.
 from tensorlease._arrays import is_shared
 from tensorlease._errors import (

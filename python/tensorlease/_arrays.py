@@ -15,6 +15,10 @@ from tensorlease._messages import CatalogEntry, Message  # noqa: F401
 _TENSORLEASE, _TORCH, _NUMPY = range(3)
 
 
+def _is_in_domain(address: int) -> bool:
+    return _native._is_lent(address) or _native._is_born_shared(address)
+
+
 def is_shared(array: object) -> bool:
     """Returns whether an array's elements are in a domain.
 
@@ -25,11 +29,11 @@ def is_shared(array: object) -> bool:
         return True
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(array, torch.Tensor):
-        return array.layout == torch.strided and _native._is_lent(array.data_ptr())
+        return array.layout == torch.strided and _is_in_domain(array.data_ptr())
     numpy = sys.modules.get("numpy")
     if numpy is not None and isinstance(array, numpy.ndarray):
         # DLPack and the buffer protocol each lack some of numpy's dtypes.
-        return _native._is_lent(array.__array_interface__["data"][0])
+        return _is_in_domain(array.__array_interface__["data"][0])
     try:
         _native.from_dlpack(array)
     except (ValueError, BufferError):

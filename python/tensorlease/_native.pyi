@@ -4,6 +4,7 @@
 import os
 import sys
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from typing import Any, Literal, Self, SupportsIndex, TypeAlias, TypeVar, final, overload
 
 import numpy as np
@@ -395,6 +396,18 @@ class Domain:
     def zeros(
         self, shape: _Shape, dtype: type[_Scalar] | np.dtype[_Scalar]
     ) -> npt.NDArray[_Scalar]: ...
+    def allocating(self) -> AbstractContextManager[None]:
+        """Returns a context manager in which torch and numpy make their arrays in this domain.
+
+        It covers the host arrays of 64 KiB or more that this thread makes, by any call. Such an
+        array is private until it is first sent. It is then shared like an array from `empty`,
+        with no copy, so do not refill it afterwards. Smaller arrays, and those for which the domain
+        has no room, are made and copied as usual. Blocks may be nested, and the innermost applies.
+
+        Import torch and numpy before this call. On a version of torch that is not supported,
+        tensors are made and copied as usual, and `tensorlease.torch.status()` says so.
+        """
+
     def copy(self, array: object, *, device: _Device = None) -> Any:
         """Returns a copy, in shared memory, of anything with DLPack or the buffer protocol.
 
@@ -508,6 +521,45 @@ class Domain:
     def _copy_bytes(self, address: int, size: int) -> pytorch.Tensor:
         """Copies this process's bytes at `address` into the domain."""
 
+@final
+class _Allocating:
+    """Makes the hooked allocators use a domain, in the thread that has entered it."""
+
+    def __init__(self, domain: Domain, for_worker: bool) -> None: ...
+    def __enter__(self) -> None: ...
+    def __exit__(self, *args: object) -> None: ...
+
+@final
+class _BlockOwner:
+    """The base of a large numpy array that has arrived as a value. It offers a buffer."""
+
+    def __len__(self) -> int: ...
+
+@final
+class _BatchSender:
+    """Sends snapshots, and hands over the private blocks that the sender no longer has."""
+
+    def __init__(self, queue: Queue) -> None: ...
+    def put(self, obj: object) -> bool:
+        """Returns whether the message waits for `flush`. The caller drops `obj` before that."""
+
+    def flush(self) -> None: ...
+    @property
+    def has_missed(self) -> bool:
+        """Whether the last message had a large array that was not made in a domain."""
+
+    @property
+    def has_saved_a_copy(self) -> bool: ...
+
+def _hook_torch_allocator() -> bool: ...
+def _hook_numpy_allocator() -> bool: ...
+def _keep_freed_pages() -> None: ...
+def _private_block_bytes() -> int: ...
+def _is_born_shared(address: int) -> bool:
+    """Returns whether an address is in a private block that a send would not have to copy."""
+
+def _share_block(address: int) -> None:
+    """Shares the memory at an address, if it was allocated under `Domain.allocating`."""
 @final
 class _CallBySubscript:
     def __getitem__(self, call: object, /) -> Any: ...

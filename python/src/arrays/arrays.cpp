@@ -3,6 +3,7 @@
 #include "arrays/capsules.hpp"
 #include "arrays/numpy.hpp"
 #include "gil.hpp"
+#include "tensorlease/ipc/private_block.hpp"
 
 namespace tensorlease::python {
 
@@ -24,6 +25,11 @@ const PyTensor& as_py_tensor(nb::handle tensor) {
     throw nb::type_error("this tensorlease.Tensor was never initialised; a Domain makes tensors");
   }
   return *nb::inst_ptr<PyTensor>(tensor);
+}
+
+Tensor find_shared(const Elements& elements) {
+  detail::PrivateBlock::share(elements.data);
+  return elements.view().find_lent();
 }
 
 nb::object owner_of_elements(nb::handle array) {

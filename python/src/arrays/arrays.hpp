@@ -91,6 +91,10 @@ std::optional<PlainArray> plain_elements(nb::handle array, Library library);
 /// the object that keeps those elements valid.
 std::pair<Elements, nb::object> foreign_elements(nb::handle array);
 
+/// Returns a tensor over the elements, or a null tensor if they are private. Elements that were
+/// allocated under `Domain.allocating` are shared from this call on.
+Tensor find_shared(const Elements& elements);
+
 /// Returns an object that keeps the elements of an array valid, even if another thread points the
 /// array at other memory.
 nb::object owner_of_elements(nb::handle array);

@@ -8,6 +8,7 @@
 #include <bit>
 #include <cstring>
 
+#include "arrays/block_owner.hpp"
 #include "gil.hpp"
 
 namespace tensorlease::python {
@@ -46,14 +47,7 @@ struct NumpyArray {
 struct NumpyApi {
   template <typename Pointer>
   static Pointer entry(int index) {
-    void** table =
-        static_cast<void**>(PyCapsule_GetPointer(callbacks::numpy_api.get().ptr(), nullptr));
-    if (table == nullptr) throw nb::python_error();
-    constexpr unsigned newest_abi = 0x02000000;
-    if (reinterpret_cast<unsigned (*)()>(table[0])() > newest_abi) {
-      throw nb::import_error("this version of tensorlease knows numpy 1 and 2 only");
-    }
-    return reinterpret_cast<Pointer>(table[index]);
+    return reinterpret_cast<Pointer>(numpy_function_table()[index]);
   }
 
   PyTypeObject* array_type = entry<PyTypeObject*>(2);
@@ -71,6 +65,8 @@ struct NumpyApi {
 };
 
 constexpr std::uint8_t uint8_type_number = 2;
+// An unpickled array owns up to this many bytes. A larger one keeps the pickle's `bytes`.
+constexpr std::size_t most_owned = 1000;
 
 // Returns a tensor's dtype for a numpy dtype, or nothing if the conversion would lose something.
 std::optional<DType> tensor_dtype(nb::handle dtype) {
@@ -108,14 +104,21 @@ Order order_of(const NumpyArray& fields) noexcept {
   return (fields.flags & NumpyArray::is_column_major) != 0 ? Order::column_major : Order::neither;
 }
 
-// Returns a `bytes` with a copy of `source`. Faulting in small pages would take most of the time,
-// so a large copy asks for huge pages, as numpy's own allocator does.
+// From Python 3.14 the default protocol is 5, under which an unpickled array keeps a `bytearray`.
+bool has_protocol_5() noexcept { return Py_Version >= 0x030e0000; }
+
+char* contents_of(nb::handle bytes) noexcept {
+  return has_protocol_5() ? PyByteArray_AS_STRING(bytes.ptr()) : PyBytes_AS_STRING(bytes.ptr());
+}
+
+// Returns a `bytes` or a `bytearray` with a copy of `source`. Faulting in small pages would take
+// most of the time, so a large copy asks for huge pages, as numpy's own allocator does.
 nb::object copy_to_bytes(std::string_view source) {
   constexpr std::size_t large = 4 << 20;
   constexpr std::size_t page = 4096;
-  nb::object bytes =
-      checked(PyBytes_FromStringAndSize(nullptr, static_cast<Py_ssize_t>(source.size())));
-  char* data = PyBytes_AS_STRING(bytes.ptr());
+  const auto make = has_protocol_5() ? PyByteArray_FromStringAndSize : PyBytes_FromStringAndSize;
+  nb::object bytes = checked(make(nullptr, static_cast<Py_ssize_t>(source.size())));
+  char* data = contents_of(bytes);
   const WithoutGil unlocked(should_release_gil(source.size()));
   if (source.size() >= large) {
     const std::size_t skipped = page - reinterpret_cast<std::uintptr_t>(data) % page;
@@ -125,7 +128,38 @@ nb::object copy_to_bytes(std::string_view source) {
   return bytes;
 }
 
+// Makes a contiguous array with the dtype that unpickling gives. It owns its bytes if `data` is
+// null.
+nb::object new_unpickled(std::uint8_t type_number, Dims shape, Order order, void* data,
+                         nb::handle base) {
+  const auto& api = load_once<NumpyApi>();
+  // A pickle does not tell `long long` from `long`, whose number is lower by two.
+  const bool is_long_long = type_number == 9 || type_number == 10;
+  nb::object dtype = checked(api.dtype_from_number(is_long_long ? type_number - 2 : type_number));
+  // Without data, any flag asks numpy for column-major order.
+  const unsigned flags = (order == Order::column_major ? NumpyArray::is_column_major : 0) |
+                         (data != nullptr ? NumpyArray::is_writable : 0);
+  nb::object array =
+      checked(api.new_array(api.array_type, dtype.release().ptr(), static_cast<int>(shape.size()),
+                            shape.data(), nullptr, data, flags, nullptr));
+  if (data != nullptr && api.set_base(array.ptr(), base.inc_ref().ptr()) != 0) {
+    throw nb::python_error();
+  }
+  return array;
+}
+
 }  // namespace
+
+void** numpy_function_table() {
+  void** table =
+      static_cast<void**>(PyCapsule_GetPointer(callbacks::numpy_api.get().ptr(), nullptr));
+  if (table == nullptr) throw nb::python_error();
+  constexpr unsigned newest_abi = 0x02000000;
+  if (reinterpret_cast<unsigned (*)()>(table[0])() > newest_abi) {
+    throw nb::import_error("this version of tensorlease knows numpy 1 and 2 only");
+  }
+  return table;
+}
 
 std::optional<DType> dtype_of_type_number(std::uint8_t type_number) noexcept {
   static constexpr std::array<std::optional<DType>, 16> by_number{
@@ -182,31 +216,30 @@ nb::object make_ndarray(const Tensor& tensor, std::uint8_t type_number, nb::hand
                      strides.data(), tensor.data(), base, read_only);
 }
 
-// From Python 3.14 the default protocol is 5, under which numpy's layouts depend on its version.
+// Under protocol 5 numpy's layouts depend on its version,
+// and an array stays read-only. A large, contiguous and writable array arrives as it did before.
 bool can_imitate_pickle(const PlainArray& source) noexcept {
-  return Py_Version < 0x030e0000 && !source.is_bytes && !source.elements.empty();
+  const Elements& elements = source.elements;
+  if (source.is_bytes || elements.empty()) return false;
+  return !has_protocol_5() || (source.order != Order::neither && !elements.read_only &&
+                               std::cmp_greater(elements.span(), most_owned));
 }
 
 nb::object copy_ndarray(std::string_view bytes, std::uint8_t type_number, Dims shape, Order order) {
-  const auto& api = load_once<NumpyApi>();
-  // A pickle does not tell `long long` from `long`, whose number is lower by two.
-  const bool is_long_long = type_number == 9 || type_number == 10;
-  nb::object dtype = checked(api.dtype_from_number(is_long_long ? type_number - 2 : type_number));
-  // An unpickled array owns up to this many bytes. A larger one keeps the pickle's `bytes`.
-  constexpr std::size_t most_owned = 1000;
-  const nb::object base = bytes.size() > most_owned ? copy_to_bytes(bytes) : nb::object();
-  // Without data, any flag asks numpy for column-major order.
-  const unsigned flags = (order == Order::column_major ? NumpyArray::is_column_major : 0) |
-                         (base.is_valid() ? NumpyArray::is_writable : 0);
-  nb::object array = checked(api.new_array(
-      api.array_type, dtype.release().ptr(), static_cast<int>(shape.size()), shape.data(), nullptr,
-      base.is_valid() ? PyBytes_AS_STRING(base.ptr()) : nullptr, flags, nullptr));
-  if (!base.is_valid()) {
-    std::memcpy(reinterpret_cast<NumpyArray*>(array.ptr())->data, bytes.data(), bytes.size());
-  } else if (api.set_base(array.ptr(), base.inc_ref().ptr()) != 0) {
-    throw nb::python_error();
+  if (bytes.size() > most_owned) {
+    const nb::object base = copy_to_bytes(bytes);
+    return new_unpickled(type_number, shape, order, contents_of(base), base);
   }
+  nb::object array = new_unpickled(type_number, shape, order, nullptr, {});
+  std::memcpy(reinterpret_cast<NumpyArray*>(array.ptr())->data, bytes.data(), bytes.size());
   return array;
+}
+
+nb::object adopt_ndarray(const Storage& storage, std::string_view bytes, std::uint8_t type_number,
+                         Dims shape, Order order) {
+  const nb::object base = own_as_private_block(storage, bytes);
+  if (!base.is_valid()) return {};
+  return new_unpickled(type_number, shape, order, const_cast<char*>(bytes.data()), base);
 }
 
 nb::object ndarray_from_bytes(nb::handle bytes, nb::handle dtype) {

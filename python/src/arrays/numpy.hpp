@@ -6,6 +6,9 @@
 
 namespace tensorlease::python {
 
+/// Returns numpy's table of C functions, and imports numpy if that is needed.
+void** numpy_function_table();
+
 /// Returns the elements of an `ndarray`, not of a subclass. Returns nothing if they hold pointers.
 std::optional<PlainArray> ndarray_elements(nb::handle array);
 
@@ -23,6 +26,11 @@ bool can_imitate_pickle(const PlainArray& source) noexcept;
 /// Makes a private `ndarray` from the bytes of its elements, with the dtype, the flags and the kind
 /// of base that unpickling gives it.
 nb::object copy_ndarray(std::string_view bytes, std::uint8_t type_number, Dims shape, Order order);
+
+/// Makes the same array over `bytes` in `storage`, with no copy. Returns null if
+/// `own_as_private_block` does.
+nb::object adopt_ndarray(const Storage& storage, std::string_view bytes, std::uint8_t type_number,
+                         Dims shape, Order order);
 
 /// Views `bytes`, laid out as `PlainArray::is_bytes` describes, as an array of `dtype`.
 nb::object ndarray_from_bytes(nb::handle bytes, nb::handle dtype);

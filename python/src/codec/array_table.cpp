@@ -193,7 +193,7 @@ void ArrayTable::add_value(const PlainArray& source) {
   const Elements& elements = source.elements;
   TensorList::Copy copy;
   if (source.order != Order::neither) {
-    copy = tensors_.copy(
+    copy = tensors_.claim_or_copy(
         {reinterpret_cast<const char*>(elements.data), static_cast<std::size_t>(elements.span())},
         numpy_alignment);
   } else {
@@ -220,7 +220,7 @@ void ArrayTable::add_value(const PlainArray& source) {
 // Adds an array without a copy, if its elements lie in the domain.
 std::optional<ArrayTable::Place> ArrayTable::add_reference(Library library,
                                                            const PlainArray& source) {
-  Tensor lent = source.elements.view().find_lent();
+  Tensor lent = find_shared(source.elements);
   if (!tensors_.is_in_domain(lent.storage())) return std::nullopt;
   const std::uint32_t index = tensors_.add(std::move(lent));
   manifest::write_record(manifest_, library, source.elements.read_only ? manifest::is_read_only : 0,

@@ -50,8 +50,9 @@ class ArrayTable {
     bool is_bytes;
   };
 
-  ArrayTable(const Domain& domain, Sharing sharing) noexcept
-      : tensors_(domain), sharing_(sharing) {}
+  /// With a `handover`, a drop-in's policy claims private blocks instead of copying them.
+  ArrayTable(const Domain& domain, Sharing sharing, Handover* handover = nullptr) noexcept
+      : tensors_(domain, handover), sharing_(sharing) {}
 
   /// Adds an array, or returns nothing if `object` must be pickled. A C++ receiver finds the array
   /// under `name`, unless it is sent as raw bytes. Only the copy policy takes names. They must be

@@ -93,9 +93,10 @@ nb::object decode_bare(const Message& message, Writability writability) {
 
 }  // namespace
 
-Message encode(nb::handle object, const Domain& domain, Sharing sharing, PendingTickets* tickets) {
+Message encode(nb::handle object, const Domain& domain, Sharing sharing, PendingTickets* tickets,
+               Handover* handover) {
   if (object.type().is(callbacks::message_type.get())) return encode_bare(object, domain);
-  ArrayTable table(domain, sharing);
+  ArrayTable table(domain, sharing, handover);
   // The reducer of a Python subclass of dict may still change its arrays, so they are named last.
   const bool has_names = sharing == Sharing::copy;
   const bool names_last = has_names && PyDict_Check(object.ptr()) != 0 &&

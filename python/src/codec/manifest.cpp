@@ -71,8 +71,10 @@ nb::object read_value(const Tensor& row, Reader& in, Order order) {
     size *= extent;
   }
   if (size > room) fail_malformed();
-  return copy_ndarray({static_cast<const char*>(row.data()) + offset, size}, type_number,
-                      dims(shape), order);
+  const std::string_view bytes(static_cast<const char*>(row.data()) + offset, size);
+  // Only queues carry values, and a large value has a storage to itself.
+  nb::object array = adopt_ndarray(row.storage(), bytes, type_number, dims(shape), order);
+  return array.is_valid() ? array : copy_ndarray(bytes, type_number, dims(shape), order);
 }
 
 nb::object read_on_torch_storage(const Tensor& tensor, Reader& in) {

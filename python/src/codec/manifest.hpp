@@ -31,7 +31,7 @@ inline constexpr std::uint8_t has_torch_storage = 8;
 /// offset in that row, its number of dimensions, and the size and the stride of each dimension.
 /// This saves a `Tensor` and a protobuf `TensorMeta` for each tiny array, on both sides.
 inline constexpr std::uint8_t is_within_tensor = 16;
-/// With this flag, a numpy array arrives as a private copy. The tensor is a row of bytes, and the
+/// With this flag, a numpy array arrives as a private value. The tensor is a row of bytes, and the
 /// place is the array's offset in that row, its number of dimensions, and the size of each. A torch
 /// tensor with this flag has no elements and no place, and arrives on a new storage that can grow.
 inline constexpr std::uint8_t is_value = 32;

@@ -36,7 +36,8 @@ void Snapshots::add(nb::handle tensor, const Elements& elements, TorchStorage st
   }
   const auto size = static_cast<std::size_t>(storage.size);
   const nb::object owner = size > TensorList::max_packed ? owner_of_elements(tensor) : nb::object();
-  TensorList::Copy copy = tensors_.copy({reinterpret_cast<const char*>(elements.data), size});
+  TensorList::Copy copy =
+      tensors_.claim_or_copy({reinterpret_cast<const char*>(elements.data), size});
   manifest::write_record(manifest_, Library::torch, 0,
                          tensors_.add_view(copy, elements.dtype, elements.shape, elements.strides));
   by_address_.insert(elements.data, static_cast<std::uint32_t>(whole_copies_.size()));
@@ -90,7 +91,8 @@ void Snapshots::copy_views(std::span<View* const> views) {
   for (const detail::Run& run : plan.runs) viewed += run.is_compacted ? 0 : run.end - run.begin;
   const WholeCopy* earlier = find_whole_copy(storage, bytes);
   if (earlier != nullptr || size <= small_storage || 2 * viewed >= size) {
-    const TensorList::Copy copy = earlier != nullptr ? earlier->copy : tensors_.copy(read());
+    const TensorList::Copy copy =
+        earlier != nullptr ? earlier->copy : tensors_.claim_or_copy(read());
     for (View* view : views) write_record(*view, copy, 0, size);
     return;
   }

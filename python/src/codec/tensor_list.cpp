@@ -2,6 +2,7 @@
 // Copying bytes into storages and packs, and making a message's tensors over them.
 #include "codec/tensor_list.hpp"
 
+#include "codec/handover.hpp"
 #include "gil.hpp"
 
 namespace tensorlease::python {
@@ -23,6 +24,14 @@ TensorList::Copy TensorList::copy(std::string_view bytes, std::size_t alignment)
   return {domain_.copy(bytes.data(), {static_cast<std::int64_t>(bytes.size())}, uint8).storage()};
 }
 
+TensorList::Copy TensorList::claim_or_copy(std::string_view bytes, std::size_t alignment) {
+  Storage claimed = handover_ == nullptr ? Storage() : handover_->claim(domain_, bytes);
+  if (!claimed) return copy(bytes, alignment);
+  const auto offset =
+      static_cast<std::uint32_t>(bytes.data() - reinterpret_cast<const char*>(claimed.data()));
+  return {std::move(claimed), {none, offset}};
+}
+
 TensorList::Copy TensorList::compact(const std::byte* data, const detail::Compaction& plan,
                                      std::size_t alignment) {
   if (plan.bytes <= max_packed) {
@@ -35,7 +44,7 @@ TensorList::Copy TensorList::compact(const std::byte* data, const detail::Compac
 }
 
 const char* TensorList::data(const Copy& copy) const {
-  return copy.storage ? reinterpret_cast<const char*>(copy.storage.data())
+  return copy.storage ? reinterpret_cast<const char*>(copy.storage.data()) + copy.packed.offset
                       : packer_.data(copy.packed);
 }
 
@@ -46,10 +55,10 @@ std::uint32_t TensorList::add(Tensor tensor) {
 
 std::uint32_t TensorList::add_view(const Copy& copy, DType dtype, const DimList& shape,
                                    DimList strides, std::size_t offset) {
+  offset += copy.packed.offset;
   if (copy.storage) return add({copy.storage, dtype, dims(shape), dims(strides), offset});
   const std::uint32_t entry = add({});
-  packed_views_.push_back(
-      {entry, copy.packed.pack, copy.packed.offset + offset, dtype, shape, std::move(strides)});
+  packed_views_.push_back({entry, copy.packed.pack, offset, dtype, shape, std::move(strides)});
   return entry;
 }
 

@@ -14,6 +14,8 @@
 
 namespace tensorlease::python {
 
+class Handover;
+
 template <typename T>
 using SmallVector = boost::container::small_vector<T, 2>;
 
@@ -25,13 +27,15 @@ class TensorList {
   static constexpr std::size_t max_packed = 16 << 10;
   static constexpr std::size_t tensor_alignment = 64;
 
-  /// Bytes that have been copied: to a storage of their own, or else into a pack.
+  /// Bytes that have been copied: to a storage of their own, or else into a pack. The offset in
+  /// `packed` applies to either.
   struct Copy {
     Storage storage;
     detail::PackPosition packed = {none, 0};
   };
 
-  explicit TensorList(const Domain& domain) noexcept : domain_(domain) {}
+  TensorList(const Domain& domain, Handover* handover) noexcept
+      : domain_(domain), handover_(handover) {}
 
   [[nodiscard]] const Domain& domain() const noexcept { return domain_; }
   [[nodiscard]] bool is_in_domain(const Storage& storage) const {
@@ -40,6 +44,8 @@ class TensorList {
 
   /// Copies `bytes`, and may give up the GIL to do so unless they are packed.
   Copy copy(std::string_view bytes, std::size_t alignment = tensor_alignment);
+  /// Does as `copy`, unless the bytes lie in a private block that the message can claim.
+  Copy claim_or_copy(std::string_view bytes, std::size_t alignment = tensor_alignment);
   /// Copies a view without its gaps, given the address of its element zero.
   Copy compact(const std::byte* data, const detail::Compaction& plan,
                std::size_t alignment = tensor_alignment);
@@ -82,6 +88,7 @@ class TensorList {
   };
 
   const Domain& domain_;
+  Handover* handover_;
   SmallVector<Entry> entries_;
   detail::Packer<max_packed, 256 << 10, PackAllocator> packer_{{domain_}};
   SmallVector<PackedView> packed_views_;

@@ -80,6 +80,8 @@ def share_storage(
     address, size = storage.data_ptr(), storage.nbytes()
     if size == 0:
         return False
+    if _native._is_born_shared(address) and not _is_over_a_value(storage):
+        _native._share_block(address)
     if _native._is_lent(address) and not _is_over_a_value(storage):
         _native._canonical_storage(storage, address, size)
         return True

@@ -5,7 +5,7 @@ import dataclasses
 
 import torch
 
-from tensorlease import _fallbacks
+from tensorlease import _allocation, _fallbacks
 from tensorlease._torch import drop_ins, patches
 from tensorlease.torch._loader import loader
 
@@ -48,6 +48,7 @@ def status() -> Status:
 
     A worker has a status of its own, which its dataset or task can ask for.
     """
+    _allocation.knows_torch(str(torch.__version__))
     return Status(
         torch_version=str(torch.__version__),
         loader=drop_ins.LOADER in drop_ins.active,

@@ -127,6 +127,16 @@ DIFFERENCES = [
         covers=_is_a_snapshot,
     ),
     Difference(
+        "a program looks at the `base` of a received numpy array of 64 KiB or more",
+        """
+        import numpy
+        base = through(mp.Queue(), numpy.zeros(1 << 16)).base
+        result = f"{type(base).__module__.partition('.')[0]} {memoryview(base).nbytes}"
+        """,
+        stock="builtins 524288",
+        ours="tensorlease 524288",
+    ),
+    Difference(
         "a loader with persistent workers is used again after many newer ones have replaced it",
         """
         dataset = Samples(1, "x.append(i) or len(x)", [])

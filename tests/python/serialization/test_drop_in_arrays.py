@@ -15,6 +15,7 @@ from test_numpy_arrays import DTYPES, LAYOUTS, filled
 import tensorlease
 import tensorlease.multiprocessing as mp
 
+LARGE = 64 << 10
 MORE_LAYOUTS = [
     lambda array: array[:1],
     lambda array: array[:, :1],
@@ -33,8 +34,10 @@ def channel(request, queue):
 def describe(array):
     """Returns all that a program can find out about an array, except its address."""
     dtype = array.dtype
+    # The base of a large array is a listed difference.
+    base = array.base is None if array.nbytes >= LARGE else type(array.base)
     return (
-        (type(array), type(array.base), array.shape, array.strides, repr(array.flags)),
+        (type(array), base, array.shape, array.strides, repr(array.flags)),
         (dtype, dtype.num, dtype.str, dtype.metadata, dtype.isalignedstruct),
         # The padding of records is not copied reliably, and NaNs are equal only as bytes.
         [array[name].tobytes() for name in dtype.names] if dtype.names else array.tobytes(),
@@ -58,9 +61,10 @@ def test_a_forked_child_writes_to_its_own_copy(domain, channel, size):
     sent = np.arange(size).astype(np.uint8)
     got = through(channel, sent)
     assert describe(got) == describe(pickle.loads(pickle.dumps(sent)))
-    assert domain.stats().held.storages == 0
+    assert domain.stats().held.storages == (size >= LARGE)
     run(got.fill, 7)
     assert np.array_equal(got, sent)
+    assert got.base is None or bytes(got.base) == sent.tobytes()
 
 
 def test_only_one_and_the_same_array_arrives_as_one(channel):

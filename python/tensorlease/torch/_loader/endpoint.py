@@ -26,6 +26,7 @@ from tensorlease._native import Queue, Tensor
 from tensorlease._serialization import handles
 from tensorlease._torch import compat, storages
 from tensorlease.torch._loader import collate, parent_death
+from tensorlease.torch._loader.born_shared import BornShared
 from tensorlease.torch._loader.worker_errors import WorkerError
 
 # These are the commands. RUN passes its argument to torch's loop.
@@ -33,6 +34,8 @@ RUN, SAVE_RANDOM_STATE, RESTORE_RANDOM_STATE, RESEED = range(4)
 # These are the indices of the flags that a pool shares with its workers, one byte each. A worker
 # sets INTERRUPTED when it survives Ctrl-C, and the flag STARTED + id once it is able to.
 STOPPING, DISCARDING, INTERRUPTED, STARTED = range(4)
+# These are positions among the arguments of torch's loop.
+_AUTO_COLLATION, _COLLATE_FN = 5, 6
 
 
 def _save_random_state() -> bytes:
@@ -66,6 +69,8 @@ class WorkerEndpoint:
         self._task_id = 0
         self._is_closed = False
         self._may_interrupt = True
+        # The number of a batch that has been encoded, and is sent once torch's loop has dropped it.
+        self._unsent: tuple[object] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         """Another library's context, such as loky's, may lack the reducer of our tensors."""
@@ -79,8 +84,10 @@ class WorkerEndpoint:
         # Extension modules report their objects as leaks if a spawned worker ends with them frozen.
         atexit.register(gc.unfreeze)
         self._flag_bytes = memoryview(self._flags)  # type: ignore[arg-type]
-        # A queue's policy belongs to its handle, and is not pickled.
-        self._results = self._results._by_snapshot()
+        self._sender = _native._BatchSender(self._results)
+        _native._keep_freed_pages()
+        self._born = BornShared(self._results.domain, covers_dataset=not args[_AUTO_COLLATION])
+        args[_COLLATE_FN] = self._born.cover(args[_COLLATE_FN])
         collate.collate_into(self._results.domain)
         storages.share_through(self._results.domain)
         self._inherited_handler = signal.getsignal(signal.SIGINT)
@@ -112,6 +119,9 @@ class WorkerEndpoint:
 
     def get(self, timeout: float | None = None) -> Any:
         """Returns the next argument for torch's loop, after carrying out any other commands."""
+        self._born.close()
+        if self._unsent is not None:
+            self._flush(*self._unsent)
         while True:
             try:
                 self._task_id, command, argument = self._tasks.get(True, timeout)
@@ -119,6 +129,8 @@ class WorkerEndpoint:
                 self._is_closed = True
                 return None
             if command == RUN:
+                if self._born.covers_dataset:
+                    self._born.open()
                 return argument
             if command == SAVE_RANDOM_STATE:
                 self._send(None, _save_random_state())
@@ -129,19 +141,32 @@ class WorkerEndpoint:
 
     def put(self, result: tuple[object, object]) -> None:
         """Sends a batch, or else the error that sending the batch raised."""
+        self._born.close()
         if self._flag_bytes[DISCARDING]:
             return
         number, data = result
         if type(data) is compat.ExceptionWrapper:
             data = WorkerError(data)
         try:
-            self._send(number, data)
+            if self._sender.put((self._task_id, number, data)):
+                self._unsent = (number,)
         except Exception:
-            self._send(number, WorkerError(compat.ExceptionWrapper(where=self._where)))
+            self._send_error(number)
+
+    def _flush(self, number: object) -> None:
+        self._unsent = None
+        try:
+            self._sender.flush()
+        except Exception:
+            self._send_error(number)
+        self._born.learn(self._sender)
+
+    def _send_error(self, number: object) -> None:
+        self._send(number, WorkerError(compat.ExceptionWrapper(where=self._where)))
 
     def _send(self, number: object, data: object) -> None:
         with contextlib.suppress(ClosedError):
-            self._results.put((self._task_id, number, data))
+            self._results._by_snapshot().put((self._task_id, number, data))
 
     def cancel_join_thread(self) -> None:
         """Does nothing, as there is no feeder thread."""

@@ -1,0 +1,48 @@
+// SPDX-License-Identifier: Apache-2.0
+// Making the large arrays of torch and numpy in a domain, as private blocks. Each section names the
+// file that defines it.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+
+#include "tensorlease/ipc/private_block.hpp"
+
+namespace tensorlease::python {
+
+using detail::PrivateBlock;
+
+// scope.cpp: which domain a thread allocates in.
+
+/// Makes the thread that constructs it allocate in a domain. Any thread may destroy it. Of a
+/// thread's scopes, the latest that still exists applies. A forked child starts with none.
+class AllocationScope {
+ public:
+  struct Target;
+
+  AllocationScope(const Domain& domain, PrivateBlock::Origin origin);
+
+ private:
+  std::shared_ptr<Target> target_;
+};
+
+/// Returns a new private block, or null if the caller must use its ordinary allocator: the size is
+/// small, the thread has no scope, or the domain has no room. It needs no GIL.
+void* allocate_in_scope(std::size_t size) noexcept;
+
+// torch_allocator.cpp and numpy_allocator.cpp: the hooks, which call `allocate_in_scope`.
+
+/// Hooks the CPU allocator of the whole process, once. Returns false if that allocator is not
+/// torch's own, or is not laid out as expected.
+bool hook_torch_allocator() noexcept;
+
+/// Hooks numpy's allocator in the current context, which is the thread or its asyncio task. Returns
+/// false if numpy is older than 1.22, or if the program has set an allocator of its own.
+bool hook_numpy_allocator();
+
+// malloc_thresholds.cpp: the memory that is not in a domain.
+
+/// Makes glibc keep freed pages for reuse, unless the environment configures its allocator.
+void keep_freed_pages() noexcept;
+
+}  // namespace tensorlease::python
