@@ -53,6 +53,10 @@ ALIASES = {
     # The standard library.
     "process_objects": "multiprocessing.process:_dangling",
     "IMapIterator": "multiprocessing.pool:IMapIterator",
+    "fork_server": "multiprocessing.forkserver:_forkserver",
+    "run_pickled_process": "multiprocessing.spawn:_main",
+    "run_exit_handlers": "atexit:_run_exitfuncs",
+    "finalizers": "weakref:finalize._registry",
     "RLock": "_thread:RLock",
     "forking_reducers": "multiprocessing.reduction:ForkingPickler._extra_reducers",
 }
@@ -92,7 +96,11 @@ MEMBERS = {
     "multiprocessing.pool:ApplyResult": "_cache _callback _error_callback _event _job _pool",
     "multiprocessing.pool:IMapIterator": "_cache _cond _index _items _job _length _pool",
     "multiprocessing:process": "_children",
-    "multiprocessing.process:BaseProcess": "_config _popen",
+    "multiprocessing.process:BaseProcess": "_args _bootstrap _config _popen _Popen",
+    "multiprocessing.forkserver:ForkServer": "_forkserver_alive_fd _forkserver_pid",
+    "multiprocessing:forkserver": "SIGNED_STRUCT connect_to_new_process read_signed",
+    "multiprocessing.popen_forkserver:Popen": "_launch DupFd duplicate_for_child",
+    "multiprocessing:util": "spawnv_passfds",
     "multiprocessing.queues:Queue": "_closed _maxsize",
     "multiprocessing.queues:SimpleQueue": "_reader _rlock _writer",
     "_thread:RLock": "_at_fork_reinit",
@@ -143,6 +151,9 @@ SIGNATURES = {
     ALIASES["remove_worker_pids"]: "_ ...",
     ALIASES["collate_tensor_fn"]: "batch collate_fn_map",
     ALIASES["pin_memory"]: "_ _ ...",
+    ALIASES["run_pickled_process"]: "fd parent_sentinel",
+    "multiprocessing.forkserver:connect_to_new_process": "fds ...",
+    "multiprocessing.util:spawnv_passfds": "path args passfds ...",
 }
 
 

@@ -25,6 +25,7 @@ from tensorlease._errors import ClosedError
 from tensorlease._native import Queue, Tensor
 from tensorlease._serialization import handles
 from tensorlease._torch import compat, storages
+from tensorlease._torch.worker_server import server
 from tensorlease.torch._loader import collate, parent_death
 from tensorlease.torch._loader.born_shared import BornShared
 from tensorlease.torch._loader.worker_errors import WorkerError
@@ -80,9 +81,11 @@ class WorkerEndpoint:
         """Sets the worker process up, and then runs torch's loop."""
         parent_death.kill_on_close(worker_socket, os.getpid())
         # A garbage collection would write to, and so copy, every page of the parent's objects.
-        gc.freeze()
-        # Extension modules report their objects as leaks if a spawned worker ends with them frozen.
-        atexit.register(gc.unfreeze)
+        # A worker server has frozen its own.
+        if not server.is_warm_worker:
+            gc.freeze()
+            # Extension modules report frozen objects as leaks when a spawned worker ends.
+            atexit.register(gc.unfreeze)
         self._flag_bytes = memoryview(self._flags)  # type: ignore[arg-type]
         self._sender = _native._BatchSender(self._results)
         _native._keep_freed_pages()

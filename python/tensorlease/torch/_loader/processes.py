@@ -11,6 +11,7 @@ from typing import Any
 
 from tensorlease import _signals, _timeouts
 from tensorlease._torch import reducers
+from tensorlease.torch._loader import warm_start
 
 # Each worker gets this long to finish its batch and exit, as in torch.
 _SECONDS_TO_EXIT = 5.0
@@ -45,6 +46,7 @@ def start(process: BaseProcess, method: str) -> None:
     if method == "fork":
         process.start()
     else:
+        warm_start.prepare(process, method)
         reducers.start_sharing(process)
 
 

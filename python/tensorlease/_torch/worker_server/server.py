@@ -1,0 +1,137 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The worker server's loop, and what it undoes in each worker that it forks."""
+
+import contextlib
+import os
+import select
+import signal
+import socket
+from multiprocessing import forkserver
+
+from tensorlease._torch import compat
+from tensorlease._torch.worker_server import preloading, requests, spawned_exit
+from tensorlease._torch.worker_server.requests import Request
+
+STREAMS = (0, 1, 2)
+
+is_warm_worker = False
+"""Whether this process has been forked by a worker server."""
+
+
+def _answer(answers: socket.socket, number: int) -> bool:
+    """Returns False if the program has given the request up."""
+    try:
+        answers.send(forkserver.SIGNED_STRUCT.pack(number), socket.MSG_NOSIGNAL)
+    except OSError:
+        return False
+    return True
+
+
+class Server:
+    """`multiprocessing` unpickles this object in a new process, and takes it for a `Process`.
+
+    `fds` are the control socket and the socket whose closing kills the server. They are None under
+    forkserver, which gives them other numbers.
+    """
+
+    def __init__(self, fds: list[int] | None) -> None:
+        self._is_spawned, self._fds = fds is not None, fds or []
+        self._children: dict[int, socket.socket] = {}
+
+    def _bootstrap(self, parent_sentinel: int) -> int:
+        """Serves requests. Only a worker returns, to the standard library, with its exit code."""
+        global is_warm_worker
+        os.close(parent_sentinel)
+        self._enter()
+        preloader = preloading.Preloader()
+        request = self._serve(preloader)
+        is_warm_worker = True
+        self._leave(request)
+        preloader.reseed()
+        code: int = compat.run_pickled_process(request.pickles, request.parent_sentinel)
+        if self._is_spawned:
+            spawned_exit.exit_quickly(code)
+        return code
+
+    def _enter(self) -> None:
+        # A signal for the whole process group is for the program and its workers to handle.
+        self._mask = signal.pthread_sigmask(
+            signal.SIG_SETMASK, signal.valid_signals() - {signal.SIGCHLD}
+        )
+        control, *self._fds = self._fds or forkserver.get_inherited_fds() or []
+        self._control = socket.socket(fileno=control)
+        self._control.setblocking(True)
+        self._wakeup, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._fds += self._wakeup, wake
+        self._sigchld_handler = signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+        # The program has shown what the imports print, and may wait for the end of a stream.
+        spawned_exit.flush_streams()
+        self._streams = [] if self._is_spawned else [*map(os.dup, STREAMS)]
+        null = os.open(os.devnull, os.O_RDWR)
+        for fd in STREAMS:
+            os.dup2(null, fd)
+        if not self._is_spawned:
+            # The standard fork server can stop once no process has this descriptor.
+            os.dup2(null, compat.fork_server._forkserver_alive_fd)
+        os.close(null)
+
+    def _serve(self, preloader: preloading.Preloader) -> Request:
+        """Returns in each new worker."""
+        events = select.poll()
+        for fd in self._control.fileno(), self._wakeup:
+            events.register(fd, select.POLLIN)
+        while True:
+            if self._wakeup in dict(events.poll()):
+                self._report_exits()
+                continue
+            if (received := requests.receive(self._control)) is None:
+                os._exit(0)
+            answers, request = received
+            if preloader.load(request.path, request.imports) and self._is_spawned:
+                spawned_exit.skip_teardown_of_libraries()
+            if preloader.problem is not None:
+                reason = preloader.problem.encode(errors="replace")[: requests.MAX_REASON_BYTES]
+                with answers, contextlib.suppress(OSError):
+                    _answer(answers, requests.REFUSED)
+                    answers.send(reason, socket.MSG_NOSIGNAL)
+            elif self._fork(answers) == 0:
+                return request
+            for fd in request.fds():
+                os.close(fd)
+
+    def _fork(self, answers: socket.socket) -> int:
+        spawned_exit.flush_streams()
+        try:
+            pid = preloading.fork()
+        except OSError:
+            # The program then starts the worker by itself, and raises the error if it remains.
+            answers.close()
+            return -1
+        self._children[pid] = answers
+        if pid != 0 and not _answer(answers, pid):
+            os.kill(pid, signal.SIGKILL)
+        return pid
+
+    def _report_exits(self) -> None:
+        os.read(self._wakeup, 1 << 16)
+        for pid in list(self._children):
+            ended, status = os.waitpid(pid, os.WNOHANG)
+            if ended:
+                with self._children.pop(pid) as answers:
+                    _answer(answers, os.waitstatus_to_exitcode(status))
+
+    def _leave(self, request: Request) -> None:
+        """Undoes `_enter` in a worker."""
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGCHLD, self._sigchld_handler or signal.SIG_DFL)
+        for each in self._control, *self._children.values():
+            each.close()
+        streams = request.streams or self._streams
+        for fd, stream in zip(streams, STREAMS, strict=True):
+            os.dup2(fd, stream)
+        for fd in *self._fds, *streams:
+            os.close(fd)
+        os.set_inheritable(request.parent_sentinel, False)
+        requests.passed_fds[:] = request.others
+        signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)

@@ -1,0 +1,113 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Finds the libraries that a worker is going to import, so that the worker server can do it first.
+
+A worker imports the main module and the modules of its arguments. This module follows the
+unconditional import statements of those modules, until it reaches a library that it knows.
+"""
+
+import ast
+import contextlib
+import functools
+import importlib.util
+import itertools
+import re
+import sys
+import types
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from tensorlease._torch.worker_server.requests import Import
+
+TORCH: list[Import] = [("torch", ()), ("tensorlease.torch._loader.endpoint", ())]
+"""Every worker imports these."""
+
+# These libraries are slow to import, and are commonly used across a fork. Any other module may draw
+# a seed or open a connection as it is imported, so each worker imports it for itself.
+_LIBRARIES = """accelerate cv2 lightning matplotlib numpy pandas PIL pyarrow pytorch_lightning scipy
+    skimage sklearn timm tokenizers torch torchaudio torchdata torchmetrics torchvision
+    transformers""".split()  # noqa: SIM905
+# An import statement that is not indented. Parsing whole files would take seconds.
+_STATEMENT = re.compile(rb"^(?:from [\w. ]+ import *\([^)]*\)|(?:from|import) (?:\\\n|.)+)", re.M)
+# The search for the modules of an argument goes this deep, and this far into each container.
+_DEPTH, _BREADTH = 5, 32
+
+
+def imports_for(arguments: object, *, imports_main: bool) -> list[Import]:
+    """Returns the imports of libraries that follow from a worker's main module and arguments."""
+    names = ["__main__"] if imports_main else []
+    names += [name for name in _modules_of(arguments) if name != "__main__"]
+    # Torch's worker loop imports numpy's generator, to seed it.
+    found = [*TORCH, *([("numpy.random", ())] if "numpy" in sys.modules else [])]
+    for name in dict.fromkeys(names):
+        found += _imports_from(name)
+    return list(dict.fromkeys(found))
+
+
+def _modules_of(root: object) -> Iterator[str]:
+    """Yields the modules of the objects near `root`, and runs no code of those objects."""
+    level = [root]
+    seen: set[int] = set()
+    for _ in range(_DEPTH):
+        level = [each for each in level if type(each) not in (str, int, float, bytes)]
+        objects = {id(each): each for each in level[: _BREADTH**2] if id(each) not in seen}
+        seen.update(objects)
+        level = []
+        for each in objects.values():
+            yield str((each if type(each) is types.FunctionType else type(each)).__module__)
+            level += itertools.islice(_members(each), _BREADTH)
+
+
+def _members(value: object) -> Iterable[object]:
+    if type(value) is list or type(value) is tuple:
+        return value
+    if type(value) is functools.partial:
+        return value.func, *value.args
+    try:
+        return list(object.__getattribute__(value, "__dict__").values())
+    except AttributeError:
+        return ()
+
+
+@functools.cache
+def _imports_from(module: str) -> list[Import]:
+    found: list[Import] = []
+    pending: list[Import] = [(module, ())]
+    seen: set[str] = set()
+    while pending:
+        name, members = statement = pending.pop()
+        package = name.partition(".")[0]
+        # A module that this process has not imported was named in a string, or by dead code.
+        if name not in sys.modules or package == "tensorlease" or _is_standard(name):
+            continue
+        if package in _LIBRARIES:
+            found.append(statement)
+            continue
+        parents = itertools.accumulate(name.split("."), lambda left, right: f"{left}.{right}")
+        for each in *parents, *(f"{name}.{member}" for member in members):
+            if each not in seen and each in sys.modules:
+                seen.add(each)
+                pending += reversed([*_statements(sys.modules[each])])
+    return found
+
+
+def _is_standard(name: str) -> bool:
+    return name.partition(".")[0] in sys.stdlib_module_names
+
+
+def _statements(module: object) -> Iterator[Import]:
+    try:
+        # A lazy module would import itself if it were asked for an attribute.
+        attributes = object.__getattribute__(module, "__dict__")
+        path = Path(attributes["__file__"])
+        source = b"" if path.suffix in (".so", ".pyc") or not path.is_file() else path.read_bytes()
+    except (AttributeError, KeyError, TypeError, OSError):
+        return
+    for text in _STATEMENT.findall(source):
+        with contextlib.suppress(SyntaxError, ValueError, ImportError):
+            for node in ast.parse(text).body:
+                if isinstance(node, ast.Import):
+                    yield from ((alias.name, ()) for alias in node.names)
+                elif isinstance(node, ast.ImportFrom):
+                    relative = "." * node.level + (node.module or "")
+                    name = importlib.util.resolve_name(relative, attributes.get("__package__"))
+                    yield name, tuple(alias.name for alias in node.names)

@@ -1,0 +1,197 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Under spawn and forkserver, a worker server forks the workers, which see what stock's see."""
+
+import gzip
+import importlib
+import json
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import types
+from pathlib import Path
+
+import pytest
+from loading import is_alive
+from support import WAIT_LIMIT, run, wait_until
+
+from tensorlease.torch import status
+from tensorlease.torch._loader import early_environment, preloads, processes
+
+HERE = Path(__file__).parent
+MODULES = {
+    "timm": "import os; PID, VALUE = os.getpid(), os.environ['VALUE']",
+    "own_module": "import os; PID = os.getpid()",
+    "preloaded": "",
+}
+
+
+def processes_of(session):
+    pids = []
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        try:
+            pids += [int(name)] * (os.getsid(int(name)) == session and is_alive(name))
+        except ProcessLookupError:
+            continue
+    return pids
+
+
+@pytest.fixture(scope="module")
+def programs(tmp_path_factory):
+    """Runs the program for both start methods at once."""
+    started = {}
+    for method in "spawn", "forkserver":
+        folder = tmp_path_factory.mktemp(method)
+        for name, source in MODULES.items():
+            (folder / f"{name}.py").write_text(source)
+        path = os.pathsep.join([str(folder), str(HERE.parent), os.environ.get("PYTHONPATH", "")])
+        with (folder / "early errors").open("w") as errors:
+            program = subprocess.Popen(
+                [sys.executable, HERE / "warm_program.py", method, folder],
+                env=os.environ | {"PYTHONPATH": path.rstrip(os.pathsep), "VALUE": "first"},
+                stdout=subprocess.PIPE,
+                stderr=errors,
+                start_new_session=True,
+            )
+        started[method] = program, folder
+    yield started
+    for program, _ in started.values():
+        program.kill()
+        program.communicate(timeout=WAIT_LIMIT)
+
+
+@pytest.fixture(scope="module", params=["spawn", "forkserver"])
+def report(programs, request):
+    program, folder = programs[request.param]
+    line = program.stdout.readline()
+    assert line, [path.read_text() for path in folder.glob("*errors")]
+    return json.loads(line) | {"program": program, "folder": folder, "method": request.param}
+
+
+def test_a_worker_sees_what_torchs_worker_sees(report):
+    stock = report["stock"]["surroundings"]
+    assert [each["surroundings"] for each in report["third"]] == [stock, stock]
+    assert stock["preloaded"] == (report["method"] == "forkserver")
+    assert stock["imported_with"] == {"spawn": "changed", "forkserver": "first"}[report["method"]]
+    for name in "directory", "path", "argv", "streams":
+        assert report["second"][0]["surroundings"][name] == stock[name]
+
+
+def test_only_the_libraries_are_imported_in_advance_and_only_once(report):
+    workers = report["first"] + report["second"]
+    (server,) = {each["server"] for each in workers}
+    for each in workers:
+        assert each["importers"] == [each["pid"], server]
+        assert each["top_level"]["pid"] == each["pid"]
+    assert report["stock"]["importers"] == [report["stock"]["pid"]] * 2
+    assert report["left_to_torch"] == {}
+
+
+def test_each_worker_starts_with_random_states_of_its_own(report):
+    draws = [each["top_level"]["draws"] for each in report["first"] + report["second"]]
+    assert [len(set(column)) for column in zip(*draws, strict=True)] == [4, 4, 4]
+
+
+def test_workers_start_side_by_side_from_the_dataset_as_it_is(report):
+    assert len(os.listdir(report["folder"] / "met")) == 2
+    assert [each["version"] for each in report["first"] + report["second"]] == [0, 0, 1, 1]
+    assert report["piped"] == [0, 1]
+
+
+def test_a_spawned_worker_ends_as_an_interpreter_does(report):
+    if report["method"] == "spawn":
+        assert gzip.decompress((report["folder"] / "log.gz").read_bytes()) == b"sample atexit del"
+
+
+def test_nothing_accumulates_or_outlives_the_program(report):
+    program = report["program"]
+    assert report["descriptors"][0] == report["descriptors"][1]
+    first, last = report["first"][0]["server"], report["third"][0]["server"]
+    assert is_alive(last) and is_alive(first) == (report["method"] == "forkserver")
+    assert last in processes_of(program.pid)
+    program.kill()
+    wait_until(lambda: not processes_of(program.pid))
+
+
+@pytest.mark.parametrize(
+    ("source", "reason"),
+    [
+        ("file = open(__file__)", "timm.py open"),
+        ("import threading as t; t.Timer(60, int).start()", "leaves a thread running"),
+    ],
+)
+def test_a_library_that_a_fork_would_break_is_left_to_the_workers(tmp_path, source, reason):
+    def check():
+        # These servers import no torch, which would take seconds.
+        preloads.TORCH.clear()
+        preloads.imports_for = lambda *_, **__: [("timm", ())]
+        (tmp_path / "timm.py").write_text(source)
+        sys.path.insert(0, str(tmp_path))
+        process = multiprocessing.get_context("spawn").Process(target=sys.exit, args=(3,))
+        processes.start(process, "spawn")
+        process.join(WAIT_LIMIT)
+        assert process.exitcode == 3
+        assert reason in status().left_to_torch["the libraries that workers import"]
+
+    run(check)
+
+
+def test_a_server_that_was_killed_is_replaced():
+    def check():
+        preloads.imports_for = lambda *_, **__: []
+        context, servers = multiprocessing.get_context("spawn"), []
+        for _ in range(2):
+            processes.start(process := context.Process(target=signal.pause), "spawn")
+            servers.append(int(Path(f"/proc/{process.pid}/stat").read_text().split()[3]))
+            # A signal for the whole group leaves the server alone, which reports the exit.
+            os.kill(servers[-1], signal.SIGTERM)
+            process.terminate()
+            process.join(WAIT_LIMIT)
+            assert process.exitcode == -signal.SIGTERM
+            os.kill(servers[-1], signal.SIGKILL)
+            wait_until(lambda: not is_alive(servers[-1]))
+        assert len({os.getpid(), *servers}) == 3 and status().left_to_torch == before
+
+    before = status().left_to_torch
+    run(check)
+
+
+def test_the_libraries_are_found_through_the_programs_own_modules(tmp_path, monkeypatch):
+    (tmp_path / "own").mkdir()
+    sources = {
+        "__init__": "import os, torch.nn as nn",
+        "data": "from . import (\n    shapes,\n)\nclass Data: pass\ndef f():\n    import torch.fft",
+        "shapes": "'''\nimport timm.never\nfrom here on\n'''\nfrom numpy import ones, zeros",
+    }
+    for name, source in sources.items():
+        (tmp_path / "own" / f"{name}.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    dataset = types.SimpleNamespace(parts=[importlib.import_module("own.data").Data()])
+    found = {*preloads.imports_for([dataset], imports_main=False)}
+    always = {*preloads.imports_for([], imports_main=False)}
+    assert found - always == {("torch.nn", ()), ("numpy", ("ones", "zeros"))}
+
+
+@pytest.mark.parametrize(
+    ("source", "wanted"),
+    [
+        ("os.environ['SET'] = '1'\nimport torch", None),
+        ("os.environ['SET'] = '2'\nimport torch", (1, False)),
+        ("import torch.nn\nos.environ['NEW'] = '1'\nimport timm", (2, True)),
+        ("import torch\nos.environ['NEW'] = '1'\nimport json", None),
+        ("if sys.platform == 'darwin': os.environ['NEW'] = '1'\nimport torch", None),
+        ("if __name__ == '__main__': os.environ['NEW'] = '1'\nimport torch", None),
+        ("if __name__ == '__main__': pass\nelse: os.putenv(a, b)\nimport torch", (2, False)),
+        ("if __name__ != '__main__': os.environ.update(a=b)\nfrom torch import nn", (1, False)),
+        ("if parent_process(): del os.environ['SET']\nimport torch", (1, False)),
+    ],
+)
+def test_a_variable_that_only_workers_set_before_imports_is_found(
+    tmp_path, monkeypatch, source, wanted
+):
+    (tmp_path / "main.py").write_text(source)
+    monkeypatch.setattr(sys.modules["__main__"], "__file__", str(tmp_path / "main.py"))
+    monkeypatch.setenv("SET", "1")
+    change = early_environment.find_change()
+    assert (change and (change.line, change.follows_torch)) == wanted
