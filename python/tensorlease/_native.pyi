@@ -170,6 +170,9 @@ class Queue:
         """Returns the size of the message's payload and tensors, in bytes."""
 
     def _get(self, block: bool, timeout: float | None) -> Any: ...
+    def _put_and_ring(self, bell: Queue, obj: object, timeout: float | None, /) -> int:
+        """Does `_put`, and then takes a message from `bell` if it has one."""
+
     def _in_place(self) -> Queue:
         """Returns a handle whose `put` moves torch's private storages into the domain."""
 

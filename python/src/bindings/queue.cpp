@@ -24,6 +24,15 @@ std::size_t put(const PyQueue& self, nb::handle object, Timeout timeout) {
   return size;
 }
 
+// multiprocessing/_watcher.py says what a bell is. This is one native call, so that no signal
+// handler can run between the two steps.
+std::size_t put_and_ring(const PyQueue& self, const PyQueue& bell, nb::handle object,
+                         std::optional<double> timeout) {
+  const std::size_t size = put(self, object, to_timeout(timeout));
+  if (bell.queue.size() != 0) may_wait([&] { return bell.queue.receive(Timeout{0}); });
+  return size;
+}
+
 nb::object take(const PyQueue& self, Timeout timeout) {
   return receive_object(self.queue, timeout, Writability::as_sent);
 }
@@ -51,6 +60,7 @@ void bind_queue(nb::module_& module) {
       .def("full", [](Self self) { return self.queue.size() >= self.queue.capacity(); })
       .def("ended", [](Self self) { return self.queue.ended(); })
       .def_prop_ro("capacity", capacity)
+      .def("_put_and_ring", put_and_ring, nb::arg(), nb::arg().none(), nb::arg().none())
       .def("_in_place", with_policy<Sharing::in_place>)
       .def("_by_snapshot", with_policy<Sharing::snapshot>);
 }

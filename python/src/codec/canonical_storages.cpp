@@ -8,6 +8,7 @@
 #include <unordered_map>
 
 #include "codec/names.hpp"
+#include "tensorlease/core/shape.hpp"
 
 namespace tensorlease::python {
 
@@ -98,7 +99,8 @@ nb::object make_on_canonical_storage(const Tensor& view, std::size_t offset, std
   nb::object storage = table().find(range);
   if (!storage.is_valid()) {
     // A new tensor's storage has exactly the bytes that the tensor spans.
-    const bool is_whole = first == 0 && view.is_contiguous() && view.nbytes() == size;
+    const std::int64_t span = detail::reach_of(view.shape(), view.strides(), view.dtype()).end;
+    const bool is_whole = first == 0 && std::cmp_equal(span, size);
     const nb::object own = storage_of(
         is_whole ? tensor
                  : make_torch_tensor(

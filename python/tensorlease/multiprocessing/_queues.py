@@ -32,7 +32,7 @@ _UNBOUNDED = (1 << 31) - 1
 # A process that has closed one end of a `SimpleQueue` looks this often whether all others have too.
 _END_CHECK_SECONDS = 0.1
 # Calling the native methods directly saves a Python call for each message.
-_put, _get, _qsize = _native.Queue._put, _native.Queue._get, _native.Queue.qsize
+_put, _get = _native.Queue._put_and_ring, _native.Queue._get
 
 
 def _new_queue(name: str, capacity: float = 1) -> _native.Queue:
@@ -76,17 +76,11 @@ class _Base(ChannelHandle):
             raise ValueError(f"Queue {self!r} is closed")
         return self._channel
 
-    def _send(self, obj: object, block: bool, timeout: float | None) -> int:
+    def _send(self, obj: object) -> int:
         """Returns the size of the message in bytes."""
+        # `close` drops the bell last, so there is a bell if there is a channel afterwards.
         bell, channel = self._bell, self._channel
-        size: int = _call[_put, self._open() if channel is None else channel, obj, block, timeout]
-        # The message is sent, so nothing that could run a signal handler may follow.
-        if _call[_qsize, bell]:
-            try:  # noqa: SIM105
-                _call[_get, bell, False, None]
-            except Empty:
-                pass
-        return size
+        return _call[_put, channel or self._open(), bell, obj, None]  # type: ignore[no-any-return]
 
     def _receive(self, block: bool, timeout: float | None) -> Any:
         watcher, channel = self._watcher, self._channel
@@ -209,7 +203,7 @@ class SimpleQueue(_Base, queues.SimpleQueue):  # type: ignore[type-arg]
             if self._is_closed_everywhere("reader"):
                 raise BrokenPipeError(errno.EPIPE, os.strerror(errno.EPIPE))
             self._next_end_check = time.monotonic() + _END_CHECK_SECONDS
-        self._send(obj, True, None)
+        self._send(obj)
 
     def get(self) -> Any:
         """Waits for an object, and removes and returns it, as `Queue.get` does."""
@@ -288,12 +282,13 @@ class Queue(_Base, queues.Queue):  # type: ignore[type-arg]
             Exception: Any error in pickling `obj` is raised here, and nothing is sent.
         """
         self._has_put = True
+        if not block:
+            timeout = 0
         if _MAX_CAPACITY < self._maxsize != _UNBOUNDED:
-            self._wait_for_room(timeout if block else 0)
-        if block:
-            self._send(obj, True, timeout)
-        else:
-            self._send(obj, False, None)
+            self._wait_for_room(timeout)
+        # This is `_send`, without the cost of a Python call.
+        bell, channel = self._bell, self._channel
+        _call[_put, channel or self._open(), bell, obj, timeout]
 
     def get(self, block: bool = True, timeout: float | None = None) -> Any:
         """Removes and returns the oldest object. A signal handler that raises loses no object.
