@@ -1,13 +1,14 @@
 # SPDX-License-Identifier: Apache-2.0
 """Measures one producer with many consumers. docs/reference/benchmarks.md describes the cases."""
 
+import publishing
 import relay
 import rows
 import sweep
 import topics
 import weights
 
-CASES = {**topics.CASES, **weights.CASES, **sweep.CASES, **relay.CASES}
+CASES = {**topics.CASES, **weights.CASES, **publishing.CASES, **sweep.CASES, **relay.CASES}
 
 if __name__ == "__main__":
     rows.main(CASES)

@@ -109,6 +109,11 @@ Tensor Domain::copy(const Tensor& tensor) const {
   return copy(tensor.data(), tensor.shape(), tensor.dtype(), tensor.strides());
 }
 
+void Domain::reserve(std::size_t bytes) const {
+  with_context([this] { return "domain " + quote(name()); },
+               [&] { state_->member().reserve(bytes); });
+}
+
 std::size_t Domain::trim() const {
   return with_context(cannot("trim domain", name()), [this] { return state_->member().trim(); });
 }

@@ -501,8 +501,23 @@ class Domain:
         has its `scope`. Without a scope, it lasts as long as the domain. Raises
         `InvalidArgumentError` if the array is not in this domain.
         """
+    def reserve(self, bytes: int) -> None:
+        """Backs that many free bytes with memory now, so that the next arrays need no new pages.
+
+        Arrays of any size and from any process use that memory. It stays with the domain, however
+        long it is idle, until `trim` or a shortage of memory. It counts in `Stats.committed_bytes`,
+        and is not held. Reserving again adds only what is not free already.
+
+        Raises `OutOfMemoryError` if the capacity has no such room in one piece, or if /dev/shm, the
+        cgroup or the machine is short of it.
+        """
     def trim(self) -> int:
-        """Gives unheld memory back to the machine now, and returns how many bytes that was."""
+        """Gives unheld memory back to the machine now, and returns how many bytes that was.
+
+        This also ends every reservation. Without this call, memory that is not reserved goes back
+        after 4 idle seconds, or after up to 10 minutes once the domain has needed it again after a
+        pause.
+        """
     def stats(self) -> Stats:
         """Returns a `Stats` of what each member, queue, topic, catalog entry and scope holds."""
     def check_no_leaks(self, timeout: float = 1.0) -> None:

@@ -3,6 +3,7 @@
 // step.
 #include <gtest/gtest.h>
 
+#include "memory/retention.hpp"
 #include "proof/audit.hpp"
 #include "proof/explore.hpp"
 
@@ -10,6 +11,7 @@ namespace tensorlease::test {
 namespace {
 
 using detail::chunk_size;
+using detail::idle_ticks;
 using detail::Journal;
 
 void make_one(Actor& actor) { actor.make(); }
@@ -330,6 +332,42 @@ TEST(SlowSteps, CollectAndTrim) {
                  survivor.drop_all();
                },
            .act = trim,
+           .rival = [](Actor& survivor) { survivor.make(chunk_size); }});
+}
+
+TEST(SlowSteps, Reserve) {
+  explore({.chunks = 2,
+           .act = [](Actor& victim) { victim.member().reserve(chunk_size); },
+           .rival =
+               [](Actor& survivor) {
+                 survivor.make(chunk_size / 2);
+                 survivor.make(chunk_size / 4);
+                 trim(survivor);
+               }});
+}
+
+// The chunk has been wanted again once, and is now one sweep away from going back after all.
+TEST(SlowSteps, GiveBackAChunkThatWasKept) {
+  const Script leave_idle = [](Actor& actor) {
+    actor.make(chunk_size);
+    actor.drop_all();
+    const detail::Region& region = actor.member().region();
+    const detail::Chunk& chunk = region.chunks.front();
+    const std::uint32_t kept = std::max(region.header->retention.keep_ticks.load(), idle_ticks);
+    // The first sweeps free the storage.
+    for (std::uint32_t tick = 0; tick <= idle_ticks; ++tick) actor.member().sweep();
+    while (region.header->tick.load() - chunk.freed_at + 1 < kept) actor.member().sweep();
+  };
+  explore({.chunks = 2,
+           .prepare =
+               [&leave_idle](Actor& victim) {
+                 leave_idle(victim);
+                 victim.member().sweep();
+                 leave_idle(victim);
+                 const detail::Retention& retention = victim.member().region().header->retention;
+                 require(retention.wanted_chunks.load() == 1, "no chunk is kept");
+               },
+           .act = [](Actor& victim) { victim.member().sweep(); },
            .rival = [](Actor& survivor) { survivor.make(chunk_size); }});
 }
 

@@ -90,6 +90,7 @@ class WorkerThread {
   void do_rare_operations() {
     if (user_.random.one_in(2000)) fork_while_holding();
     if (user_.random.one_in(10000)) trim();
+    if (user_.random.one_in(10000)) reserve();
     if (user_.random.one_in(2000)) grow_scratch_queue();
   }
 
@@ -126,6 +127,11 @@ class WorkerThread {
     cuda::collect(domain_, Timeout{0});
     domain_.trim();
     ++storm_.shared->trims;
+  }
+
+  void reserve() {
+    user_.thread.activity = Activity::trimming;
+    domain_.reserve(storm_.options.max_size);
   }
 
   // Covers two cases that the routes rarely or never reach: a queue that grows, and a queue that

@@ -167,6 +167,8 @@ void LocalHold::check_not_inherited() const {
       "start it with spawn or forkserver");
 }
 
+void Member::reserve(std::uint64_t size) { allocator_->reserve(context(), size); }
+
 std::uint64_t Member::trim() { return allocator_->trim(context()); }
 
 void Member::sweep() noexcept {

@@ -3,18 +3,22 @@
 #include "memory/allocator.hpp"
 
 #include "memory/registry.hpp"
+#include "memory/retention.hpp"
 #include "tensorlease/core/text.hpp"
 
 namespace tensorlease::detail {
 
 namespace {
 
-// An unheld storage is freed after this many ticks, and its chunks are punched after as many more.
-constexpr std::uint32_t idle_ticks = 8;
 constexpr std::uint64_t slots_per_sweep = 1 << 15;
 constexpr std::uint64_t chunks_per_sweep = 256;
 
 constexpr std::string_view shm_is_full = "/dev/shm is full";
+constexpr std::string_view shm_would_be_full = "that would leave less than a sixteenth of /dev/shm";
+
+bool backing_lacks(const Region& region, std::uint64_t bytes) noexcept {
+  return region.room_in_backing().value_or(bytes) < bytes;
+}
 
 std::string describe_room(const Context& context) {
   const Region& region = context.region;
@@ -29,10 +33,12 @@ std::string describe_room(const Context& context) {
 }
 
 [[noreturn]] void throw_out_of_memory(const Context& context, const ObjectHooks& hooks,
-                                      std::uint64_t size, std::string_view cause) {
+                                      std::string_view verb, std::uint64_t size,
+                                      std::string_view cause) {
   const Region& region = context.region;
-  const bool shm_is_short = region.room_in_backing().value_or(size) < size || cause == shm_is_full;
-  throw OutOfMemory(cat("cannot allocate ", size, " bytes (", format_bytes(size), "): ", cause,
+  const bool shm_is_short =
+      backing_lacks(region, size) || cause == shm_is_full || cause == shm_would_be_full;
+  throw OutOfMemory(cat("cannot ", verb, " ", size, " bytes (", format_bytes(size), "): ", cause,
                         ". ", describe_room(context), ". ", hooks.describe_holders(region),
                         ". Release tensors, or ",
                         shm_is_short ? "enlarge /dev/shm or set TENSORLEASE_BACKING=memfd"
@@ -51,20 +57,46 @@ FreeSpace measure_free_space(const Context& context) {
 }
 
 Hold Allocator::allocate(const Context& context, std::uint64_t size) {
+  return find_room(context, size, "allocate");
+}
+
+// A storage keeps the range while its pages are committed and marked. If this member dies, that
+// storage is collected like any other.
+void Allocator::reserve(const Context& context, std::uint64_t size) {
+  if (size == 0) return;
+  const Region& region = context.region;
+  // Collecting first lets the reservation use the pages that the domain has already.
+  collect_all(context);
+  const Hold hold = find_room(context, size, "reserve");
+  const bool is_refused = is_backing_nearly_full(region);
+  if (!is_refused) reserve_chunks(region, region.storages[hold.slot].offset, size);
+  hold.release();
+  collect_all(context);
+  if (!is_refused) return;
+  give_back_all(context);
+  throw_out_of_memory(context, hooks_, "reserve", size, shm_would_be_full);
+}
+
+Hold Allocator::find_room(const Context& context, std::uint64_t size, std::string_view verb) {
   const Region& region = context.region;
   if (size > region.capacity()) {
     reap_dead_members(region);
-    throw_out_of_memory(context, hooks_, size, "that is more than the capacity");
+    throw_out_of_memory(context, hooks_, verb, size, "that is more than the capacity");
   }
   try {
     Hold hold = attempt(context, size, Search::quick, Pages::committed_only);
+    // Searching for unheld storages before each small storage of a reservation would be too slow.
+    if (hold.word == nullptr && size < smallest_large_size) {
+      hold = attempt_in_kept_chunks(context, size);
+    }
     if (hold.word == nullptr) hold = grow_instead_of_collecting(context, size);
     if (hold.word != nullptr) return hold;
 
     if (reap_limiter_.due()) reap_and_repair(context);
     // Checking one slot for each cache line of growth costs far less than the growth.
     const bool took_from_another = collect_some(context, std::max(size, chunk_size) / cache_line);
-    hold = attempt(context, size, Search::quick, Pages::may_grow);
+    hold = attempt_in_kept_chunks(context, size);
+    if (hold.word == nullptr) hold = attempt(context, size, Search::quick, Pages::may_grow);
     if (hold.word != nullptr) {
       if (took_from_another) history_.note_taken_from_another(Footprint(size).bytes);
       return hold;
@@ -75,19 +107,19 @@ Hold Allocator::allocate(const Context& context, std::uint64_t size) {
     if (hold.word != nullptr) return hold;
   } catch (const OutOfPages&) {
     // Punching free chunks elsewhere in the heap may release the pages that this allocation needs.
-    trim(context);
+    give_back_all(context);
     try {
       if (const Hold hold = attempt_own_pool_first(context, size); hold.word) return hold;
     } catch (const OutOfPages& error) {
-      trim(context);
-      throw_out_of_memory(context, hooks_, size, error.what());
+      give_back_all(context);
+      throw_out_of_memory(context, hooks_, verb, size, error.what());
     }
   }
   if (region.slots.used() == region.slots.limit && region.slots.state->first_unused == 0) {
-    throw LimitError(cat("cannot allocate ", size, " bytes: the domain has reached its limit of ",
+    throw LimitError(cat("cannot ", verb, " ", size, " bytes: the domain has reached its limit of ",
                          region.slots.limit - 1, " storages. ", hooks_.describe_holders(region)));
   }
-  throw_out_of_memory(context, hooks_, size, "the domain is full");
+  throw_out_of_memory(context, hooks_, verb, size, "the domain is full");
 }
 
 Hold Allocator::grow_instead_of_collecting(const Context& context, std::uint64_t size) {
@@ -125,14 +157,37 @@ Hold Allocator::attempt(const Context& context, std::uint64_t size, Search searc
     missing = missing_bytes(region, fit->offset, need.bytes);
     if (missing != 0 && pages == Pages::committed_only) return {};
     hold = create_storage(transaction, *fit, size);
-    if (hold.word == nullptr) return {};
   }
+  return prepare_pages(context, hold, missing);
+}
+
+// Tries every place that needs no new pages, even if it is not the best fit.
+Hold Allocator::attempt_in_kept_chunks(const Context& context, std::uint64_t size) {
+  const Footprint need(size);
+  const bool has_reserved = context.region.header->retention.has_reserved.load() != 0;
+  if (!has_reserved && pool_for(need.bytes) != main_pool) return {};
+  Hold hold;
+  {
+    Transaction transaction(context);
+    if (const auto fit = find_committed_fit(transaction, need)) {
+      hold = create_storage(transaction, *fit, size);
+    }
+  }
+  return prepare_pages(context, hold, 0);
+}
+
+// Commits and maps the pages of a new storage, if there is one. If this throws, the hold is
+// released.
+Hold Allocator::prepare_pages(const Context& context, Hold hold, std::uint64_t missing) {
+  if (hold.word == nullptr) return {};
+  const Region& region = context.region;
+  const StorageRecord& record = region.storages[hold.slot];
   try {
     // Refuse at once, rather than first fill /dev/shm, which other programs use too.
-    if (missing > chunk_size && region.room_in_backing().value_or(missing) < missing) {
+    if (missing > chunk_size && backing_lacks(region, missing)) {
       throw OutOfPages(std::string(shm_is_full));
     }
-    pager_.prepare(context, region.storages[hold.slot].offset, need.bytes);
+    pager_.prepare(context, record.offset, Footprint(record.size).bytes);
   } catch (...) {
     release_after_wait(context, hold);
     throw;
@@ -141,10 +196,19 @@ Hold Allocator::attempt(const Context& context, std::uint64_t size, Search searc
 }
 
 std::uint64_t Allocator::trim(const Context& context) {
+  const std::uint64_t bytes = give_back_all(context);
+  reset_retention(context.region);
+  return bytes;
+}
+
+std::uint64_t Allocator::give_back_all(const Context& context) {
   reap_and_repair(context);
   collect_all(context);
-  const std::uint64_t stray = recover_stray_pages(context);
-  return stray + punch_free_chunks(context, 0, context.region.chunks.size());
+  std::uint64_t bytes = recover_stray_pages(context);
+  for (const std::uint32_t index : list_idle_chunks(context, 0)) {
+    if (punch_if_idle(context, index, 0)) bytes += chunk_size;
+  }
+  return bytes;
 }
 
 void Allocator::sweep(const Context& context) {
@@ -158,7 +222,7 @@ void Allocator::sweep(const Context& context) {
   reap_and_repair(context);
   collect_objects(context);
   collect_idle(context, slots_per_sweep, idle_ticks);
-  punch_free_chunks(context, idle_ticks, chunks_per_sweep);
+  punch_unwanted_chunks(context, chunks_per_sweep);
 }
 
 void Allocator::reap_and_repair(const Context& context) {

@@ -63,7 +63,11 @@ class Allocator {
   /// after it has reclaimed everything that can be reclaimed.
   Hold allocate(const Context& context, std::uint64_t size);
 
-  /// Gives back all the memory that nobody holds, and returns how many bytes that was.
+  /// Commits `size` free bytes in one piece, and marks their chunks as reserved.
+  void reserve(const Context& context, std::uint64_t size);
+
+  /// Gives back all the memory that nobody holds, and returns how many bytes that was. It also ends
+  /// every reservation, and forgets what regrowth has taught.
   std::uint64_t trim(const Context& context);
 
   /// Does the periodic work: reaping, repair, and giving back idle memory. Every member with a
@@ -75,7 +79,11 @@ class Allocator {
  private:
   enum class Pages : std::uint8_t { committed_only, may_grow };
 
+  Hold find_room(const Context& context, std::uint64_t size, std::string_view verb);
+  std::uint64_t give_back_all(const Context& context);
   Hold attempt(const Context& context, std::uint64_t size, Search search, Pages pages);
+  Hold prepare_pages(const Context& context, Hold hold, std::uint64_t missing);
+  Hold attempt_in_kept_chunks(const Context& context, std::uint64_t size);
   Hold attempt_own_pool_first(const Context& context, std::uint64_t size);
   Hold grow_instead_of_collecting(const Context& context, std::uint64_t size);
   void reap_and_repair(const Context& context);

@@ -98,6 +98,50 @@ std::string describe_shortage(const std::string& what, std::uint64_t room, std::
              format_bytes(reserve), " to keep the OOM killer away");
 }
 
+struct CgroupRoom {
+  std::uint64_t limit;
+  std::uint64_t room;
+};
+
+// What the machine and this process's cgroups have, in bytes.
+struct Memory {
+  explicit Memory(const std::string& root) {
+    const std::string machine = read_kernel_file(root + "/proc/meminfo");
+    total = number_after(machine, "MemTotal:").value_or(0) * 1024;
+    free_swap = number_after(machine, "SwapFree:").value_or(0) * 1024;
+    if (const auto kib = number_after(machine, "MemAvailable:")) available = *kib * 1024;
+    for (const LimitedCgroup& cgroup : find_limited_cgroups(root)) {
+      const std::uint64_t used = saturating_subtract(cgroup.usage(), cgroup.reclaimable());
+      cgroups.push_back({cgroup.limit, saturating_subtract(cgroup.limit, used)});
+    }
+  }
+
+  std::uint64_t total = 0;
+  std::uint64_t free_swap = 0;
+  std::optional<std::uint64_t> available;
+  std::vector<CgroupRoom> cgroups;
+};
+
+std::optional<std::string> shortage_in(const Memory& memory, const Growth& growth) {
+  // With swap, a job may well outgrow its memory and live.
+  if (growth.capacity_is_explicit && memory.free_swap != 0) return std::nullopt;
+
+  for (const auto& [limit, room] : memory.cgroups) {
+    const std::uint64_t reserve = reserve_for(growth, cgroup_reserve(limit));
+    if (room >= growth.bytes + reserve) continue;
+    return describe_shortage(cat("the cgroup's memory limit of ", format_bytes(limit)), room,
+                             reserve);
+  }
+
+  // The kernel's estimate misses some caches, such as that of ZFS, so an explicit capacity
+  // overrules the estimate.
+  if (growth.capacity_is_explicit || !memory.available) return std::nullopt;
+  const std::uint64_t room = *memory.available + memory.free_swap;
+  const std::uint64_t reserve = reserve_for(growth, machine_reserve(memory.total));
+  if (room >= growth.bytes + reserve) return std::nullopt;
+  return describe_shortage("the machine's memory", room, reserve);
+}
+
 }  // namespace
 
 // This does not take the fork gate, which could make an allocation wait. A child that inherits the
@@ -126,29 +170,18 @@ std::uint64_t cgroup_reserve(std::uint64_t limit) noexcept {
 }
 
 std::optional<std::string> find_memory_shortage(const Growth& growth, const std::string& root) {
-  const std::string machine = read_kernel_file(root + "/proc/meminfo");
-  const std::uint64_t free_swap = number_after(machine, "SwapFree:").value_or(0) * 1024;
-  // With swap, a job may well outgrow its memory and live.
-  if (growth.capacity_is_explicit && free_swap != 0) return std::nullopt;
+  return shortage_in(Memory(root), growth);
+}
 
-  for (const LimitedCgroup& cgroup : find_limited_cgroups(root)) {
-    const std::uint64_t reserve = reserve_for(growth, cgroup_reserve(cgroup.limit));
-    const std::uint64_t room = saturating_subtract(
-        cgroup.limit, saturating_subtract(cgroup.usage(), cgroup.reclaimable()));
-    if (room >= growth.bytes + reserve) continue;
-    return describe_shortage(cat("the cgroup's memory limit of ", format_bytes(cgroup.limit)), room,
-                             reserve);
-  }
-
-  // The kernel's estimate misses some caches, such as that of ZFS, so an explicit capacity
-  // overrules the estimate.
-  const std::optional<std::uint64_t> available = number_after(machine, "MemAvailable:");
-  if (growth.capacity_is_explicit || !available) return std::nullopt;
-  const std::uint64_t room = *available * 1024 + free_swap;
-  const std::uint64_t reserve =
-      reserve_for(growth, machine_reserve(number_after(machine, "MemTotal:").value_or(0) * 1024));
-  if (room >= growth.bytes + reserve) return std::nullopt;
-  return describe_shortage("the machine's memory", room, reserve);
+Pressure find_memory_pressure(const Growth& domain, const std::string& root) {
+  const Memory memory(root);
+  if (shortage_in(memory, domain)) return Pressure::severe;
+  // Swap is no room here, since idle pages are not worth swapping for.
+  const auto is_short = [](const CgroupRoom& cgroup) { return cgroup.room < cgroup.limit / 8; };
+  return memory.available.value_or(memory.total) < memory.total / 8 ||
+                 std::ranges::any_of(memory.cgroups, is_short)
+             ? Pressure::mild
+             : Pressure::none;
 }
 
 }  // namespace tensorlease::detail

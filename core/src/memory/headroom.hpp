@@ -41,4 +41,14 @@ struct Growth {
 /// have room. Page cache counts as room, and a figure that cannot be read causes no refusal.
 std::optional<std::string> find_memory_shortage(const Growth& growth, const std::string& root = "");
 
+/// How short memory is.
+enum class Pressure : std::uint8_t {
+  none,
+  mild,    ///< Less than an eighth is left.
+  severe,  ///< The domain could not grow.
+};
+
+/// Returns the highest pressure on the cgroups and the machine, for a domain that does not grow.
+Pressure find_memory_pressure(const Growth& domain, const std::string& root = "");
+
 }  // namespace tensorlease::detail

@@ -11,7 +11,6 @@ namespace tensorlease::detail {
 
 namespace {
 
-constexpr int candidates_per_class = 8;
 // A new arena is this many times the size of its pool, so that a pool has few arenas.
 constexpr std::uint64_t arena_growth = 4;
 constexpr std::uint64_t smallest_arena = std::uint64_t{16} << 10;
@@ -130,15 +129,6 @@ bool has_neighbour(const Region& region, const Extent& extent, Accept accept) no
          (extent.after != 0 && accept(region.extents[extent.after]));
 }
 
-// Returns the offset at which a storage fits in a free extent. A large storage goes at the bottom
-// of the extent, and a small storage at the top.
-std::optional<std::uint64_t> place_in(const Extent& extent, Footprint need) noexcept {
-  const std::uint64_t lowest = round_up(extent.offset, need.alignment);
-  if (lowest + need.bytes > end_of(extent)) return std::nullopt;
-  if (pool_for(need.bytes) == main_pool) return lowest;
-  return (end_of(extent) - need.bytes) / need.alignment * need.alignment;
-}
-
 // Calls `visit(fit)` for each extent of a free list that has room, until `visit` returns false.
 template <typename Visit>
 void for_each_fit(const Region& region, std::uint32_t first, Footprint need, Search search,
@@ -146,7 +136,8 @@ void for_each_fit(const Region& region, std::uint32_t first, Footprint need, Sea
   std::uint32_t index = first;
   for (int seen = 0; index != 0 && (search == Search::anywhere || seen < candidates_per_class);
        ++seen, index = region.extents[index].next_free) {
-    const std::optional<std::uint64_t> offset = place_in(region.extents[index], need);
+    const Extent& extent = region.extents[index];
+    const std::optional<std::uint64_t> offset = place_between(extent.offset, end_of(extent), need);
     if (offset && !visit(Fit{index, *offset})) return;
   }
 }
@@ -199,6 +190,14 @@ bool add_arena(Transaction& transaction, Footprint need) {
 }
 
 }  // namespace
+
+std::optional<std::uint64_t> place_between(std::uint64_t begin, std::uint64_t end,
+                                           Footprint need) noexcept {
+  const std::uint64_t lowest = round_up(begin, need.alignment);
+  if (lowest + need.bytes > end) return std::nullopt;
+  if (pool_for(need.bytes) == main_pool) return lowest;
+  return (end - need.bytes) / need.alignment * need.alignment;
+}
 
 void format_heap(Transaction& transaction) {
   const Region& region = transaction.region;

@@ -61,6 +61,14 @@ enum class Search : std::uint8_t {
   anywhere  ///< Try every free extent of every pool.
 };
 
+/// A quick search tries this many extents of each class.
+inline constexpr int candidates_per_class = 8;
+
+/// Returns the offset at which a storage fits in a free range. A large storage goes at the bottom
+/// of the range, and a small storage at the top.
+std::optional<std::uint64_t> place_between(std::uint64_t begin, std::uint64_t end,
+                                           Footprint need) noexcept;
+
 /// Makes the whole heap one free extent.
 void format_heap(Transaction& transaction);
 

@@ -11,6 +11,7 @@
 
 #include <cerrno>
 
+#include "tensorlease/core/layout.hpp"
 #include "tensorlease/core/text.hpp"
 
 namespace tensorlease::detail {
@@ -22,9 +23,17 @@ void unlock_pages(void* address, std::uint64_t size) noexcept {
   syscall(SYS_munlock, address, size);
 }
 
+// Returns a multiple of the chunk size from which `size` bytes were free just now, or null.
+void* find_aligned_address(std::uint64_t size) noexcept {
+  void* room = mmap(nullptr, size + chunk_size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (room == MAP_FAILED) return nullptr;
+  munmap(room, size + chunk_size);
+  return reinterpret_cast<void*>(round_up(reinterpret_cast<std::uintptr_t>(room), chunk_size));
+}
+
 // After `mlockall(MCL_FUTURE)` a new mapping is locked, and is filled unless it is inaccessible.
 void* map_inaccessible(int fd, std::uint64_t size) noexcept {
-  void* whole = mmap(nullptr, size, PROT_NONE, MAP_SHARED, fd, 0);
+  void* whole = mmap(find_aligned_address(size), size, PROT_NONE, MAP_SHARED, fd, 0);
   if (whole != MAP_FAILED) unlock_pages(whole, size);
   if (whole != MAP_FAILED || errno != EAGAIN) return whole;
 

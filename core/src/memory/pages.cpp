@@ -4,8 +4,7 @@
 
 #include <algorithm>
 
-#include "memory/headroom.hpp"
-#include "memory/heap.hpp"
+#include "memory/retention.hpp"
 #include "tensorlease/core/cleanup.hpp"
 #include "tensorlease/core/membership.hpp"
 
@@ -55,40 +54,70 @@ void commit_chunk(const Context& context, Chunk& chunk) {
       sleep_for(std::chrono::microseconds(100));
     }
   }
+  learn_from_regrowth(region, chunk);
+  Region::ask_for_huge_page(start_of(region, chunk));
   region.commit(start_of(region, chunk), chunk_size);
   critical_window();
   chunk.state.store(Chunk::committed);
 }
 
-// Marks the lowest suitable chunk from `first` on as being punched by the caller, or returns null.
-// A member that allocates in the chunk afterwards waits for the punch to end.
-Chunk* claim_free_chunk(const Context& context, std::uint64_t first, std::uint32_t min_age) {
-  const Region& region = context.region;
+// Returns whether a chunk that is wholly free is idle.
+bool is_idle(const Region& region, const Chunk& chunk, std::uint32_t min_age) noexcept {
+  const HoldWord state = chunk.state.load();
+  return state != Chunk::empty && chunk.pin == 0 &&
+         region.header->tick.load() - chunk.freed_at >= min_age && !is_being_punched(region, state);
+}
+
+// Marks a chunk as being punched by the caller, unless it is not idle. A member that allocates in
+// the chunk afterwards waits for the punch to end.
+bool claim_if_idle(const Context& context, std::uint32_t index, std::uint32_t min_age) {
   const Transaction transaction(context);
-  const std::uint32_t now = region.header->tick.load();
-  const std::uint64_t none = region.chunks.size();
-  const std::uint64_t unused_begin = region.header->bottom_chunks_used.load();
-  const std::uint64_t unused_end = none - region.header->top_chunks_used.load();
-  std::uint64_t found = none;
+  const std::uint64_t start = index * chunk_size;
+  bool is_free = false;
   for_each_free_extent(transaction, chunk_size, [&](const Extent& extent) {
-    const std::uint64_t begin = round_up(extent.offset, chunk_size) / chunk_size;
-    const std::uint64_t end = (extent.offset + extent.size) / chunk_size;
-    for (std::uint64_t index = std::max(first, begin); index < std::min(end, found); ++index) {
-      if (unused_begin <= index && index < unused_end) {
-        index = unused_end - 1;
-        continue;
-      }
-      const Chunk& chunk = region.chunks[index];
-      const HoldWord state = chunk.state.load();
-      if (state != Chunk::empty && chunk.pin == 0 && now - chunk.freed_at >= min_age &&
-          !is_being_punched(region, state)) {
-        found = index;
-      }
-    }
+    is_free |= extent.offset <= start && start + chunk_size <= extent.offset + extent.size;
   });
-  if (found == none) return nullptr;
-  region.chunks[found].state.store(context.self);
-  return &region.chunks[found];
+  Chunk& chunk = context.region.chunks[index];
+  if (!is_free || !is_idle(context.region, chunk, min_age)) return false;
+  chunk.state.store(context.self);
+  return true;
+}
+
+// Calls `visit(index)` in order for the chunks from `begin` up to `end`, except for those in the
+// middle of the heap that have never been committed.
+template <typename Visit>
+void for_each_used_chunk(const Region& region, std::uint64_t begin, std::uint64_t end,
+                         Visit visit) {
+  const std::uint64_t unused_begin = region.header->bottom_chunks_used.load();
+  const std::uint64_t unused_end = region.chunks.size() - region.header->top_chunks_used.load();
+  for (std::uint64_t index = begin; index < end; ++index) {
+    if (unused_begin <= index && index < unused_end) {
+      index = unused_end - 1;
+    } else {
+      visit(static_cast<std::uint32_t>(index));
+    }
+  }
+}
+
+// Returns the offset at which a storage fits in the committed part of a free extent. As in any
+// extent, a large storage goes as low as it can, and a small storage as high.
+std::optional<std::uint64_t> place_in_committed(const Region& region, const Extent& extent,
+                                                Footprint need) {
+  const bool is_large = pool_for(need.bytes) == main_pool;
+  const std::uint64_t end = extent.offset + extent.size;
+  std::optional<std::uint64_t> found;
+  std::uint64_t run_begin = extent.offset;
+  std::uint64_t run_end = run_begin;
+  const auto extend_run = [&](std::uint32_t index) {
+    const Chunk& chunk = region.chunks[index];
+    if (is_large ? found.has_value() : chunk.mark != Chunk::Mark::reserved) return;
+    if (chunk.state.load() != Chunk::committed) return;
+    if (index * chunk_size > run_end) run_begin = index * chunk_size;
+    run_end = std::min(end, (index + 1) * chunk_size);
+    if (const auto offset = place_between(run_begin, run_end, need)) found = offset;
+  };
+  for_each_used_chunk(region, extent.offset / chunk_size, (end - 1) / chunk_size + 1, extend_run);
+  return found;
 }
 
 // Punches the stray pages between a table's committed records and `next_part`. Records come into
@@ -124,29 +153,58 @@ std::uint64_t missing_bytes(const Region& region, std::uint64_t offset, std::uin
          });
 }
 
-void check_memory_for(const Region& region, std::uint64_t bytes) {
-  const Growth growth{bytes, region.committed_bytes(),
-                      region.header->identity.capacity_is_explicit != 0};
-  if (const auto shortage = find_memory_shortage(growth)) throw OutOfPages(*shortage);
+std::optional<Fit> find_committed_fit(const Transaction& transaction, Footprint need) {
+  const Region& region = transaction.region;
+  const Pool& pool = region.header->pools[main_pool];
+  for (std::uint32_t group = pool.next_occupied_class(size_class(need.bytes)); group < size_classes;
+       group = pool.next_occupied_class(group + 1)) {
+    std::uint32_t index = pool.free_extents[group];
+    for (int seen = 0; index != 0 && seen < candidates_per_class; ++seen) {
+      const Extent& extent = region.extents[index];
+      if (const auto offset = place_in_committed(region, extent, need)) return Fit{index, *offset};
+      index = extent.next_free;
+    }
+  }
+  return std::nullopt;
 }
 
-std::uint64_t punch_free_chunks(const Context& context, std::uint32_t min_age,
-                                std::uint64_t max_chunks) {
-  const Region& region = context.region;
-  std::uint64_t count = 0;
-  for (std::uint64_t first = 0; count < max_chunks && region.can_punch(); ++count) {
-    Chunk* chunk = claim_free_chunk(context, first, min_age);
-    if (chunk == nullptr) break;
-    chunk->punches.fetch_add(1);
-    critical_window();
-    HoldWord outcome = Chunk::partial;
-    const Finally end_claim([&] { chunk->state.store(outcome); });
-    if (!region.punch(start_of(region, *chunk), chunk_size)) break;
-    critical_window();
-    outcome = Chunk::empty;
-    first = index_of(region, *chunk) + 1;
+Growth growth_of(const Region& region, std::uint64_t bytes) {
+  return {bytes, region.committed_bytes(), region.header->identity.capacity_is_explicit != 0};
+}
+
+void check_memory_for(const Region& region, std::uint64_t bytes) {
+  if (const auto shortage = find_memory_shortage(growth_of(region, bytes))) {
+    throw OutOfPages(*shortage);
   }
-  return count * chunk_size;
+}
+
+std::vector<std::uint32_t> list_idle_chunks(const Context& context, std::uint32_t min_age) {
+  const Region& region = context.region;
+  std::vector<std::uint32_t> idle;
+  if (!region.can_punch()) return idle;
+  for_each_free_extent(Transaction(context), chunk_size, [&](const Extent& extent) {
+    const std::uint64_t begin = round_up(extent.offset, chunk_size) / chunk_size;
+    const std::uint64_t end = (extent.offset + extent.size) / chunk_size;
+    for_each_used_chunk(region, begin, end, [&](std::uint32_t index) {
+      if (is_idle(region, region.chunks[index], min_age)) idle.push_back(index);
+    });
+  });
+  return idle;
+}
+
+bool punch_if_idle(const Context& context, std::uint32_t index, std::uint32_t min_age) {
+  const Region& region = context.region;
+  if (!region.can_punch() || !claim_if_idle(context, index, min_age)) return false;
+  Chunk& chunk = region.chunks[index];
+  chunk.punches.fetch_add(1);
+  critical_window();
+  HoldWord outcome = Chunk::partial;
+  const Finally end_claim([&] { chunk.state.store(outcome); });
+  if (!region.punch(start_of(region, chunk), chunk_size)) return false;
+  critical_window();
+  chunk.mark.overwrite(Chunk::Mark::given_back);
+  outcome = Chunk::empty;
+  return true;
 }
 
 std::uint64_t recover_stray_pages(const Context& context) {

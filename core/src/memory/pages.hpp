@@ -4,9 +4,12 @@
 
 #include <atomic>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <vector>
 
+#include "memory/headroom.hpp"
+#include "memory/heap.hpp"
 #include "tensorlease/core/region.hpp"
 
 namespace tensorlease::detail {
@@ -20,13 +23,22 @@ inline std::span<Chunk> chunks_of(const Region& region, std::uint64_t offset, st
 /// Returns how many bytes would have to be committed for a range.
 std::uint64_t missing_bytes(const Region& region, std::uint64_t offset, std::uint64_t size);
 
+/// Finds a place in the main pool whose pages are all committed, or returns nothing. A small
+/// storage gets only reserved chunks, since it would keep any other chunk from going back.
+std::optional<Fit> find_committed_fit(const Transaction& transaction, Footprint need);
+
+/// Describes this domain's request to commit `bytes` more.
+Growth growth_of(const Region& region, std::uint64_t bytes);
+
 /// Throws `OutOfPages` if committing `bytes` more could trigger the OOM killer.
 void check_memory_for(const Region& region, std::uint64_t bytes);
 
-/// Punches out up to `max_chunks` chunks that have been wholly free for `min_age` ticks and are not
-/// pinned. Returns how many bytes that was.
-std::uint64_t punch_free_chunks(const Context& context, std::uint32_t min_age,
-                                std::uint64_t max_chunks);
+/// Lists the idle chunks that could be punched out. A chunk is idle if it has pages, has been
+/// wholly free for `min_age` ticks, and is not pinned.
+std::vector<std::uint32_t> list_idle_chunks(const Context& context, std::uint32_t min_age);
+
+/// Punches out a chunk if it is still idle, and returns whether it did.
+bool punch_if_idle(const Context& context, std::uint32_t index, std::uint32_t min_age);
 
 /// Finds the pages that no allocation committed, such as those that a reader of the whole mapping
 /// leaves. In the heap, it marks their chunks to be punched later. In the registry, it punches the

@@ -20,8 +20,9 @@ namespace tensorlease::detail {
 
 namespace {
 
-// Older C libraries lack `MADV_POPULATE_READ`.
+// Older C libraries lack `MADV_POPULATE_READ` and `MADV_COLLAPSE`.
 constexpr int madv_populate_read = 22;
+constexpr int madv_collapse = 25;
 
 // A sandbox may give any of these errors for a call that it lacks.
 bool is_unsupported(int error) noexcept {
@@ -61,6 +62,17 @@ void commit_pages(int fd, Backing backing, std::uint64_t offset, std::uint64_t s
 bool is_on_tmpfs(const Fd& file) noexcept {
   struct statfs system {};
   return fstatfs(file.get(), &system) == 0 && system.f_type == TMPFS_MAGIC;
+}
+
+// Returns one of the file system's counts of blocks in bytes, or nothing if it has no limit.
+std::optional<std::uint64_t> measure_backing(const Region& region,
+                                             fsblkcnt_t statvfs::*blocks) noexcept {
+  struct statvfs system {};
+  if (region.backing() == Backing::memfd || fstatvfs(region.fd(), &system) != 0 ||
+      system.f_blocks == 0) {
+    return std::nullopt;
+  }
+  return system.*blocks * system.f_frsize;
 }
 
 Header::Identity read_identity(int fd) {
@@ -199,11 +211,11 @@ std::uint64_t Region::registry_bytes() const noexcept {
 }
 
 std::optional<std::uint64_t> Region::room_in_backing() const noexcept {
-  struct statvfs system {};
-  if (backing() == Backing::memfd || fstatvfs(fd(), &system) != 0 || system.f_blocks == 0) {
-    return std::nullopt;
-  }
-  return system.f_bavail * system.f_frsize;
+  return measure_backing(*this, &statvfs::f_bavail);
+}
+
+std::optional<std::uint64_t> Region::size_of_backing() const noexcept {
+  return measure_backing(*this, &statvfs::f_blocks);
 }
 
 void Region::commit(std::byte* start, std::uint64_t size) const {
@@ -213,6 +225,14 @@ void Region::commit(std::byte* start, std::uint64_t size) const {
     commit_pages(fd(), backing(), offset_of(start), size);
     critical_window();
   } while (!populate(start, size));
+}
+
+// Shared memory gets no huge page from a fault unless the administrator has turned that on. But
+// from Linux 6.1, a range that has a page can be collapsed into a huge page. The kernel keeps the
+// range's contents, even while other members write to it.
+void Region::ask_for_huge_page(std::byte* start) noexcept {
+  if (madvise(start, page_size(), madv_populate_read) != 0) return;
+  madvise(start, chunk_size, madv_collapse);
 }
 
 bool Region::populate(std::byte* start, std::uint64_t size) noexcept {

@@ -90,8 +90,14 @@ class TENSORLEASE_API Domain {
   /// Returns a ticket that is revoked when `scope` ends.
   [[nodiscard]] std::string ticket(const Tensor& tensor, const Scope& scope) const;
 
-  /// Gives the memory that nobody holds back to the machine at once, and returns the number of
-  /// bytes. Without this call, such memory goes back after a few idle seconds.
+  /// Backs `bytes` of free heap with memory now, in one piece, so that any member's next
+  /// allocations need no new pages. That memory stays with the domain, however long it is idle,
+  /// until `trim` or a shortage of memory. It counts in `committed_bytes`, and is not held. Throws
+  /// `OutOfMemory` if the capacity, /dev/shm, the cgroup or the machine has no room.
+  void reserve(std::size_t bytes) const;
+  /// Gives the memory that nobody holds back to the machine at once, ends every reservation, and
+  /// returns the number of bytes. Without this call, memory that is not reserved goes back after 4
+  /// idle seconds, or after up to 10 minutes once the domain has needed it again after a pause.
   std::size_t trim() const;  // NOLINT(modernize-use-nodiscard)
   [[nodiscard]] Stats stats() const;
   /// Waits until no member, message, catalog entry or ticket holds a storage, and throws

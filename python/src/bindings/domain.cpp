@@ -215,6 +215,10 @@ nb::object convert_stats(nb::handle types, const Value& value) {
   }
 }
 
+void reserve(const Domain& self, nb::handle bytes) {
+  without_gil([&, size = parse_count(bytes, "the size to reserve")] { self.reserve(size); });
+}
+
 nb::object stats(const Domain& self) {
   return convert_stats(callbacks::stats_types.get(), self.stats());
 }
@@ -247,6 +251,7 @@ void bind_domain(nb::module_& module) {
       .def("catalog", open_catalog)
       .def("scope", open_scope, "name"_a)
       .def("_ticket", make_ticket, "array"_a, "scope"_a.none())
+      .def("reserve", reserve, "bytes"_a)
       .def("trim", [](Self self) { return without_gil([&] { return self.trim(); }); })
       .def("check_no_leaks", check_no_leaks, "timeout"_a = 1.)
       .def("stats", stats)

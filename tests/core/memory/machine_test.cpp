@@ -125,6 +125,22 @@ TEST_F(Headroom, RefusesAnExplicitCapacityOnlyWhatCannotSucceed) {
   EXPECT_EQ(shortage({.bytes = 502 * mib, .capacity_is_explicit = true}), "");
 }
 
+TEST_F(Headroom, IsUnderPressureBeforeItRunsOut) {
+  const auto pressure = [this] {
+    return find_memory_pressure({.domain_bytes = chunk}, root.path());
+  };
+  EXPECT_EQ(pressure(), Pressure::none);
+  for (const auto& [room, expected] :
+       {std::pair{2 * gib, Pressure::none}, {gib / 2, Pressure::mild}, {mib, Pressure::severe}}) {
+    write_job(0, 0);
+    write_machine(room, 0);
+    EXPECT_EQ(pressure(), expected) << room;
+    write_machine(4 * gib, 0);
+    write_job(512 * mib, room / 16);
+    EXPECT_EQ(pressure(), expected) << room;
+  }
+}
+
 TEST_F(Headroom, EndsWithTheMachinesMemoryAndSwap) {
   write_machine(gib, gib);
   EXPECT_EQ(shortage({.bytes = 1792 * mib}), "");

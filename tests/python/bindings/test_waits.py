@@ -107,6 +107,7 @@ NEED_THE_HEAP = [
     "domain.remove_topic('x')",
     "domain.scope('x')",
     "domain.ticket(crowded)",
+    "domain.reserve(4 << 20)",
     "domain.trim()",
     "domain.check_no_leaks(600)",
     "crowded.__dlpack__(copy=True)",

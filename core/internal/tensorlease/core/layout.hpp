@@ -154,11 +154,25 @@ struct Chunk {
   static constexpr HoldWord partial{1};
   static constexpr HoldWord committed{2};
 
+  enum class Mark : std::uint32_t {
+    none,
+    reserved,    ///< The chunk keeps its pages however long it is idle.
+    given_back,  ///< The chunk was punched out, and has not been committed since.
+  };
+
   /// The state is one of the constants above, or the member that is freeing the chunk's pages.
   SharedWord state;
   std::atomic<std::uint32_t> punches;  ///< This counts how often the pages were replaced.
   Guarded<std::uint32_t> freed_at;     ///< This is the tick when a part was last freed.
   Guarded<std::uint32_t> pin;          ///< This is the slot of the chunk's pin, or 0.
+  Guarded<Mark> mark;                  ///< This is only a hint, so it needs no lock.
+};
+
+/// Says how many idle chunks keep their pages, and for how long. memory/retention.hpp explains it.
+struct Retention {
+  std::atomic<std::uint32_t> wanted_chunks;
+  std::atomic<std::uint32_t> keep_ticks;
+  std::atomic<std::uint32_t> has_reserved;  ///< This is 1 if any chunk may be reserved.
 };
 
 /// What a named object is. The higher values are the kinds of channel, which ipc/ defines.
@@ -226,6 +240,7 @@ struct Header {
   Guarded<std::uint32_t> collect_cursor;
   Guarded<std::uint32_t> sweep_cursor;
   std::atomic<std::uint64_t> highest_removed_version;  ///< This covers every catalog entry.
+  Retention retention;
 
   SharedWord fd_store_lock;
   /// This is the count of departures at which the `FdStore` was last found to have nothing of a

@@ -140,6 +140,8 @@ class Member final : private ForkObserver {
     device_states_[State::device_type].store(state);
   }
 
+  /// Commits `size` free bytes, which then stay committed while they are idle.
+  void reserve(std::uint64_t size);
   /// Gives back all the memory that nobody holds, and returns how many bytes that was.
   std::uint64_t trim();
   /// Does the periodic work, and ends the process if it has lost its liveness lock.

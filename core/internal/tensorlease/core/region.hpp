@@ -80,12 +80,17 @@ class Region {
   /// Returns how much memory the registry and the non-empty chunks take, by the domain's own
   /// records.
   [[nodiscard]] std::uint64_t recorded_bytes() const noexcept;
-  /// Returns how much space the file system has left, or nothing if it has no limit.
+  /// These two return how much space the file system has left, and has in all. They return nothing
+  /// if it has no limit.
   [[nodiscard]] std::optional<std::uint64_t> room_in_backing() const noexcept;
+  [[nodiscard]] std::optional<std::uint64_t> size_of_backing() const noexcept;
 
   /// Backs a page-aligned range with memory, so that touching it cannot raise SIGBUS. Throws
   /// `OutOfPages`.
   void commit(std::byte* start, std::uint64_t size) const;
+  /// Tries to back the chunk at `start` with one huge page. `commit` must still follow, and has
+  /// nothing left to do if this succeeded.
+  static void ask_for_huge_page(std::byte* start) noexcept;
   /// Maps a committed range's pages into this process ahead of use. Returns false if some pages are
   /// missing.
   static bool populate(std::byte* start, std::uint64_t size) noexcept;
