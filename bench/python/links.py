@@ -47,7 +47,7 @@ def native():
     return Queues(
         lambda index: domain.queue(f"bench-{os.getpid()}-{index}", capacity=DEPTH, temporary=True),
         lambda shape, device=None: domain.empty(shape, torch.float32, device=device),
-        lambda: domain.allocating(),
+        domain.allocating,
     )
 
 

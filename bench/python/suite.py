@@ -128,6 +128,7 @@ def batch_streams():
         name: (link, partial(produce, make, True), consume)
         for name, link in {IN_PLACE: links.native, **by_torch}.items()
     }
+    more[ALLOCATING] = links.native, partial(produce_allocating, make), consume
     return streams(BATCH, 8, more, lead_in=True)
 
 
@@ -148,6 +149,13 @@ def against_torch(times, ours, target, unit="/s", in_place=False):
     others = [name for name in (OURS, DROP_IN, ICEORYX, RING, RAY) if name in times.keys() - {ours}]
     peer = best_of_torch(times, in_place)
     return row(times, ours, peer, target, [] if in_place else others, unit)
+
+
+def allocating_row():
+    """Both sides run `torch.empty`. Torch's private call for shared memory is a reference."""
+    times = batch_streams()
+    references = [OURS, min((n for n in times if n.endswith(", in place")), key=times.get)]
+    return row(times, ALLOCATING, best_of_torch(times), 10, references, "/s")
 
 
 def against_faster_fifo(make):
@@ -185,6 +193,7 @@ CASES = {
     "drop-in-4kib": lambda: against_torch(streams(SMALL, 50), DROP_IN, 8),
     "drop-in-38mb": lambda: against_torch(batch_streams(), DROP_IN, 1.4),
     "in-place-38mb": lambda: against_torch(batch_streams(), IN_PLACE, 10, in_place=True),
+    "allocating-38mb": allocating_row,
     "114-tensors": lambda: against_torch(streams(MANY, 4), OURS, 20),
     "pool-16mib-arrays": lambda: pool_row("Pool", pools.make_array, 3),
     "executor-16mib-arrays": lambda: pool_row("executor", pools.make_array, 3),
