@@ -111,12 +111,12 @@ def consume(end, count):
         pages.check(end.receive(), number)
 
 
-def streams(shapes, least, more_sides=(), lead_in=False):
+def streams(shapes, least, more_sides=()):
     """Returns each side's seconds per message, for a stream of newly made messages."""
     make = partial(make_message, shapes)
     private = all_links(make(torch.empty, 0))
     compared = {n: (link, partial(produce, make, False), consume) for n, link in private.items()}
-    times = sides.compare(compared | dict(more_sides), least, lead_in=lead_in)
+    times = sides.compare(compared | dict(more_sides), least)
     return times | with_ray(lambda *ray: ray_store.time_stream(*ray[:2], make, ray[2]), least)
 
 
@@ -129,7 +129,7 @@ def batch_streams():
         for name, link in {IN_PLACE: links.native, **by_torch}.items()
     }
     more[ALLOCATING] = links.native, partial(produce_allocating, make), consume
-    return streams(BATCH, 8, more, lead_in=True)
+    return streams(BATCH, 8, more)
 
 
 def best_of_torch(times, in_place=False):
@@ -175,7 +175,7 @@ def pool_results(task):
         for strategy in STRATEGIES if task is pools.make_tensor else STRATEGIES[:1]:
             link = partial(pools.Workers, "torch.multiprocessing", kind, strategy)
             compared[f"torch {kind}, {strategy}"] = link, consume
-    return sides.compare(compared, 8, lead_in=True)
+    return sides.compare(compared, 8)
 
 
 def pool_row(kind, task, target):

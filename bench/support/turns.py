@@ -23,17 +23,14 @@ def take_turns(names, rounds, trial):
     return [dict(zip(names, column, strict=True)) for column in zip(*medians, strict=True)]
 
 
-def interleave(timers, least, rounds=ROUNDS, lead_in=False):
+def interleave(timers, least, rounds=ROUNDS):
     """Returns the median seconds per repetition of each `timer(count)`, with `count >= least`.
 
-    Two rounds warm up and choose each side's count. With `lead_in`, each turn starts with `least`
-    repetitions that are not timed, for sides that give memory back while the others run.
+    Two rounds warm up and choose each side's count.
     """
     counts = dict.fromkeys(timers, least)
 
     def turn(name):
-        if lead_in:
-            timers[name](least)
         return timers[name](counts[name])
 
     for name in in_turn(timers, 2):
