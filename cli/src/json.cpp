@@ -29,6 +29,35 @@ Json encode(const Figures& figures) {
   return json;
 }
 
+Json encode(const detail::LoaderStats& loader) {
+  const auto seconds = [](std::uint64_t time) { return static_cast<double>(time) / 1e9; };
+  const bool has_sample = loader.slowest_time != 0;
+  const Json index =
+      loader.slowest_key.empty() ? Json(loader.slowest_index) : Json(loader.slowest_key);
+  return {{"id", loader.id},
+          {"dataset", loader.dataset},
+          {"pid", loader.pid},
+          {"workers", loader.workers},
+          {"batches", loader.batches},
+          {"dataset_seconds", seconds(loader.dataset_time)},
+          {"collation_seconds", seconds(loader.collation_time)},
+          {"wait_seconds", seconds(loader.wait_time)},
+          {"trainer_seconds", seconds(loader.trainer_time)},
+          {"bytes_copied", loader.bytes_copied},
+          {"slowest_index", has_sample ? index : Json()},
+          {"slowest_seconds", has_sample ? Json(seconds(loader.slowest_time)) : Json()}};
+}
+
+Json encode(const LoaderActivity& activity) {
+  const detail::LoaderStats& spent = activity.spent;
+  return {{"batches_per_second", activity.rate(spent.batches)},
+          {"dataset_share", activity.share_of_workers(spent.dataset_time)},
+          {"collation_share", activity.share_of_workers(spent.collation_time)},
+          {"wait_share", activity.share(spent.wait_time)},
+          {"bytes_copied_per_second", activity.rate(spent.bytes_copied)},
+          {"bottleneck", detail::enum_name(activity.bottleneck)}};
+}
+
 Json encode(const DomainReport& report);
 
 // Encodes a vector, a struct of statistics, or one field of such a struct.
@@ -70,6 +99,10 @@ Json encode(const DomainReport& report) {
     const Throughput& throughput = report.topic_throughputs[i];
     json["topics"][i].update(
         {{"sent_per_second", throughput.sent}, {"bottleneck", throughput.bottleneck.key}});
+  }
+  json["loaders"] = encode(report.loaders);
+  for (std::size_t i = 0; i < report.loader_activities.size(); ++i) {
+    json["loaders"][i].update(encode(report.loader_activities[i]));
   }
   return json;
 }

@@ -185,6 +185,7 @@ void DomainState::handle_request(const proto::Request& request, int listener, pr
     fds.numbers = {member_.region().fd(), listener, socket_pair_[0].get(), socket_pair_[1].get()};
   } else if (request.has_status()) {
     *reply.mutable_stats() = encode_stats(collect_stats(member_.region()));
+    *reply.mutable_loaders() = encode_loader_stats(collect_loader_stats(member_.region()));
   } else {
     throw DomainError("the request is of an unknown kind");
   }

@@ -6,6 +6,7 @@
 #include <cstdio>
 #include <fstream>
 #include <future>
+#include <map>
 #include <thread>
 
 #include "output.hpp"
@@ -18,6 +19,7 @@ namespace tensorlease::cli {
 namespace {
 
 using detail::Clock;
+using detail::LoaderStats;
 
 // A queue's depth changes quickly, so a single sample says little about who waits for whom.
 constexpr int samples_per_interval = 8;
@@ -27,6 +29,8 @@ constexpr Bottleneck ended{"ended", "none: the stream has ended"};
 Bottleneck find_bottleneck(std::span<const QueueStats> samples) {
   const QueueStats& first = samples.front();
   const QueueStats& last = samples.back();
+  // A loader keeps a fixed number of batches in flight, so the depths of its queues mislead.
+  if (is_queue_of_loader(last)) return {"loader", "see the loader's row"};
   const std::uint64_t sent = last.sent - first.sent;
   if (last.depth == 0 && last.closed) return ended;
   if (last.received == first.received) {
@@ -48,7 +52,7 @@ Bottleneck find_bottleneck(std::span<const QueueStats> samples) {
 DomainReport query_domain(const std::string& name, Timeout timeout) {
   DomainReport report{name, "absent", "no process of this user has it open", {}};
   try {
-    report.stats = detail::request_stats(detail::Address(name), timeout);
+    report.stats = detail::request_stats(detail::Address(name), timeout, &report.loaders);
     if (report.stats) report.state = "live";
   } catch (const Error& error) {
     const bool timed_out = dynamic_cast<const TimeoutError*>(&error) != nullptr;
@@ -92,14 +96,24 @@ std::vector<Throughput> measure_throughputs(std::vector<Stream> Stats::*streams,
 DomainReport sample_domain(const std::string& name, Timeout timeout, Timeout interval) {
   std::vector<Stats> snapshots;
   std::vector<Clock::time_point> times;
+  // Each loader is measured from the first snapshot that has it.
+  std::map<std::string, std::pair<LoaderStats, Clock::time_point>> first_seen;
   while (true) {
     DomainReport report = query_domain(name, timeout);
     if (!report.stats) return report;
     times.push_back(Clock::now());
     snapshots.push_back(*report.stats);
+    for (const LoaderStats& loader : report.loaders) {
+      first_seen.try_emplace(loader.id, loader, times.back());
+    }
     if (snapshots.size() > samples_per_interval) {
       report.queue_throughputs = measure_throughputs(&Stats::queues, snapshots, times);
       report.topic_throughputs = measure_throughputs(&Stats::topics, snapshots, times);
+      for (const LoaderStats& loader : report.loaders) {
+        const auto& [first, time] = first_seen.at(loader.id);
+        report.loader_activities.push_back(
+            measure_activity(first, loader, in_seconds(times.back() - time)));
+      }
       return report;
     }
     std::this_thread::sleep_for(interval / samples_per_interval);
@@ -160,6 +174,27 @@ Throughput measure_throughput(std::span<const TopicStats> samples, double second
     throughput.bottleneck = {"unheard", "none: it has no subscriber"};
   }
   return throughput;
+}
+
+LoaderActivity measure_activity(const LoaderStats& first, const LoaderStats& last, double seconds) {
+  if (seconds == 0) {
+    // The loader has only just appeared, so its totals are all that is known.
+    const std::chrono::nanoseconds elapsed(last.wait_time + last.trainer_time);
+    return {last, std::max(in_seconds(elapsed), 1e-9), detail::find_bottleneck(last)};
+  }
+  const LoaderStats spent = detail::since(first, last);
+  // Workers tend to finish together, so an interval with few batches may show only a part of the
+  // cycle. The totals decide then, unless the trainer or the workers stood still throughout.
+  const bool is_partial = spent.batches < 2 * std::uint64_t{std::max(spent.workers, 1U)} &&
+                          spent.trainer_time != 0 && spent.dataset_time + spent.collation_time != 0;
+  return {spent, seconds, detail::find_bottleneck(is_partial ? last : spent)};
+}
+
+bool is_queue_of_loader(const QueueStats& queue) {
+  // python/tensorlease/torch/_loader/pool.py makes these names of a pid and twelve random digits.
+  int end = 0;
+  std::sscanf(queue.name.c_str(), "loader-%*[0-9]-%*12[0-9a-f]%n", &end);
+  return std::cmp_equal(end, queue.name.size()) && end > 12 && queue.name[end - 13] == '-';
 }
 
 std::vector<DomainReport> query_domains(const InspectOptions& options, bool with_rates) {

@@ -2,6 +2,7 @@
 // Finds the user's domains and gets their statistics, without joining them.
 #pragma once
 
+#include <algorithm>
 #include <istream>
 #include <optional>
 #include <span>
@@ -10,6 +11,7 @@
 #include <vector>
 
 #include "commands.hpp"
+#include "tensorlease/ipc/loader_stats.hpp"
 #include "tensorlease/stats.hpp"
 
 namespace tensorlease::cli {
@@ -27,6 +29,26 @@ struct Throughput {
   Bottleneck bottleneck;
 };
 
+/// What a data loader did while it was sampled.
+struct LoaderActivity {
+  detail::LoaderStats spent;  ///< The counts and the summed times are those of the interval.
+  double seconds = 0;         ///< This is the length of the interval.
+  detail::LoaderBottleneck bottleneck = detail::LoaderBottleneck::none;
+
+  /// Returns one of the counts of `spent` for each second of the interval.
+  [[nodiscard]] double rate(std::uint64_t count) const noexcept {
+    return count == 0 ? 0 : static_cast<double>(count) / seconds;
+  }
+  /// Returns the part of the interval, from 0 to 1, that one of the times of `spent` fills.
+  [[nodiscard]] double share(std::uint64_t time) const noexcept {
+    return std::min(rate(time) / 1e9, 1.0);
+  }
+  /// Returns the same for a time that is summed over the workers.
+  [[nodiscard]] double share_of_workers(std::uint64_t time) const noexcept {
+    return share(time / std::max(spent.workers, 1U));
+  }
+};
+
 /// What `ls` and `top` show of one domain.
 struct DomainReport {
   std::string name;
@@ -36,6 +58,9 @@ struct DomainReport {
   // If rates were measured, these lists have an item for each queue and each topic of `stats`.
   std::vector<Throughput> queue_throughputs = {};
   std::vector<Throughput> topic_throughputs = {};
+  std::vector<detail::LoaderStats> loaders = {};
+  /// If rates were measured, this list has an item for each of `loaders`.
+  std::vector<LoaderActivity> loader_activities = {};
 };
 
 /// Returns the sorted names of the domains that listen in `sockets`, a table like /proc/net/unix.
@@ -44,6 +69,13 @@ std::vector<std::string> find_domains(std::istream& sockets, std::string_view pr
 /// Measures one queue or topic from its `samples`, which are spread over `seconds`.
 Throughput measure_throughput(std::span<const QueueStats> samples, double seconds);
 Throughput measure_throughput(std::span<const TopicStats> samples, double seconds);
+
+/// Measures one loader from its totals at two moments that are `seconds` apart.
+LoaderActivity measure_activity(const detail::LoaderStats& first, const detail::LoaderStats& last,
+                                double seconds);
+
+/// Returns whether a queue carries the indices or the batches of a data loader.
+bool is_queue_of_loader(const QueueStats& queue);
 
 /// Queries all the domains in parallel. With `with_rates`, it samples each domain several times
 /// over the interval.

@@ -46,8 +46,16 @@ std::string describe_channels(const char* /*noun*/, const std::vector<QueueStats
   std::vector<Row> rows{throughputs.empty()
                             ? Row{"QUEUE", "DEPTH", "HELD", "SENT", "RECEIVED", "STATE"}
                             : Row{"QUEUE", "DEPTH", "HELD", "SENT/S", "RECEIVED/S", "BOTTLENECK"}};
+  // `top` has a row for each loader, so it only sums up what their many queues hold.
+  std::optional<QueueStats> of_loaders;
   for (std::size_t i = 0; i < queues.size(); ++i) {
     const QueueStats& queue = queues[i];
+    if (!throughputs.empty() && is_queue_of_loader(queue)) {
+      if (!of_loaders) of_loaders.emplace();
+      of_loaders->depth += queue.depth;
+      of_loaders->held.bytes += queue.held.bytes;
+      continue;
+    }
     Row row = throughputs.empty()
                   ? Row{cat(queue.sent), cat(queue.received), queue.closed ? "closed" : "open"}
                   : Row{format_rate(throughputs[i].sent), format_rate(throughputs[i].received),
@@ -56,7 +64,44 @@ std::string describe_channels(const char* /*noun*/, const std::vector<QueueStats
     row.insert(row.begin(), {queue.name, cat(queue.depth, limit), format_bytes(queue.held.bytes)});
     rows.push_back(std::move(row));
   }
+  if (of_loaders) {
+    rows.push_back(
+        {"(the loaders')", cat(of_loaders->depth), format_bytes(of_loaders->held.bytes)});
+  }
   return '\n' + format_table(rows, "lrrrrl");
+}
+
+std::string format_share(double share) { return cat(std::llround(share * 100), "%"); }
+
+// The explanation begins with the word that a queue's would, from the workers to the trainer.
+std::string explain(LoaderBottleneck bottleneck) {
+  if (bottleneck == LoaderBottleneck::dataset) return "senders: the dataset";
+  if (bottleneck == LoaderBottleneck::collation) return "senders: collation";
+  if (bottleneck == LoaderBottleneck::trainer) return "receivers: the trainer";
+  return "idle: no batch is on its way";
+}
+
+std::string describe_slowest(const LoaderStats& loader) {
+  if (loader.slowest_time == 0) return "-";
+  const std::string index =
+      loader.slowest_key.empty() ? cat(loader.slowest_index) : loader.slowest_key;
+  return cat(index, " (", format_rate(static_cast<double>(loader.slowest_time) / 1e6), " ms)");
+}
+
+std::string describe_loaders(const DomainReport& report) {
+  std::vector<Row> rows{{"LOADER", "PID", "WORKERS", "BATCHES/S", "DATASET", "COLLATION", "WAIT",
+                         "COPIED/S", "SLOWEST", "BOTTLENECK"}};
+  for (const LoaderActivity& activity : report.loader_activities) {
+    const LoaderStats& spent = activity.spent;
+    rows.push_back({spent.dataset, cat(spent.pid), cat(spent.workers),
+                    format_rate(activity.rate(spent.batches)),
+                    format_share(activity.share_of_workers(spent.dataset_time)),
+                    format_share(activity.share_of_workers(spent.collation_time)),
+                    format_share(activity.share(spent.wait_time)),
+                    format_bytes(std::llround(activity.rate(spent.bytes_copied))),
+                    describe_slowest(spent), explain(activity.bottleneck)});
+  }
+  return rows.size() == 1 ? "" : '\n' + format_table(rows, "lrrrrrrrrl");
 }
 
 // Lists the subscribers of each topic, the slowest first.
@@ -158,6 +203,7 @@ std::string describe(const std::vector<DomainReport>& reports) {
     text += cat(format_bytes(stats.held.bytes), " held, ", format_bytes(stats.limbo.bytes),
                 " of it in limbo; ", format_bytes(stats.committed_bytes), " committed; capacity ",
                 format_bytes(stats.capacity), " (", enum_name(stats.backing), ")\n");
+    text += describe_loaders(report);
     for_each_channel_kind([&](const auto& kind) {
       const auto& channels = stats.*kind.list;
       if (!channels.empty()) text += describe_channels(kind.noun, channels, report);

@@ -55,24 +55,35 @@ struct Decoder {
   int strings_read = 0;
 };
 
-}  // namespace
-
-proto::EncodedStats encode_stats(const Stats& stats) {
+template <typename Value>
+proto::EncodedStats encode_whole(const Value& value) {
   proto::EncodedStats encoded;
-  encode(stats, encoded);
+  encode(value, encoded);
   return encoded;
 }
 
-Stats decode_stats(const proto::EncodedStats& encoded) {
-  Stats stats;
+template <typename Value>
+Value decode_whole(const proto::EncodedStats& encoded) {
+  Value value;
   Decoder decoder{encoded};
-  decoder.decode(stats);
+  decoder.decode(value);
   check(decoder.numbers_read == encoded.numbers_size() &&
         decoder.strings_read == encoded.strings_size());
-  return stats;
+  return value;
 }
 
-std::optional<Stats> request_stats(const Address& address, Timeout timeout) {
+}  // namespace
+
+proto::EncodedStats encode_stats(const Stats& stats) { return encode_whole(stats); }
+
+proto::EncodedStats encode_loader_stats(const std::vector<LoaderStats>& loaders) {
+  return encode_whole(loaders);
+}
+
+Stats decode_stats(const proto::EncodedStats& encoded) { return decode_whole<Stats>(encoded); }
+
+std::optional<Stats> request_stats(const Address& address, Timeout timeout,
+                                   std::vector<LoaderStats>* loaders) {
   proto::Request request;
   request.mutable_status();
   PeerDeadline deadline(timeout);
@@ -80,6 +91,9 @@ std::optional<Stats> request_stats(const Address& address, Timeout timeout) {
   if (!response) return std::nullopt;
   Stats stats = decode_stats(response->reply.stats());
   stats.name = address.name();
+  if (loaders != nullptr && response->reply.has_loaders()) {
+    *loaders = decode_whole<std::vector<LoaderStats>>(response->reply.loaders());
+  }
   return stats;
 }
 

@@ -9,6 +9,7 @@
 #include <cstring>
 
 #include "arrays/block_owner.hpp"
+#include "copied_bytes.hpp"
 #include "gil.hpp"
 
 namespace tensorlease::python {
@@ -226,6 +227,7 @@ bool can_imitate_pickle(const PlainArray& source) noexcept {
 }
 
 nb::object copy_ndarray(std::string_view bytes, std::uint8_t type_number, Dims shape, Order order) {
+  count_copied_bytes(bytes.size());
   if (bytes.size() > most_owned) {
     const nb::object base = copy_to_bytes(bytes);
     return new_unpickled(type_number, shape, order, contents_of(base), base);

@@ -74,6 +74,7 @@ void bind_allocation(nb::module_& module);
 void bind_raw(nb::module_& module);
 void bind_layout_planner(nb::module_& module);
 void bind_sigint(nb::module_& module);
+void bind_loader_timing(nb::module_& module);
 
 /// Returns a view of an array in shared memory. Throws `InvalidArgument` for a private array.
 Tensor shared_view(nb::handle array);

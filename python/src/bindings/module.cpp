@@ -74,4 +74,5 @@ NB_MODULE(_native, module) {
   python::bind_raw(module);
   python::bind_layout_planner(module);
   python::bind_sigint(module);
+  python::bind_loader_timing(module);
 }

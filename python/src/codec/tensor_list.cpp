@@ -3,6 +3,7 @@
 #include "codec/tensor_list.hpp"
 
 #include "codec/handover.hpp"
+#include "copied_bytes.hpp"
 #include "gil.hpp"
 
 namespace tensorlease::python {
@@ -19,6 +20,7 @@ Tensor as_row(const Storage& storage) {
 }  // namespace
 
 TensorList::Copy TensorList::copy(std::string_view bytes, std::size_t alignment) {
+  count_copied_bytes(bytes.size());
   if (bytes.size() <= max_packed) return {{}, packer_.add(bytes, alignment)};
   const WithoutGil unlocked(should_release_gil(bytes.size()));
   return {domain_.copy(bytes.data(), {static_cast<std::int64_t>(bytes.size())}, uint8).storage()};
@@ -38,6 +40,7 @@ TensorList::Copy TensorList::compact(const std::byte* data, const detail::Compac
     std::string buffer;
     return copy(plan.gather(data, buffer), alignment);
   }
+  count_copied_bytes(plan.bytes);
   const WithoutGil unlocked(should_release_gil(plan.bytes));
   return {
       domain_.copy(data, dims(plan.source_shape), plan.dtype, dims(plan.source_strides)).storage()};

@@ -35,6 +35,8 @@ ALIASES = {
     "BaseDataLoaderIter": "torch.utils.data.dataloader:_BaseDataLoaderIter",
     "MultiProcessingDataLoaderIter": "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter",
     "InfiniteConstantSampler": "torch.utils.data.dataloader:_InfiniteConstantSampler",
+    "BaseDatasetFetcher": "torch.utils.data._utils.fetch:_BaseDatasetFetcher",
+    "IterableDatasetFetcher": "torch.utils.data._utils.fetch:_IterableDatasetFetcher",
     "ExceptionWrapper": "torch._utils:ExceptionWrapper",
     "loader_utils": "torch.utils.data:_utils",
     "remove_worker_pids": "torch.utils.data._utils.signal_handling:_remove_worker_pids",
@@ -82,6 +84,8 @@ MEMBERS = {
         _rcvd_idx _sampler_iter _send_idx _task_info _tasks_outstanding _worker_pids_set
         _worker_queue_idx_cycle _workers_num_tasks _workers_status _dataset _shutdown _workers
         _pin_memory_device""",
+    "torch.utils.data.dataloader:_SingleProcessDataLoaderIter": "_dataset_fetcher",
+    ALIASES["BaseDatasetFetcher"]: "auto_collation collate_fn dataset fetch",
     STATEFUL_LOADER: "_get_iterator next_iter_state",
     ALIASES["StatefulIterator"]: """_get_data _get_main_state _next_data _next_index _process_data
         _reset _shutdown_workers _try_get_data _SNAPSHOT _SNAPSHOT_STEP _STEPS_SINCE_SNAPSHOT
@@ -147,6 +151,7 @@ SIGNATURES = {
     "torchdata.stateful_dataloader.worker:_worker_loop": """dataset_kind dataset|dataset_holder
         index_queue data_queue done_event auto_collation collate_fn drop_last base_seed init_fn
         worker_id num_workers persistent_workers shared_seed worker_state""",
+    f"{ALIASES['BaseDatasetFetcher']}.fetch": "self _",
     ALIASES["ExceptionWrapper"]: "exc_info where ...",
     ALIASES["remove_worker_pids"]: "_ ...",
     ALIASES["collate_tensor_fn"]: "batch collate_fn_map",

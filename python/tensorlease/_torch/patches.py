@@ -13,8 +13,9 @@ these moments:
 3. When a tensor of torch's CUDA allocator is first shared in place, by `cuda.lend`.
 4. When the program calls `tensorlease.torch.install`, until it calls `uninstall`. The same
    happens in the processes that it starts, through `child_processes`.
-5. When a worker of our data loader starts, in that process only. `collate.collate_into` and
-   `storages.share_through` apply these patches, and the tensors' patches of moment 2.
+5. When a worker of our data loader starts, in that process only. `collate.collate_into`,
+   `storages.share_through` and `fetch_timing.time_this_worker` apply these patches, and the
+   tensors' patches of moment 2.
 
 Every patch can be reverted. The package itself reverts only those of `install`, because shared
 tensors that are still alive depend on the others.
@@ -139,6 +140,7 @@ CUDA_RELEASES = (
 # Moment 4. Torch's own loader class starts our workers.
 LOADER_GET_ITERATOR = Patch("torch.utils.data:DataLoader", "_get_iterator")
 LOADER_ITER = Patch("torch.utils.data:DataLoader", "__iter__")
+LOADER_STATS = Patch("torch.utils.data:DataLoader", "stats")
 # A loader records when it was built, from which `idle_pools` tells what the loader replaces.
 LOADER_INIT = Patch("torch.utils.data:DataLoader", "__init__")
 # So does torchdata's loader class. If it is imported later, it is patched as it is defined.
@@ -151,5 +153,7 @@ ITERATOR_INIT = Patch(compat.ALIASES["BaseDataLoaderIter"], "__init__")
 COLLATE_TENSORS = Patch(compat.ALIASES["collate_fn_map"], "torch:Tensor")
 # A collate function that asks torch for shared memory gets the domain's.
 STORAGE_NEW_SHARED = Patch("torch:UntypedStorage", "_new_shared")
+# The fetchers of the worker's dataset are timed.
+FETCHER_INIT = Patch(compat.ALIASES["BaseDatasetFetcher"], "__init__")
 # Torchdata's worker sends a tensor of the dataset's state again after a change in place.
 STATEFUL_WORKER_STATE = Patch("torchdata.stateful_dataloader:worker", "_make_state_dict")

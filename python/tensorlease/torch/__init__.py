@@ -11,11 +11,13 @@ if this version of torch does not fit.
 
 from tensorlease.torch._loader.idle_pools import set_max_idle_pools
 from tensorlease.torch._loader.loader import DataLoader, install, uninstall
+from tensorlease.torch._loader.timing import LoaderStats
 from tensorlease.torch._status import Status, status
 from tensorlease.torch._weights.weights import load_state_dict, publish_state_dict
 
 __all__ = [
     "DataLoader",
+    "LoaderStats",
     "Status",
     "install",
     "load_state_dict",

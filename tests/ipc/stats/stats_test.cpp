@@ -67,7 +67,7 @@ TEST(EncodedStats, AreRefusedUnlessTheyFitExactly) {
 }
 
 TEST(ChannelKinds, HaveNumbersOfTheirOwn) {
-  std::set ids{ObjectKind::unused, ObjectKind::scope};
+  std::set ids{ObjectKind::unused, ObjectKind::scope, loader_record_kind};
   for_each_channel_kind(
       [&](const auto& kind) { EXPECT_TRUE(ids.insert(kind.id).second) << kind.noun; });
 }

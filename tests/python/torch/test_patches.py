@@ -51,7 +51,7 @@ MOMENTS = """
     )
     import tensorlease.torch
     from tensorlease._torch import cuda, storages
-    from tensorlease.torch._loader import collate, stateful_worker
+    from tensorlease.torch._loader import collate, fetch_timing, stateful_worker
 
     assert not applied()
     check(import_multiprocessing, "PICKLER_OVERRIDE TENSOR_DLPACK TENSOR_SHARE_MEMORY")
@@ -60,9 +60,10 @@ MOMENTS = """
     check(
         lambda: (install(), install()),
         "LOADER_GET_ITERATOR LOADER_ITER LOADER_INIT LOADER_INIT_SUBCLASS ITERATOR_INIT "
-        "STATEFUL_GET_ITERATOR",
+        "STATEFUL_GET_ITERATOR LOADER_STATS",
     )
     check(lambda: stateful_worker._run(lambda *args: None, *range(4)), "STATEFUL_WORKER_STATE")
+    check(lambda: fetch_timing.time_this_worker(domain, "absent", 0), "FETCHER_INIT")
     check(lambda: collate.collate_into(domain), "COLLATE_TENSORS")
     check(
         lambda: storages.share_through(domain),

@@ -38,6 +38,9 @@ extern const ChannelKind<QueueStats> queue_kind;
 extern const ChannelKind<TopicStats> topic_kind;
 extern const ChannelKind<EntryStats> catalog_entry_kind;
 
+/// The record of a data loader is a named object too, but no channel. See loader_record.hpp.
+inline constexpr ObjectKind loader_record_kind{64};
+
 /// Calls `visit` with each `ChannelKind`, in the order in which the command shows them.
 template <typename Visit>
 void for_each_channel_kind(Visit visit) {

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// The one list of the fields of each struct in tensorlease/stats.hpp.
+// The one list of the fields of each struct in tensorlease/stats.hpp, and of `LoaderStats`.
 //
 // The encoding on the control socket, the command's JSON and tables, and the conversion to Python
 // all follow from these lists. A field is an integer, a bool, a string, an enum that has an
@@ -13,6 +13,7 @@
 
 #include <type_traits>
 
+#include "tensorlease/ipc/loader_stats.hpp"
 #include "tensorlease/stats.hpp"
 
 namespace tensorlease::detail {
@@ -42,6 +43,8 @@ TENSORLEASE_FIELDS(ScopeStats, name, tickets, held, device_held)
 TENSORLEASE_FIELDS(Stats, name, backing, capacity, committed_bytes, registry_bytes, held, limbo,
                    device_held, device_limbo, device_mapped, members, queues, topics, catalog,
                    scopes)
+TENSORLEASE_FIELDS(LoaderStats, id, dataset, pid, workers, batches, dataset_time, collation_time,
+                   wait_time, trainer_time, bytes_copied, slowest_time, slowest_index, slowest_key)
 
 #undef TENSORLEASE_VISIT
 #undef TENSORLEASE_FIELDS

@@ -26,7 +26,7 @@ from tensorlease._native import Queue, Tensor
 from tensorlease._serialization import handles
 from tensorlease._torch import compat, storages
 from tensorlease._torch.worker_server import server
-from tensorlease.torch._loader import collate, parent_death
+from tensorlease.torch._loader import collate, fetch_timing, parent_death
 from tensorlease.torch._loader.born_shared import BornShared
 from tensorlease.torch._loader.worker_errors import WorkerError
 
@@ -63,8 +63,10 @@ def _reseed(seed: str) -> None:
 class WorkerEndpoint:
     """A worker's side of its pool. Torch's loop uses it as both queues and as the event."""
 
-    def __init__(self, worker_id: int, tasks: Queue, results: Queue, flags: Tensor) -> None:
-        self._id = worker_id
+    def __init__(
+        self, worker_id: int, tasks: Queue, results: Queue, flags: Tensor, loader_id: str
+    ) -> None:
+        self._id, self._loader_id = worker_id, loader_id
         self._where = f"in DataLoader worker process {worker_id}, while sending a batch"
         self._tasks, self._results, self._flags = tasks, results, flags
         self._task_id = 0
@@ -93,6 +95,7 @@ class WorkerEndpoint:
         args[_COLLATE_FN] = self._born.cover(args[_COLLATE_FN])
         collate.collate_into(self._results.domain)
         storages.share_through(self._results.domain)
+        self._timer = fetch_timing.time_this_worker(self._results.domain, self._loader_id, self._id)
         self._inherited_handler = signal.getsignal(signal.SIGINT)
         # Unlike SIG_IGN, a handler does not pass to the programs that a dataset runs.
         if callable(self._inherited_handler):
@@ -125,6 +128,7 @@ class WorkerEndpoint:
         self._born.close()
         if self._unsent is not None:
             self._flush(*self._unsent)
+        self._timer.rest()
         while True:
             try:
                 self._task_id, command, argument = self._tasks.get(True, timeout)

@@ -18,9 +18,10 @@ import torch.multiprocessing
 from torch.utils.data import DataLoader, IterableDataset
 
 from tensorlease import _timeouts
+from tensorlease._native import _call
 from tensorlease._signals import is_from_handler, is_interrupted
 from tensorlease._torch import compat
-from tensorlease.torch._loader import idle_pools, pinning
+from tensorlease.torch._loader import idle_pools, pinning, timing
 from tensorlease.torch._loader.context import LoaderProxy
 from tensorlease.torch._loader.epoch import Epoch
 from tensorlease.torch._loader.pool import WorkerHandle, WorkerPool
@@ -67,7 +68,7 @@ class PoolIterator(compat.BaseDataLoaderIter):  # type: ignore[misc]
         self._workers_num_tasks: list[int] = []
         self._is_retired = False
         context = loader.multiprocessing_context or torch.multiprocessing
-        self._pool = WorkerPool(context, loader.num_workers)
+        self._pool = WorkerPool(context, loader.num_workers, timing.timing_of(loader))
         with self._pool.stopping_on_error():
             super().__init__(LoaderProxy(loader, self._pool, self._recorder), *args)
 
@@ -110,7 +111,11 @@ class PoolIterator(compat.BaseDataLoaderIter):  # type: ignore[misc]
         self._restarts_left = self._restarts
         self._warn_of_lost_workers()
         self._pool.begin_epoch(int(self._base_seed))
-        super()._reset(loader, first_iter, **kwargs)
+        try:
+            self._pool.timer.begin_wait()
+            super()._reset(loader, first_iter, **kwargs)
+        finally:
+            self._pool.timer.rest()
         self._worker_queue_idx_cycle: Any = self._recorder.recording(self._worker_queue_idx_cycle)
         self._failure = None
 
@@ -157,18 +162,22 @@ class PoolIterator(compat.BaseDataLoaderIter):  # type: ignore[misc]
             self._restore_state(self._saved_state)
         self._recorder.position = 0
         try:
+            self._pool.timer.begin_wait()
             batch = super().__next__()
         except SamplerInterruptedError as error:
             raise self._fail(str(error)) from None
         except StopIteration:
             self._saved_state = self._recorder.results = None
+            _call[self._pool.timer.rest]
             raise
-        except Exception:
-            if not is_interrupted():
+        except BaseException as error:
+            _call[self._pool.timer.end_wait, False]
+            if isinstance(error, Exception) and not is_interrupted():
                 self._saved_state = self._recorder.results = None
             raise
         # No signal handler can run between this statement and the caller's receipt of the batch.
         self._saved_state = self._recorder.results = None
+        _call[self._pool.timer.end_wait, True]
         return batch
 
     def _save_state(self) -> tuple[Any, ...]:
@@ -351,4 +360,5 @@ class WorkerIterator(PoolIterator, compat.MultiProcessingDataLoaderIter):  # typ
             self._pool.discard_results(True)
             self._forget_batches()
         if self._pool.is_running:
+            self._pool.timer.rest()
             idle_pools.add(self)

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from torch.utils import data
 
 from tensorlease._torch import child_processes, compat, drop_ins, patches
-from tensorlease.torch._loader import idle_pools, uncovered
+from tensorlease.torch._loader import idle_pools, timing, uncovered
 
 _T_co = TypeVar("_T_co", covariant=True)
 
@@ -19,6 +19,7 @@ IS_ACTIVE = drop_ins.activate(drop_ins.LOADER)
 _iterator_count = 0
 
 if IS_ACTIVE:
+    from tensorlease.torch._loader.fetch_timing import time_in_process
     from tensorlease.torch._loader.iterator import PoolIterator, WorkerIterator
 
     _stock_get_iterator = data.DataLoader._get_iterator
@@ -51,7 +52,7 @@ def _noting_iterator(init: Callable[..., None]) -> Callable[..., None]:
 def _covering_stateful(stock: Callable[[Any], Any]) -> Callable[[Any], Any]:
     def get_iterator(self: Any) -> Any:
         if self.num_workers == 0:
-            return stock(self)
+            return time_in_process(self, stock(self))
         if why := drop_ins.describe_torchdata_misfits():
             uncovered.report(self, why)
             return stock(self)
@@ -79,7 +80,7 @@ def _init_subclass(kind: type, /, **kwargs: Any) -> None:
 
 def _get_iterator(self: data.DataLoader[Any]) -> Any:
     if self.num_workers == 0:
-        return _stock_get_iterator(self)
+        return time_in_process(self, _stock_get_iterator(self))
     self.check_worker_number_rationality()
     return WorkerIterator(self, self.restart_workers if isinstance(self, DataLoader) else 0)
 
@@ -141,6 +142,8 @@ class DataLoader(data.DataLoader[_T_co]):
             self.restart_workers = restart_workers
         idle_pools.note_built(self)
 
+    stats = timing.stats
+
     if IS_ACTIVE:
         _get_iterator = _get_iterator
         __iter__ = _iter
@@ -160,6 +163,7 @@ def install() -> None:
     if IS_ACTIVE:
         patches.LOADER_GET_ITERATOR.apply(_get_iterator)
         patches.LOADER_ITER.apply(_iter)
+        patches.LOADER_STATS.apply(timing.stats)
         patches.LOADER_INIT.wrap(_noting_built)
         patches.ITERATOR_INIT.wrap(_noting_iterator)
         patches.LOADER_INIT_SUBCLASS.apply(classmethod(_init_subclass))
@@ -176,6 +180,7 @@ def uninstall() -> None:
     if is_installed():
         patches.LOADER_GET_ITERATOR.revert()
         patches.LOADER_ITER.revert()
+        patches.LOADER_STATS.revert()
         patches.LOADER_INIT.revert()
         patches.ITERATOR_INIT.revert()
         patches.LOADER_INIT_SUBCLASS.revert()

@@ -21,7 +21,7 @@ from tensorlease._native import Domain, Queue, Tensor, _call
 from tensorlease._serialization import transport
 from tensorlease._serving import server
 from tensorlease._signals import is_interrupted
-from tensorlease.torch._loader import endpoint, parent_death, processes
+from tensorlease.torch._loader import endpoint, parent_death, processes, timing
 
 _SECONDS_TO_SAVE_RANDOM_STATE = 1.0
 
@@ -52,6 +52,7 @@ os.register_at_fork(after_in_child=_end_workers_at_exit.cache_clear)
 
 
 def _new_queue(domain: Domain) -> Queue:
+    # `tensorlease top` knows a loader's queue by this form of name.
     # The queue is unbounded, so that no put waits. The number of tasks in flight limits its length.
     return domain.queue(transport.unique_name("loader"), capacity=math.inf, temporary=True)
 
@@ -121,14 +122,16 @@ class WorkerPool:
     A method that a signal handler interrupted can be called again, and then does what is left.
     """
 
-    def __init__(self, context: Any, worker_count: int) -> None:
+    def __init__(self, context: Any, worker_count: int, times: timing.LoaderTiming) -> None:
         self.workers: list[WorkerHandle] = []
         self.processes: list[BaseProcess] = []
         """The latest process of each worker. This list is the `_workers` of torch's iterator."""
         self.owner_pid = os.getpid()
         self.orphan_count = 0
         """At most this many results in the queue are from workers that have been replaced."""
-        self._context, self._worker_count = context, worker_count
+        self.timer = timing.IDLE_TIMER
+        """The timer of the process that takes the batches."""
+        self._context, self._worker_count, self._timing = context, worker_count, times
         self._is_adopted = False
         self._task_count = 0
         # The worker, the command and the argument of each task that has no result yet, by task id.
@@ -175,11 +178,15 @@ class WorkerPool:
         if self._results is None or self._flags is None:
             _end_workers_at_exit()
             domain = server.served_domain.get() or _native._default_domain()
+            self.timer = _native._TrainerTimer(self._timing.open(domain, self._worker_count))
+            self.timer.begin_wait()
             self._flags = domain.zeros(endpoint.STARTED + self._worker_count, "uint8")
             self._results = _new_queue(domain)
         self._set_flag(endpoint.STARTED + worker.id, False)
         tasks = _new_queue(self._results.domain)._by_snapshot()
-        remote = endpoint.WorkerEndpoint(worker.id, tasks, self._results, self._flags)
+        remote = endpoint.WorkerEndpoint(
+            worker.id, tasks, self._results, self._flags, self._timing.id
+        )
         args = [remote if arg is ENDPOINT_PLACEHOLDER else arg for arg in worker.args]
         parent_socket, worker_socket = parent_death.open_sockets()
         with worker_socket, contextlib.ExitStack() as undo:
@@ -282,6 +289,7 @@ class WorkerPool:
         """
         if self.owner_pid != os.getpid():
             return
+        self.timer = timing.IDLE_TIMER
         if self._results is not None:
             self._is_stopping = True
             self.discard_results(True)
