@@ -257,11 +257,15 @@ def test_install_gives_other_loaders_their_stats(is_stateful, workers):
     assert not hasattr(loader, "stats")
 
 
-def test_a_loader_that_gave_way_says_that_it_measures_nothing(monkeypatch):
-    from tensorlease import _fallbacks
-    from tensorlease._torch import drop_ins
+def test_a_loader_that_gave_way_says_that_it_measures_nothing():
+    script = """
+        import warnings
+        from tensorlease.torch import DataLoader
 
-    monkeypatch.setattr(drop_ins, "active", set())
-    monkeypatch.setitem(_fallbacks.reasons, drop_ins.LOADER, "TENSORLEASE_DISABLE is 1")
-    with pytest.warns(RuntimeWarning, match="measures nothing, since TENSORLEASE_DISABLE is 1"):
-        assert DataLoader(range(2)).stats().bottleneck is None
+        loader = DataLoader(range(2))
+        list(loader)
+        with warnings.catch_warnings(record=True) as caught:
+            print(loader.stats().bottleneck, caught[0].message)
+    """
+    output = support.run_script(script, TENSORLEASE_DISABLE="1")
+    assert output == "None this loader measures nothing, since TENSORLEASE_DISABLE is 1\n"

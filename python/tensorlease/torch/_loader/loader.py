@@ -2,11 +2,13 @@
 """The public loader class, and `install`, which gives torch's own class the same workers."""
 
 import operator
+import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from torch.utils import data
 
+from tensorlease import _fallbacks
 from tensorlease._torch import child_processes, compat, drop_ins, patches
 from tensorlease.torch._loader import idle_pools, timing, uncovered
 
@@ -142,7 +144,17 @@ class DataLoader(data.DataLoader[_T_co]):
             self.restart_workers = restart_workers
         idle_pools.note_built(self)
 
-    stats = timing.stats
+    def stats(self) -> timing.LoaderStats:
+        """Returns where this loader's time has gone, and which part of the work is its bottleneck.
+
+        It may be called at any time and from any thread. After `install`, torch's own loaders have
+        this method too. If the loader has given way to torch's, nothing is measured, so this gives
+        a `RuntimeWarning` and returns zeros.
+        """
+        if not IS_ACTIVE:
+            text = f"this loader measures nothing, since {_fallbacks.reasons[drop_ins.LOADER]}"
+            warnings.warn(text, RuntimeWarning, stacklevel=2)
+        return timing.timing_of(self).read()
 
     if IS_ACTIVE:
         _get_iterator = _get_iterator
@@ -163,7 +175,7 @@ def install() -> None:
     if IS_ACTIVE:
         patches.LOADER_GET_ITERATOR.apply(_get_iterator)
         patches.LOADER_ITER.apply(_iter)
-        patches.LOADER_STATS.apply(timing.stats)
+        patches.LOADER_STATS.apply(DataLoader.stats)
         patches.LOADER_INIT.wrap(_noting_built)
         patches.ITERATOR_INIT.wrap(_noting_iterator)
         patches.LOADER_INIT_SUBCLASS.apply(classmethod(_init_subclass))

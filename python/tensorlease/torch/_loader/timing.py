@@ -9,19 +9,17 @@ import collections
 import dataclasses
 import functools
 import os
-import warnings
 import weakref
 from typing import Any, Literal
 
 from torch.utils import data
 
-from tensorlease import _fallbacks, _native
+from tensorlease import _native
 from tensorlease._errors import Error
 from tensorlease._native import Domain, _LoaderRecord, _TrainerTimer
 from tensorlease._serialization import transport
 from tensorlease._serving import server
 from tensorlease._signals import is_interrupted
-from tensorlease._torch import drop_ins
 
 # A domain has room for only so many named objects, and a program may keep thousands of loaders.
 _MAX_IDLE_ROWS = 16
@@ -159,16 +157,3 @@ def timing_of(loader: Any) -> LoaderTiming:
         forget = functools.partial(_timings.pop, key), functools.partial(_idle_rows.pop, key)
         _timings[key] = timing, weakref.ref(loader, forget[0]), weakref.ref(loader, forget[1])
     return _timings[key][0]
-
-
-def stats(self: Any) -> LoaderStats:
-    """Returns where this loader's time has gone, and which part of the work is its bottleneck.
-
-    It may be called at any time and from any thread. After `install`, torch's own loaders have this
-    method too. If the loader has given way to torch's, nothing is measured, so this gives a
-    `RuntimeWarning` and returns zeros.
-    """
-    if drop_ins.LOADER not in drop_ins.active:
-        reason = _fallbacks.reasons[drop_ins.LOADER]
-        warnings.warn(f"this loader measures nothing, since {reason}", RuntimeWarning, stacklevel=2)
-    return timing_of(self).read()
