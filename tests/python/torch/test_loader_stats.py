@@ -148,10 +148,10 @@ def test_each_loader_sums_its_own_epochs_and_copies(persistent):
     assert (copied.stats().batches, copied.stats().bytes_copied) == (6, 6 << 16)
 
 
-def test_a_kept_numpy_array_is_copied_in_and_out():
-    block = np.zeros(1 << 16, np.uint8)
+def test_a_small_numpy_array_is_copied_in_and_out():
+    block = np.zeros(512, np.uint8)
     stats = stats_after_an_epoch(range(1), collate_fn=lambda _: block, num_workers=1)
-    assert stats.bytes_copied == 2 << 16
+    assert stats.bytes_copied == 2 * 512
 
 
 def test_the_totals_outlast_other_loaders_and_a_change_of_workers():
