@@ -536,6 +536,14 @@ class Domain:
     def _empty_batch(self, samples: Any) -> Any:
         """Returns a tensor to stack plain host tensors of one dtype into, or else None."""
 
+    def _stack_small(self, samples: Any) -> Any:
+        """Returns the stack of small, plain and contiguous host tensors, or else None."""
+
+    def _collate_small(
+        self, collate: object, rules: object, known_rules: object, samples: Any
+    ) -> Any:
+        """Returns `collate(samples)`, but stacks flat dicts and tuples of such tensors itself."""
+
     def _copy_bytes(self, address: int, size: int) -> pytorch.Tensor:
         """Copies this process's bytes at `address` into the domain."""
 

@@ -5,6 +5,7 @@
 #include <span>
 
 #include "arrays/capsules.hpp"
+#include "arrays/small_batches.hpp"
 
 namespace tensorlease::python {
 
@@ -162,6 +163,27 @@ std::optional<Elements> plain_torch_elements(nb::handle tensor) {
     if (!dtype.is(api.uint8) && !dtype.is(api.int8)) return std::nullopt;
   }
   return elements;
+}
+
+// This makes the checks of `plain_torch_elements`, less those that `model` has passed for it.
+const std::byte* torch_data_if_like(nb::handle tensor, const Elements& model) {
+  const auto& api = load_once<TorchApi>();
+  if (api.exchange == nullptr || api.exchange->dltensor_from_py_object_no_sync == nullptr)
+    return {};
+  if (checked(PyObject_GetAttr(tensor.ptr(), api.requires_grad.ptr())).is(Py_True)) return {};
+  // The first check is `is_conj`, which changes no real number.
+  const std::size_t skipped = model.dtype.code == DType::Code::complex ? 0 : 1;
+  for (const nb::object& check : std::span(api.not_plain_checks).subspan(skipped)) {
+    if (checked(PyObject_CallOneArg(check.ptr(), tensor.ptr())).is(Py_True)) return {};
+  }
+  if (model.dtype == uint8 || model.dtype == int8) {
+    const nb::object dtype = checked(PyObject_GetAttr(tensor.ptr(), api.dtype.ptr()));
+    if (!dtype.is(api.uint8) && !dtype.is(api.int8)) return {};
+  }
+  const std::optional<Elements> own = describe_torch(tensor);
+  const bool is_like = own && !own->device && own->dtype == model.dtype &&
+                       own->shape == model.shape && own->strides == model.strides;
+  return is_like && own->data != nullptr && fits_its_storage(tensor, *own) ? own->data : nullptr;
 }
 
 nb::object make_torch_tensor(Tensor tensor) {

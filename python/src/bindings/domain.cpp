@@ -7,6 +7,7 @@
 #include <cmath>
 
 #include "arrays/copy.hpp"
+#include "arrays/small_batches.hpp"
 #include "bindings/bindings.hpp"
 #include "gil.hpp"
 #include "tensorlease/ipc/queue_hint.hpp"
@@ -262,6 +263,9 @@ void bind_domain(nb::module_& module) {
       .def("_may_have_queue", detail::may_have_queue, "name"_a)
       .def("_adopt_as_default", adopt_default)
       .def("_empty_batch", empty_batch, "samples"_a)
+      .def("_stack_small", stack_small, "samples"_a.none())
+      .def("_collate_small", collate_small, "collate"_a, "rules"_a, "known_rules"_a,
+           "samples"_a.none())
       .def("_copy_bytes", copy_bytes, "address"_a, "size"_a)
       .def_static("join", join_domain, "name"_a, "timeout"_a.none() = default_seconds,
                   docstring("Domain.join"));

@@ -40,6 +40,7 @@ ALIASES = {
     "ExceptionWrapper": "torch._utils:ExceptionWrapper",
     "loader_utils": "torch.utils.data:_utils",
     "remove_worker_pids": "torch.utils.data._utils.signal_handling:_remove_worker_pids",
+    "collate_module": "torch.utils.data._utils:collate",
     "collate_tensor_fn": "torch.utils.data._utils.collate:collate_tensor_fn",
     "collate_fn_map": "torch.utils.data._utils.collate:default_collate_fn_map",
     # Torchdata's loader. These names are resolved only if the program uses that loader.
@@ -83,7 +84,8 @@ MEMBERS = {
         _shutdown_workers _try_get_data _base_seed _index_sampler _num_yielded _pin_memory
         _rcvd_idx _sampler_iter _send_idx _task_info _tasks_outstanding _worker_pids_set
         _worker_queue_idx_cycle _workers_num_tasks _workers_status _dataset _shutdown _workers
-        _pin_memory_device""",
+        _pin_memory_device _IterableDataset_len_called""",
+    "torch.autograd:profiler": "_is_profiler_enabled",
     "torch.utils.data.dataloader:_SingleProcessDataLoaderIter": "_dataset_fetcher",
     ALIASES["BaseDatasetFetcher"]: "auto_collation collate_fn dataset fetch",
     STATEFUL_LOADER: "_get_iterator next_iter_state",
@@ -160,6 +162,12 @@ SIGNATURES = {
     "multiprocessing.forkserver:connect_to_new_process": "fds ...",
     "multiprocessing.util:spawnv_passfds": "path args passfds ...",
 }
+
+
+def is_torchs_own(function: Any) -> bool:
+    """Returns whether a function is one of `torch.utils.data`'s, and no program's replacement."""
+    # Unlike `__module__`, the globals are not copied by `functools.wraps`.
+    return str(getattr(function, "__globals__", {}).get("__name__")).startswith("torch.utils.data.")
 
 
 def require(path: str) -> Any:

@@ -10,6 +10,7 @@ import operator
 from typing import Any
 
 import torch
+from torch.utils.data import default_collate
 
 from tensorlease._native import Domain
 from tensorlease._torch import compat, patches
@@ -42,6 +43,8 @@ def collate_into(domain: Domain) -> None:
     stock_collate = compat.collate_tensor_fn
 
     def stack(batch: Any, *, collate_fn_map: Any = None) -> Any:
+        if (out := domain._stack_small(batch)) is not None:
+            return out
         if (out := domain._empty_batch(batch)) is None:
             if batch[0].is_nested or batch[0].layout is not torch.strided:
                 # Torch refuses these samples, with messages of its own.
@@ -58,3 +61,20 @@ def collate_into(domain: Domain) -> None:
     # A function that the program has registered for tensors stays in place.
     if compat.collate_fn_map.get(torch.Tensor) is stock_collate:
         patches.COLLATE_TENSORS.apply(stack)
+
+
+def shortcut(collate_fn: Any, domain: Domain) -> Any:
+    """Returns a function with the results of `collate_fn`, which is faster for small samples.
+
+    It is native, so that it adds no frame to a traceback. Call this after `collate_into`.
+    """
+    rules = compat.collate_fn_map
+    if (
+        collate_fn is not default_collate
+        or not all(map(compat.is_torchs_own, (collate_fn, compat.collate_module.collate)))
+        # The program may have registered functions of its own.
+        or getattr(rules.get(torch.Tensor), "__module__", None) != __name__
+        or any(issubclass(container, kind) for kind in rules for container in (dict, tuple))
+    ):
+        return collate_fn
+    return functools.partial(domain._collate_small, collate_fn, rules, rules.copy())

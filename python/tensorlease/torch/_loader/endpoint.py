@@ -94,6 +94,7 @@ class WorkerEndpoint:
         self._born = BornShared(self._results.domain, covers_dataset=not args[_AUTO_COLLATION])
         args[_COLLATE_FN] = self._born.cover(args[_COLLATE_FN])
         collate.collate_into(self._results.domain)
+        args[_COLLATE_FN] = collate.shortcut(args[_COLLATE_FN], self._results.domain)
         storages.share_through(self._results.domain)
         self._timer = fetch_timing.time_this_worker(self._results.domain, self._loader_id, self._id)
         self._inherited_handler = signal.getsignal(signal.SIGINT)

@@ -26,18 +26,11 @@ def _batch_method_of(dataset: object) -> Any:
     return getattr(method, "__func__", method)
 
 
-def _is_torchs(function: Any) -> bool:
-    """Returns whether the program has left a function of torch's as it is."""
-    return type(function) is types.FunctionType and str(
-        function.__globals__.get("__name__")
-    ).startswith("torch.utils.data.")
-
-
 def _count_subsets(dataset: Any) -> int | None:
     """Returns how many subsets wrap a dataset, or None if its own code fetches whole batches."""
     count = 0
     while (method := _batch_method_of(dataset)) is not None:
-        if method is not data.Subset.__getitems__ or not _is_torchs(method):
+        if method is not data.Subset.__getitems__ or not compat.is_torchs_own(method):
             return None
         dataset, count = dataset.dataset, count + 1
     return count
@@ -67,7 +60,7 @@ def _time_fetcher(fetcher: Any, timer: _FetchTimer) -> None:
     is_stream = isinstance(fetcher, compat.IterableDatasetFetcher)
     is_batched, fetch = bool(fetcher.auto_collation), type(fetcher).fetch
     subset_count = None
-    if is_batched and _is_torchs(fetch):
+    if is_batched and compat.is_torchs_own(fetch):
         try:
             subset_count = 0 if is_stream else _count_subsets(fetcher.dataset)
         except Exception:

@@ -27,6 +27,7 @@ from tensorlease.torch._loader.epoch import Epoch
 from tensorlease.torch._loader.pool import WorkerHandle, WorkerPool
 from tensorlease.torch._loader.replay import EffectRecorder
 from tensorlease.torch._loader.sampling import IndexIterator, SamplerInterruptedError
+from tensorlease.torch._loader.unlabelled import UnlabelledIterator
 
 _SECONDS_BETWEEN_CHECKS = 0.1
 _SECONDS_TO_SEE_A_DEATH = 1.0
@@ -214,7 +215,8 @@ class PoolIterator(compat.BaseDataLoaderIter):  # type: ignore[misc]
         return self._recorder.once(self._receive, timeout)
 
     def _receive(self, timeout: float) -> tuple[bool, Any]:
-        self._check_receive_error()
+        if self._receive_error is not None:
+            self._check_receive_error()
         for seconds in _timeouts.slices(timeout):
             if (now := time.monotonic()) >= self._next_check:
                 self._check_workers()
@@ -319,7 +321,7 @@ class PoolIterator(compat.BaseDataLoaderIter):  # type: ignore[misc]
         self._pool.stop(wait)
 
 
-class WorkerIterator(PoolIterator, compat.MultiProcessingDataLoaderIter):  # type: ignore[misc]
+class WorkerIterator(PoolIterator, UnlabelledIterator):
     """The iterator of torch's loader and of ours. `idle_pools` may retire its workers."""
 
     _epoch: weakref.ref[Epoch] | None = None
