@@ -195,3 +195,17 @@ def test_a_variable_that_only_workers_set_before_imports_is_found(
     monkeypatch.setenv("SET", "1")
     change = early_environment.find_change()
     assert (change and (change.line, change.follows_torch)) == wanted
+
+
+def test_a_spawned_workers_signal_to_its_parent_reaches_the_program():
+    def check():
+        preloads.imports_for = lambda *_, **__: []
+        received = []
+        signal.signal(signal.SIGUSR1, lambda number, _: received.append(number))
+        source = "import os, signal; os.kill(os.getppid(), signal.SIGUSR1)"
+        process = multiprocessing.get_context("spawn").Process(target=exec, args=(source,))
+        processes.start(process, "spawn")
+        process.join(WAIT_LIMIT)
+        wait_until(lambda: received)
+
+    run(check)

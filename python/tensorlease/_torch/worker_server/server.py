@@ -2,6 +2,8 @@
 """The worker server's loop, and what it undoes in each worker that it forks."""
 
 import contextlib
+import fcntl
+import gc
 import os
 import select
 import signal
@@ -13,6 +15,7 @@ from tensorlease._torch.worker_server import preloading, requests, spawned_exit
 from tensorlease._torch.worker_server.requests import Request
 
 STREAMS = (0, 1, 2)
+_SIGNALS = signal.valid_signals()
 
 is_warm_worker = False
 """Whether this process has been forked by a worker server."""
@@ -36,6 +39,7 @@ class Server:
 
     def __init__(self, fds: list[int] | None) -> None:
         self._is_spawned, self._fds = fds is not None, fds or []
+        self._program_pid = os.getpid()
         self._children: dict[int, socket.socket] = {}
 
     def _bootstrap(self, parent_sentinel: int) -> int:
@@ -48,23 +52,25 @@ class Server:
         is_warm_worker = True
         self._leave(request)
         preloader.reseed()
-        code: int = compat.run_pickled_process(request.pickles, request.parent_sentinel)
+        try:
+            code: int = compat.run_pickled_process(request.pickles, request.parent_sentinel)
+        except BaseException:
+            # Extension modules report frozen objects as leaks when the interpreter ends.
+            gc.unfreeze()
+            raise
         if self._is_spawned:
             spawned_exit.exit_quickly(code)
         return code
 
     def _enter(self) -> None:
         # A signal for the whole process group is for the program and its workers to handle.
-        self._mask = signal.pthread_sigmask(
-            signal.SIG_SETMASK, signal.valid_signals() - {signal.SIGCHLD}
-        )
+        self._mask = signal.pthread_sigmask(signal.SIG_SETMASK, _SIGNALS)
         control, *self._fds = self._fds or forkserver.get_inherited_fds() or []
         self._control = socket.socket(fileno=control)
-        self._control.setblocking(True)
-        self._wakeup, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        self._fds += self._wakeup, wake
-        self._sigchld_handler = signal.signal(signal.SIGCHLD, lambda *_: None)
-        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+        # A request raises SIGIO, so that the server has only signals to wait for.
+        fcntl.fcntl(control, fcntl.F_SETOWN, os.getpid())
+        fcntl.fcntl(control, fcntl.F_SETFL, os.O_ASYNC)
+        self._sigchld_handler = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         # The program has shown what the imports print, and may wait for the end of a stream.
         spawned_exit.flush_streams()
         self._streams = [] if self._is_spawned else [*map(os.dup, STREAMS)]
@@ -78,12 +84,11 @@ class Server:
 
     def _serve(self, preloader: preloading.Preloader) -> Request:
         """Returns in each new worker."""
-        events = select.poll()
-        for fd in self._control.fileno(), self._wakeup:
-            events.register(fd, select.POLLIN)
+        control = select.poll()
+        control.register(self._control, select.POLLIN)
         while True:
-            if self._wakeup in dict(events.poll()):
-                self._report_exits()
+            if not control.poll(0):
+                self._handle(signal.sigwaitinfo(_SIGNALS))
                 continue
             if (received := requests.receive(self._control)) is None:
                 os._exit(0)
@@ -113,8 +118,11 @@ class Server:
             os.kill(pid, signal.SIGKILL)
         return pid
 
-    def _report_exits(self) -> None:
-        os.read(self._wakeup, 1 << 16)
+    def _handle(self, received: signal.struct_siginfo) -> None:
+        """Reports the workers that have ended, and passes on what a worker sends to its parent."""
+        # The parent of a stock worker is the program under spawn. A positive code is the kernel's.
+        if self._is_spawned and received.si_code <= 0 and received.si_pid in self._children:
+            os.kill(self._program_pid, received.si_signo)
         for pid in list(self._children):
             ended, status = os.waitpid(pid, os.WNOHANG)
             if ended:
@@ -123,7 +131,6 @@ class Server:
 
     def _leave(self, request: Request) -> None:
         """Undoes `_enter` in a worker."""
-        signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, self._sigchld_handler or signal.SIG_DFL)
         for each in self._control, *self._children.values():
             each.close()

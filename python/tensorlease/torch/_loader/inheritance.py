@@ -2,6 +2,7 @@
 """Describes what a new process would inherit, to tell whether a worker server is out of date."""
 
 import ctypes
+import errno
 import itertools
 import os
 import stat
@@ -28,6 +29,8 @@ def describe(method: str) -> tuple[object, ...]:
         # All else comes from the standard fork server, as it was when it started.
         forkserver.ensure_running()
         return tracker, compat.fork_server._forkserver_pid
+    if not all(map(os.get_inheritable, STREAMS)):
+        raise OSError(errno.EBADF, "a standard stream is closed")
     status = (_THREAD / "status").read_bytes().splitlines()
     return (
         tracker,
