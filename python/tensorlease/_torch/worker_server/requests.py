@@ -7,6 +7,7 @@ leave half a request. The server answers with the worker's pid, and later with i
 refuses, it answers with 0 and then the reason.
 """
 
+import ctypes
 import dataclasses
 import os
 import pickle
@@ -15,6 +16,8 @@ from collections.abc import Sequence
 
 # Linux passes at most 253 descriptors in a message.
 _FDS_PER_MESSAGE = 250
+_MFD_CLOEXEC = 1
+_libc = ctypes.CDLL(None, use_errno=True)
 REFUSED = 0
 MAX_REASON_BYTES = 4096
 
@@ -54,7 +57,10 @@ class Request:
 
 def file_with(*parts: bytes | memoryview) -> int:
     """Returns a file in memory. Unlike a pipe, it never makes its writer wait for its reader."""
-    with open(os.memfd_create("tensorlease-worker"), "wb") as file:
+    # Conda's builds of Python lack `os.memfd_create`.
+    if (fd := _libc.memfd_create(b"tensorlease-worker", _MFD_CLOEXEC)) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    with open(fd, "wb") as file:
         file.writelines(parts)
         file.seek(0)
         return os.dup(file.fileno())
