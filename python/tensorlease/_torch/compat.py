@@ -45,6 +45,7 @@ ALIASES = {
     "collate_fn_map": "torch.utils.data._utils.collate:default_collate_fn_map",
     # Torchdata's loader. These names are resolved only if the program uses that loader.
     "StatefulIterator": f"{_STATEFUL}:_StatefulMultiProcessingDataLoaderIter",
+    "StateTracker": "torchdata.stateful_dataloader.incremental_state:_IncrementalState",
     "finished_key": f"{_STATEFUL}:_ITERATOR_FINISHED",
     # Pinning. Only the CUDA builds of torch have `_cuda_hasPrimaryContext`.
     "pin_memory": "torch.utils.data._utils.pin_memory:pin_memory",
@@ -69,7 +70,7 @@ ALIASES = {
 MEMBERS = {
     # python/src/arrays/torch.cpp also reads `_cdata`, to find a tensor's `TensorImpl`.
     "torch:Tensor": """_cdata _indices _is_zerotensor _make_subclass _reduce_ex_internal _use_count
-        _values _version _nested_tensor_size _nested_tensor_storage_offsets
+        _values _nested_tensor_size _nested_tensor_storage_offsets
         _nested_tensor_strides""",
     "torch:UntypedStorage": "_cdata _fix_weakref _new_shared _swap_data_ptr_",
     "torch:TypedStorage": "_untyped_storage",
@@ -88,6 +89,7 @@ MEMBERS = {
     "torch.autograd:profiler": "_is_profiler_enabled",
     "torch.utils.data.dataloader:_SingleProcessDataLoaderIter": "_dataset_fetcher",
     ALIASES["BaseDatasetFetcher"]: "auto_collation collate_fn dataset fetch",
+    ALIASES["StateTracker"]: "flat_state",
     STATEFUL_LOADER: "_get_iterator next_iter_state",
     ALIASES["StatefulIterator"]: """_get_data _get_main_state _next_data _next_index _process_data
         _reset _shutdown_workers _try_get_data _SNAPSHOT _SNAPSHOT_STEP _STEPS_SINCE_SNAPSHOT
@@ -149,7 +151,8 @@ SIGNATURES = {
     f"{_STATEFUL_ITERATOR}._process_data": "self data worker_id state_dict",
     f"{_STATEFUL_ITERATOR}._reset": "self loader first_iter prime_prefetch",
     f"{_STATEFUL_ITERATOR}._try_get_data": "self timeout",
-    "torchdata.stateful_dataloader.worker:_make_state_dict": "_ _ _ _ ...",
+    ALIASES["StateTracker"]: "_",
+    f"{ALIASES['StateTracker']}.generate_delta": "self _",
     "torchdata.stateful_dataloader.worker:_worker_loop": """dataset_kind dataset|dataset_holder
         index_queue data_queue done_event auto_collation collate_fn drop_last base_seed init_fn
         worker_id num_workers persistent_workers shared_seed worker_state""",

@@ -156,4 +156,6 @@ STORAGE_NEW_SHARED = Patch("torch:UntypedStorage", "_new_shared")
 # The fetchers of the worker's dataset are timed.
 FETCHER_INIT = Patch(compat.ALIASES["BaseDatasetFetcher"], "__init__")
 # Torchdata's worker sends a tensor of the dataset's state again after a change in place.
-STATEFUL_WORKER_STATE = Patch("torchdata.stateful_dataloader:worker", "_make_state_dict")
+STATEFUL_WORKER_STATE = Patch(
+    "torchdata.stateful_dataloader:incremental_state", "_IncrementalState"
+)

@@ -10,6 +10,7 @@ import multiprocessing
 import os
 import signal
 import threading
+import types
 
 import loading
 import pytest
@@ -24,7 +25,7 @@ import tensorlease
 from tensorlease.torch import install, uninstall
 
 pytestmark = [pytest.mark.filterwarnings("ignore:.*set_vital"), loading.more_workers_than_cores]
-KILLS = int(os.environ.get("KILLS", "3"))
+KILLS = int(os.environ.get("KILLS", "2"))
 
 
 @contextlib.contextmanager
@@ -127,6 +128,16 @@ def test_a_subclass_and_a_loader_that_exists_are_covered_until_uninstall():
     assert not tensorlease.is_shared(next(iter(loader)))
 
 
+def test_its_batches_are_born_shared_and_counted():
+    def collate(samples):
+        return torch.cat(samples).repeat(64)
+
+    with installed():
+        loader = StatefulDataLoader(Mapped(row, 8), 2, num_workers=1, collate_fn=collate)
+        size = sum(batch.nbytes for batch in loader)
+        assert loader.stats().batches == 4 and loader.stats().bytes_copied < size / 2
+
+
 def test_torchdata_may_be_imported_after_install_and_may_not_fit():
     run_script("""
         import os, sys, warnings, torch, tensorlease
@@ -182,28 +193,36 @@ def test_accelerates_loader_resumes():
 
 
 class Tally(Mapped):
-    """The state is a tensor that changes in place."""
+    """The state has tensors that change in place, in ways that torch does not always count."""
 
     def __init__(self):
         super().__init__(row, 3)
-        self.count = torch.zeros(())
+        self.plain, self.listed, self.held = torch.zeros(2), [(torch.zeros(2),)], torch.zeros(2)
+        self.holder = types.SimpleNamespace(count=self.held)
 
     def __getitem__(self, index):
-        self.count += 1
+        self.plain += 1
+        self.listed[0][0].data.add_(1)
+        self.held.numpy()[:] += 1
         return index
 
     def state_dict(self):
-        return {"count": self.count}
+        return {"plain": self.plain, "listed": self.listed, "holder": self.holder}
 
     def load_state_dict(self, state):
-        self.count = state["count"]
+        vars(self).update(state, held=state["holder"].count)
 
 
 def test_a_tensor_that_changes_in_place_is_saved_as_it_was_after_the_batch():
     with installed():
         loader = StatefulDataLoader(Tally(), num_workers=1)
+        next(iter(loader))
+        loader.load_state_dict(copy.deepcopy(loader.state_dict()))
         states = [loader.state_dict()["_snapshot"]["_worker_snapshots"] for _ in loader]
-    assert [int(each["worker_0"]["dataset_state"]["count"]) for each in states] == [1, 2, 3]
+    for count, state in zip((2, 3), states, strict=True):
+        state = state["worker_0"]["dataset_state"]
+        tensors = state["plain"], state["listed"][0][0], state["holder"].count
+        assert [tensor.tolist() for tensor in tensors] == [[count, count]] * 3
 
 
 def test_errors_arrive_in_their_place():

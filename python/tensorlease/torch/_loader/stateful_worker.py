@@ -1,12 +1,15 @@
 # SPDX-License-Identifier: Apache-2.0
 """The code that runs in a worker process around torchdata's worker loop."""
 
+import contextlib
 import functools
+import io
+import itertools
+import pickle
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
 
 from tensorlease._torch import compat, patches
 from tensorlease.torch._loader.worker_errors import WorkerError
@@ -31,26 +34,55 @@ class _ResultQueue:
         self._endpoint.put(result)
 
 
-def _copying_tensors(make_state: Callable[..., Any]) -> Callable[..., Any]:
-    """Lets torchdata notice that a dataset has changed a tensor of its state in place.
+class _TensorFinder(pickle.Pickler):
+    """Pickles a value only to find its tensors, wherever they are in it."""
 
-    Torchdata compares each tensor with the one in the previous state, and sends it if they differ.
-    A tensor always equals itself, so the states get copies, which are renewed after a change.
+    def __init__(self) -> None:
+        super().__init__(io.BytesIO())
+        self.tensors: list[torch.Tensor] = []
+
+    def reducer_override(self, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return NotImplemented
+        if value.is_cpu and value.layout is torch.strided and not value.is_nested:
+            self.tensors.append(value.detach())
+        return int, ()
+
+
+def _copy_tensors(value: object) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    """Returns each host tensor in a value, with a copy."""
+    if type(value) in (int, float, str, bytes, bool):
+        return []
+    finder = _TensorFinder()
+    # If the value cannot be pickled, sending it raises the error.
+    with contextlib.suppress(Exception):
+        finder.dump(value)
+    return [(tensor, tensor.clone()) for tensor in finder.tensors]
+
+
+def _watching_tensors(tracker: Any) -> type:
+    """Extends torchdata's tracker of a state's changes, so that it sees a change in place.
+
+    The tracker compares each value with the previous one, which may be the same object. It relies
+    on torch's queue, which would have shared the tensors with the main process.
     """
-    copies = WeakIdKeyDictionary()
 
-    def copy(value: Any) -> Any:
-        if type(value) is dict:
-            return {key: copy(each) for key, each in value.items()}
-        if type(value) is not torch.Tensor or value.requires_grad:
-            return value
-        if value.is_inference():  # Such a tensor does not count its changes.
-            return value.clone()
-        if value not in copies or copies[value][0] != value._version:
-            copies[value] = value._version, value.clone()
-        return copies[value][1]
+    class WatchingTracker(tracker):  # type: ignore[misc]
+        def __init__(self, state: Any) -> None:
+            super().__init__(state)
+            self._sent = {key: _copy_tensors(value) for key, value in self.flat_state.items()}
 
-    return lambda *args, **kwargs: copy(make_state(*args, **kwargs))
+        def generate_delta(self, new_state: Any) -> Any:
+            delta = super().generate_delta(new_state)
+            for key, value in self.flat_state.items():
+                pairs = self._sent.get(key)
+                if key in delta or (pairs and not all(itertools.starmap(torch.equal, pairs))):
+                    delta[key], self._sent[key] = value, _copy_tensors(value)
+            for key in delta.keys() - self.flat_state.keys():
+                self._sent.pop(key, None)
+            return delta
+
+    return WatchingTracker
 
 
 def adapt(loop: Callable[..., None]) -> Callable[..., None]:
@@ -61,5 +93,7 @@ def adapt(loop: Callable[..., None]) -> Callable[..., None]:
 
 def _run(loop: Callable[..., None], *args: Any) -> None:
     """Runs torchdata's `loop`, whose fourth argument is the queue of results."""
-    patches.STATEFUL_WORKER_STATE.wrap(_copying_tensors)
+    # A worker that was forked from another has the patch already.
+    if not patches.STATEFUL_WORKER_STATE.is_applied:
+        patches.STATEFUL_WORKER_STATE.apply(_watching_tensors(compat.StateTracker))
     loop(*args[:3], _ResultQueue(args[3]), *args[4:])
