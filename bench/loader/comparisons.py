@@ -7,6 +7,7 @@ import itertools
 import sys
 import time
 from functools import partial
+from statistics import median
 
 import small_script
 import trials
@@ -14,11 +15,11 @@ from loaders import NO_WORKERS, OURS, TORCH
 from processes import Worker, in_new_process
 from torch.utils.data import DataLoader
 from trials import Speed
-from turns import in_turn
+from turns import in_turn, order_in_round
 from usage import cpu_at_rest, process_tree
 from workloads import read_pages
 
-REFERENCE_SECONDS = 3
+REFERENCE_SECONDS = 2.2
 BURST_BATCHES = 12
 PAUSE_SECONDS = 5
 EPOCHS_SECONDS = 0.5
@@ -31,7 +32,7 @@ def _by_name(figures):
 def streams(sides, workload, rounds, seconds=0.3):
     """Runs every side once, and goes on with the fastest of each family.
 
-    Ours and its peers run in all the rounds. The others are references, and stop early.
+    Ours and the peers that lead go on to the end. The others are references, and stop early.
     """
     # A forked trial would otherwise spend some of its time collecting this process's objects.
     gc.freeze()
@@ -42,17 +43,18 @@ def streams(sides, workload, rounds, seconds=0.3):
         figures[side].append(in_new_process(trials.stream, side, workload, seconds))
         spent[side] += time.monotonic() - start
 
-    def fastest(*families):
-        rivals = (side for side in sides if side.family in families)
-        return max(rivals, key=lambda side: figures[side][0].rate, default=None)
+    def fastest(families, least_rounds):
+        rivals = [s for s in sides if s.family in families and len(figures[s]) >= least_rounds]
+        return max(rivals, key=lambda s: median(speed.rate for speed in figures[s]), default=None)
 
     for side in sides:
         run(side)
-    finalists = [side for side in sides if side is fastest(side.family)]
-    judged = fastest(OURS), fastest(*TORCH), fastest(*NO_WORKERS)
-    for side in itertools.islice(in_turn(finalists, rounds), len(finalists), None):
-        if side in judged or (len(figures[side]) < 3 and spent[side] < REFERENCE_SECONDS):
-            run(side)
+    finalists = [side for side in sides if side is fastest([side.family], 1)]
+    for number in range(1, rounds):
+        judged = [fastest(families, number) for families in ([OURS], TORCH, NO_WORKERS)]
+        for side in order_in_round(finalists, number):
+            if side in judged or (number < 3 and spent[side] < REFERENCE_SECONDS):
+                run(side)
     return _by_name({side: figures[side] for side in finalists})
 
 

@@ -60,7 +60,7 @@ def cpu(race, peers, target):
 
 
 def first_batch(make_workload):
-    seconds = Race(make_workload, loaders.ours_and_untuned, comparisons.first_batches, 9).run()
+    seconds = Race(make_workload, loaders.ours_and_untuned, comparisons.first_batches, 7).run()
     times = {side: [value * 1e3 for value in each] for side, each in seconds.items()}
     return against(TORCH, times, "ms", 1.1, "lower")
 

@@ -7,11 +7,14 @@ ROUNDS = 7
 ROUND_SECONDS = 0.25
 
 
+def order_in_round(names, number):
+    first = number % len(names)
+    return names[first:] + names[:first]
+
+
 def in_turn(names, rounds):
-    names = list(names)
     for number in range(rounds):
-        first = number % len(names)
-        yield from names[first:] + names[:first]
+        yield from order_in_round(list(names), number)
 
 
 def take_turns(names, rounds, trial):
