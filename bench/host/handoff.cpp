@@ -14,6 +14,7 @@ namespace bench {
 namespace {
 
 constexpr const char* small_case = "handoff-4kib";
+constexpr const char* bare_case = "handoff-vs-bare";
 constexpr const char* large_case = "handoff-1gib";
 constexpr std::size_t rounds = 51;
 constexpr std::int64_t warm_up_ns = 3'000'000;
@@ -72,8 +73,13 @@ Rows measure_small() {
            .ours = times[0],
            .peer = times[1],
            .peer_name = "iceoryx",
-           .target = 0.7,
-           .references = {{"bare cache line", times[2], "µs"}}}};
+           .target = 0.7},
+          {.name = bare_case,
+           .unit = "µs",
+           .ours = times[0],
+           .peer = times[2],
+           .peer_name = "bare cache line",
+           .target = 4}};
 }
 
 Rows measure_large() {
@@ -94,7 +100,7 @@ Rows measure_large() {
 
 }  // namespace
 
-Measurement handoff_small() { return {{small_case}, measure_small}; }
+Measurement handoff_small() { return {{small_case, bare_case}, measure_small}; }
 Measurement handoff_large() { return {{large_case}, measure_large}; }
 
 }  // namespace bench

@@ -45,6 +45,16 @@ void add_overflow(Transaction& transaction, std::uint32_t slot) {
   transaction.commit_and_publish(link, first);
 }
 
+// Returns whether a word that was not zero is zero now. This is out of line, so that a scan of zero
+// words is a few loads.
+[[gnu::noinline]] bool clear_if_stale(const Region& region, SharedWord& word,
+                                      HoldWord seen) noexcept {
+  if (!is_stale(region, seen)) return false;
+  critical_window();
+  // The CAS fails if a holder has taken this word since, or a redeemer has taken its ticket.
+  return word.compare_exchange_strong(seen, HoldWord()) || !seen;
+}
+
 bool start_next_generation(Slot& slot, std::uint64_t state) noexcept {
   critical_window();
   return slot.state.compare_exchange_strong(state, generation_of(state + 1));
@@ -92,13 +102,8 @@ Hold add_hold(Transaction& transaction, std::uint32_t slot) {
 
 bool is_unheld(const Region& region, std::uint32_t slot) noexcept {
   return find_word(region, slot, [&region](SharedWord& word) {
-           HoldWord seen = word.load();
-           if (!seen) return false;
-           if (!is_stale(region, seen)) return true;
-           critical_window();
-           // The CAS fails if a holder has taken this word since, or a redeemer has taken its
-           // ticket.
-           return !word.compare_exchange_strong(seen, HoldWord()) && seen;
+           const HoldWord seen = word.load();
+           return seen && !clear_if_stale(region, word, seen);
          }) == nullptr;
 }
 

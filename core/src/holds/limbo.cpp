@@ -37,7 +37,8 @@ std::optional<Limbo::Entry> Limbo::recycle(const Context& context,
     const std::size_t index =
         tried < oldest_to_try ? tried
                               : oldest_to_try + group->cursor++ % (entries.size() - oldest_to_try);
-    const Entry entry = entries[index];
+    Entry& place = index == 0 ? entries.front() : entries[index];
+    const Entry entry = place;
     const bool fits = entry.footprint >= footprint;
     const RecycleResult outcome = fits ? try_recycle(context, entry.slot, entry.generation)
                                   : generation_of(context.region, entry.slot) == entry.generation
@@ -49,7 +50,7 @@ std::optional<Limbo::Entry> Limbo::recycle(const Context& context,
     }
     // The oldest entry takes this entry's place, so a storage that is kept for long moves back in
     // the list.
-    entries[index] = entries.front();
+    place = entries.front();
     entries.pop_front();
     if (outcome == RecycleResult::done) return entry;
   }

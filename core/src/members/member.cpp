@@ -9,6 +9,35 @@
 
 namespace tensorlease::detail {
 
+namespace {
+
+// These two functions are out of line, so that the hot paths that rarely call them stay short.
+
+// Adds a page of local holds. If that throws, `hold` is released.
+template <typename Page>
+[[gnu::noinline]] void add_page(std::vector<std::unique_ptr<Page>>& pages, std::size_t index,
+                                Hold hold) {
+  try {
+    pages.resize(std::max(pages.size(), index + 1));
+    pages[index] = std::make_unique<Page>();
+  } catch (...) {
+    hold.release();
+    throw;
+  }
+}
+
+// If the lock's holder is stopped, a later sweep ends the named object.
+[[gnu::noinline]] void end_object_if_unheld(const Context& context,
+                                            std::uint32_t control) noexcept {
+  ignore_errors([&] {
+    const Uninterruptible cannot_throw;
+    Transaction transaction(context);
+    collect_slot(transaction, control);
+  });
+}
+
+}  // namespace
+
 Member::Member(Fd file, bool is_new, Timeout lock_timeout, const ObjectHooks& hooks)
     : region_(std::move(file)),
       lock_timeout_(lock_timeout),
@@ -31,8 +60,10 @@ Storage Member::allocate(const Context& own, std::uint64_t size) {
   if (size <= region_.capacity()) {
     const std::lock_guard lock(mutex_);
     if (const auto entry = limbo_.recycle(own, Footprint(size).bytes)) {
-      // Writing the same size again would evict the record from the receivers' caches.
       StorageRecord& record = region_.storages[entry->slot];
+      // The last reader may still have the first line, which the caller is about to write.
+      prefetch_to_write(region_.heap + record.offset);
+      // Writing the same size again would evict the record from the receivers' caches.
       if (record.size != size) record.size.overwrite(size);
       return track_locked({entry->slot, region_.slots[entry->slot].words.data()}, entry->footprint);
     }
@@ -52,13 +83,7 @@ Storage Member::track(Hold hold, std::uint64_t footprint) {
 Storage Member::track_locked(Hold hold, std::uint64_t footprint) {
   const std::size_t page = hold.slot / locals_per_page;
   if (page >= locals_.size() || !locals_[page]) [[unlikely]] {
-    try {
-      locals_.resize(std::max(locals_.size(), page + 1));
-      locals_[page] = std::make_unique<LocalPage>();
-    } catch (...) {
-      hold.release();
-      throw;
-    }
+    add_page(locals_, page, hold);
   }
 
   LocalHold& local = local_of(hold.slot);
@@ -108,12 +133,7 @@ void Member::drop(LocalHold& local) noexcept {
     control = local.hold.slot;
     if (!owner) owner = member.keep_alive_;
   }
-  // If the lock's holder is stopped, a later sweep ends the named object.
-  ignore_errors([&member, control] {
-    const Uninterruptible cannot_throw;
-    Transaction transaction({member.region_, member.self_, Timeout{0}});
-    collect_slot(transaction, control);
-  });
+  end_object_if_unheld({member.region_, member.self_, Timeout{0}}, control);
 }
 
 void Member::defer_release(LocalHold& local, std::unique_lock<SpinLock>& lock) noexcept {

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// The validity and the names of dtypes.
+// The names of dtypes.
 #include "tensorlease/dtype.hpp"
 
 #include "tensorlease/core/shape.hpp"
@@ -8,12 +8,6 @@
 namespace tensorlease {
 
 using namespace detail;
-
-bool detail::is_valid(DType dtype) noexcept {
-  const auto code = static_cast<std::size_t>(dtype.code);
-  return code < dtype_families.size() && dtype.element_bits() != 0 &&
-         (dtype_families[code].fixed_bits == 0 || dtype_families[code].fixed_bits == dtype.bits);
-}
 
 std::string to_string(DType dtype) {
   const auto code = static_cast<std::size_t>(dtype.code);

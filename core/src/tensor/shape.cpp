@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// Checks shapes and strides, and copies the elements of a strided view.
+// Checks dtypes, shapes and strides, and copies the elements of a strided view.
 #include "tensorlease/core/shape.hpp"
 
 #include <algorithm>
@@ -25,6 +25,34 @@ std::size_t alignment_of(DType dtype) noexcept {
   return dtype.bits % 8 == 0 && (scalar_bytes & (scalar_bytes - 1)) == 0
              ? std::max(scalar_bytes, 1U)
              : 1;
+}
+
+// Every tensor passes the checks below, so their errors are built out of line.
+
+[[noreturn, gnu::noinline]] void throw_bad_shape(Dims shape, DType dtype) {
+  if (!is_valid(dtype)) throw InvalidArgument(cat("there is no dtype ", to_string(dtype)));
+  if (shape.size() > Tensor::max_ndim) {
+    throw InvalidArgument(
+        cat("the shape has ", shape.size(), " dimensions, but the limit is ", Tensor::max_ndim));
+  }
+  if (std::ranges::any_of(shape, [](std::int64_t size) { return size < 0; })) {
+    throw InvalidArgument(cat("the shape ", format_dims(shape), " has a negative size"));
+  }
+  throw InvalidArgument(cat("the size of a ", to_string(dtype), " tensor of shape ",
+                            format_dims(shape), " overflows"));
+}
+
+[[noreturn, gnu::noinline]] void throw_outside(std::size_t size, DType dtype, Dims shape,
+                                               Dims strides, std::size_t byte_offset) {
+  throw InvalidArgument(cat("a ", to_string(dtype), " view of shape ", format_dims(shape),
+                            strides.empty() ? "" : " and strides " + format_dims(strides),
+                            " at byte ", byte_offset, " reaches outside its storage of ", size,
+                            " bytes"));
+}
+
+[[noreturn, gnu::noinline]] void throw_misaligned(DType dtype, std::size_t byte_offset) {
+  throw InvalidArgument(cat("a ", to_string(dtype), " view at byte ", byte_offset,
+                            " is not aligned to ", alignment_of(dtype), " bytes"));
 }
 
 // Calls `visit(index)` with the index, in elements from element zero, of each position in order.
@@ -78,32 +106,24 @@ void copy_bits(std::byte* to, const std::byte* from, Dims shape, Dims strides, s
 
 }  // namespace
 
+bool is_valid(DType dtype) noexcept {
+  const auto code = static_cast<std::size_t>(dtype.code);
+  return code < dtype_families.size() && dtype.element_bits() != 0 &&
+         (dtype_families[code].fixed_bits == 0 || dtype_families[code].fixed_bits == dtype.bits);
+}
+
 std::uint64_t contiguous_bytes(Dims shape, DType dtype) {
-  if (!is_valid(dtype)) throw InvalidArgument(cat("there is no dtype ", to_string(dtype)));
-  if (shape.size() > Tensor::max_ndim) {
-    throw InvalidArgument(
-        cat("the shape has ", shape.size(), " dimensions, but the limit is ", Tensor::max_ndim));
-  }
+  if (!is_valid(dtype) || shape.size() > Tensor::max_ndim) throw_bad_shape(shape, dtype);
   std::int64_t bits = dtype.element_bits();
   bool empty = false;
   for (const std::int64_t size : shape) {
-    if (size < 0)
-      throw InvalidArgument(cat("the shape ", format_dims(shape), " has a negative size"));
-    empty |= size == 0;
-    if (size != 0 && !multiply(bits, size)) {
-      throw InvalidArgument(cat("the size of a ", to_string(dtype), " tensor of shape ",
-                                format_dims(shape), " overflows"));
+    if (size == 0) {
+      empty = true;
+    } else if (size < 0 || !multiply(bits, size)) {
+      throw_bad_shape(shape, dtype);
     }
   }
-  return empty ? 0 : (bits + 7) / 8;
-}
-
-void fill_row_major(Dims shape, std::int64_t* strides) noexcept {
-  std::int64_t stride = 1;
-  for (std::size_t dim = shape.size(); dim-- > 0;) {
-    strides[dim] = stride;
-    stride *= std::max<std::int64_t>(shape[dim], 1);
-  }
+  return empty ? 0 : static_cast<std::uint64_t>(bits + 7) / 8;
 }
 
 bool is_row_major(Dims shape, Dims strides) noexcept {
@@ -144,14 +164,10 @@ void check_view(std::size_t size, DType dtype, Dims shape, Dims strides, std::si
   if (bytes == 0) reach = {0, 0};
   if (byte_offset > size || static_cast<std::size_t>(-reach.begin) > byte_offset ||
       static_cast<std::size_t>(reach.end) > size - byte_offset) {
-    throw InvalidArgument(cat("a ", to_string(dtype), " view of shape ", format_dims(shape),
-                              strides.empty() ? "" : " and strides " + format_dims(strides),
-                              " at byte ", byte_offset, " reaches outside its storage of ", size,
-                              " bytes"));
+    throw_outside(size, dtype, shape, strides, byte_offset);
   }
-  if ((byte_offset & (alignment_of(dtype) - 1)) != 0) {
-    throw InvalidArgument(cat("a ", to_string(dtype), " view at byte ", byte_offset,
-                              " is not aligned to ", alignment_of(dtype), " bytes"));
+  if (byte_offset != 0 && (byte_offset & (alignment_of(dtype) - 1)) != 0) {
+    throw_misaligned(dtype, byte_offset);
   }
 }
 

@@ -58,9 +58,12 @@ Tensor::Tensor(Storage storage, DType dtype, Dims shape, Dims strides, std::size
 
   if (ndim_ > inline_ndim) spilled_dims_.resize(2 * shape.size());
   std::int64_t* stored = ndim_ > inline_ndim ? spilled_dims_.data() : inline_dims_.data();
-  for (std::size_t dim = 0; dim < ndim_; ++dim) stored[dim] = shape[dim];
-  if (strides.empty()) fill_row_major(shape, stored + ndim_);
-  for (std::size_t dim = 0; dim < strides.size(); ++dim) stored[ndim_ + dim] = strides[dim];
+  std::int64_t row_major = 1;
+  for (std::size_t dim = shape.size(); dim-- > 0;) {
+    stored[dim] = shape[dim];
+    stored[shape.size() + dim] = strides.empty() ? row_major : strides[dim];
+    row_major *= std::max<std::int64_t>(shape[dim], 1);
+  }
 }
 
 std::int64_t Tensor::numel() const noexcept { return storage_ ? product(shape()) : 0; }

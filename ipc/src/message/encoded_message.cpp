@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstring>
 #include <limits>
+#include <memory>
 #include <unordered_map>
 #include <unordered_set>
 
@@ -28,6 +29,8 @@ namespace {
 
 // Up to this many tensors, comparing every pair is faster than hashing.
 constexpr std::size_t few_tensors = 16;
+
+using IndexOfSlot = std::unordered_map<std::uint32_t, std::size_t>;
 
 struct MessageHeader {
   static constexpr std::uint32_t spilled = std::numeric_limits<std::uint32_t>::max();
@@ -86,6 +89,14 @@ struct MessageView {
   MessageHeader header;
 };
 
+// Copies the first `size` bytes of a cell. It copies at least the part that shares the stamp's
+// cache line, since that fixed size takes a few moves and no call.
+void copy_cell(MessageBytes& to, const MessageBytes& from, std::size_t size) noexcept {
+  constexpr std::size_t first = cache_line - sizeof(std::uint64_t);
+  std::memcpy(to.data(), from.data(), first);
+  if (size > first) std::memcpy(&to[first], &from[first], size - first);
+}
+
 // This is a plain pointer, so that a destructor which sends after the thread's own destructors have
 // run gets a new scratch space instead of a destroyed one.
 constinit thread_local MessageScratch* idle_scratch = nullptr;
@@ -99,7 +110,11 @@ MessageScratch& take_scratch() {
   return *new MessageScratch;
 }
 
-void check_names_differ(const Message& message) {
+[[noreturn, gnu::noinline]] void throw_of_another_domain(std::string_view name) {
+  throw InvalidArgument(cat("tensor ", quote(name), " is of another domain; copy it first"));
+}
+
+[[gnu::noinline]] void check_names_differ(const Message& message) {
   std::unordered_set<std::string_view> seen;
   for (const Message::Entry& entry : message) {
     if (message.size() <= few_tensors ? message.find(entry.name) != &entry.tensor
@@ -153,12 +168,10 @@ OutgoingMessage::OutgoingMessage(Member& member, const Context& context, const M
   std::vector<Hold>& holds = scratch_.holds;
   holds.reserve(message.size() + 2);  // Two more are for a spill and for `hold_also`.
   scratch_.hold_of_tensor.clear();
-  std::optional<std::unordered_map<std::uint32_t, std::size_t>> index_of_slot;
-  if (message.size() > few_tensors) index_of_slot.emplace(message.size());
+  const auto index_of_slot =
+      message.size() > few_tensors ? std::make_unique<IndexOfSlot>(message.size()) : nullptr;
   for (const auto& [name, tensor] : message) {
-    if (!member.holds(tensor.storage())) {
-      throw InvalidArgument(cat("tensor ", quote(name), " is of another domain; copy it first"));
-    }
+    if (!member.holds(tensor.storage())) throw_of_another_domain(name);
     const LocalHold& local = *StorageAccess::local(tensor.storage());
     const std::uint32_t slot = local.hold.slot;
     const std::size_t index = index_of_slot
@@ -205,7 +218,7 @@ inline void OutgoingMessage::hand_over(HoldWord holder) noexcept {
 
 void OutgoingMessage::place(MessageBytes& cell, HoldWord holder) noexcept {
   hand_over(holder);
-  std::memcpy(cell.data(), scratch_.bytes.data(), size_);
+  copy_cell(cell, scratch_.bytes, size_);
 }
 
 void OutgoingMessage::place(SharedMessage& cell, HoldWord holder) noexcept {
@@ -228,8 +241,12 @@ void IncomingMessage::take(const MessageBytes& cell) noexcept {
   };
   const MessageView view(cell.data());
   take_holds(view);
-  std::memcpy(scratch_.bytes.data(), cell.data(),
-              std::min(view.payload_offset() + view.header.payload_size, cell.size()));
+  // The receiver will read the first storage. Its first line can travel while the slot's does.
+  if (view.header.hold_count != 0) {
+    __builtin_prefetch(region.heap + region.storages[view.hold(region, 0).slot].offset);
+  }
+  copy_cell(scratch_.bytes, cell,
+            std::min(view.payload_offset() + view.header.payload_size, cell.size()));
   if (view.is_spilled()) {
     take_holds(MessageView(region.heap + region.storages[view.hold(region, 0).slot].offset));
   }

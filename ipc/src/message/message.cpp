@@ -10,16 +10,23 @@ namespace tensorlease {
 
 using namespace detail;
 
+namespace {
+
+[[noreturn, gnu::noinline]] void throw_null_tensor(std::string_view name) {
+  throw InvalidArgument(cat("cannot add ", quote(name), " to a message: the tensor is null"));
+}
+
+}  // namespace
+
 Message::Message(std::initializer_list<Entry> entries, std::string payload)
-    : payload_(std::move(payload)) {
-  entries_.reserve(entries.size());
-  for (const Entry& entry : entries) add(entry.name, entry.tensor);
+    : entries_(entries), payload_(std::move(payload)) {
+  for (const Entry& entry : entries) {
+    if (!entry.tensor) throw_null_tensor(entry.name);
+  }
 }
 
 void Message::add(std::string name, Tensor tensor) {
-  if (!tensor) {
-    throw InvalidArgument(cat("cannot add ", quote(name), " to a message: the tensor is null"));
-  }
+  if (!tensor) throw_null_tensor(name);
   entries_.push_back({std::move(name), std::move(tensor)});
 }
 

@@ -41,6 +41,21 @@ bool describes(const proto::TensorMeta& meta, const Message::Entry& entry,
          as_dims(meta.strides()) == strides_to_send(tensor) && meta.name() == entry.name;
 }
 
+// Converts to the entry that `meta` describes, so that a vector can build the entry in place.
+struct DescribedEntry {
+  // NOLINTNEXTLINE(google-explicit-constructor): converting is this type's purpose
+  operator Message::Entry() const { return {meta.name(), decode_view(meta, std::move(storage))}; }
+
+  const proto::TensorMeta& meta;
+  Storage& storage;
+};
+
+[[noreturn, gnu::noinline]] void throw_no_such_storage(const proto::TensorMeta& meta,
+                                                       std::size_t count) {
+  throw InvalidArgument(cat("tensor ", quote(meta.name()), " views storage ", meta.storage(),
+                            " of a message that has ", count));
+}
+
 }  // namespace
 
 void encode_view(const Tensor& tensor, proto::TensorMeta& meta) {
@@ -69,8 +84,12 @@ std::string_view MetadataEncoder::encode(const Message& message,
   for (std::size_t i = 0; same && i < entries.size(); ++i) {
     same = describes(meta_.tensors(static_cast<int>(i)), entries[i], storages[i]);
   }
-  if (same) return bytes_;
+  if (!same) encode_anew(entries, storages);
+  return bytes_;
+}
 
+void MetadataEncoder::encode_anew(std::span<const Message::Entry> entries,
+                                  std::span<const std::uint32_t> storages) {
   bytes_.clear();
   meta_.Clear();
   for (std::size_t i = 0; i < entries.size(); ++i) {
@@ -86,33 +105,30 @@ std::string_view MetadataEncoder::encode(const Message& message,
   }
   bytes_.resize(size);
   meta_.SerializeWithCachedSizesToArray(reinterpret_cast<std::uint8_t*>(bytes_.data()));
-  return bytes_;
+}
+
+void MetadataDecoder::parse(std::string_view bytes) {
+  bytes_.clear();
+  if (!meta_.ParseFromArray(bytes.data(), static_cast<int>(bytes.size()))) {
+    throw InvalidArgument(cat("a message's ", bytes.size(), " bytes of metadata are malformed"));
+  }
+  bytes_ = bytes;
 }
 
 void MetadataDecoder::decode(std::string_view bytes, std::span<Storage> storages,
                              Message& message) {
   if (bytes.empty()) return;
-  if (bytes != bytes_) {
-    bytes_.clear();
-    if (!meta_.ParseFromArray(bytes.data(), static_cast<int>(bytes.size()))) {
-      throw InvalidArgument(cat("a message's ", bytes.size(), " bytes of metadata are malformed"));
-    }
-    bytes_ = bytes;
-  }
+  if (bytes != bytes_) parse(bytes);
   std::vector<Message::Entry>& entries = MessageAccess::entries(message);
   const auto count = static_cast<std::size_t>(meta_.tensors_size());
   entries.reserve(count);
   for (const proto::TensorMeta& tensor : meta_.tensors()) {
-    if (tensor.storage() >= storages.size()) {
-      throw InvalidArgument(cat("tensor ", quote(tensor.name()), " views storage ",
-                                tensor.storage(), " of a message that has ", storages.size()));
-    }
+    if (tensor.storage() >= storages.size()) throw_no_such_storage(tensor, storages.size());
     // If there are as many tensors as storages, each tensor has its own, and the handle can be
     // moved.
-    Storage& storage = storages[tensor.storage()];
-    entries.push_back(
-        {tensor.name(),
-         decode_view(tensor, count == storages.size() ? std::move(storage) : Storage(storage))});
+    Storage& shared = storages[tensor.storage()];
+    Storage own = count == storages.size() ? std::move(shared) : Storage(shared);
+    entries.emplace_back(DescribedEntry{tensor, own});
   }
 }
 

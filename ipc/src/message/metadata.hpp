@@ -37,6 +37,9 @@ class MetadataEncoder {
   std::string_view encode(const Message& message, std::span<const std::uint32_t> storages);
 
  private:
+  [[gnu::noinline]] void encode_anew(std::span<const Message::Entry> entries,
+                                     std::span<const std::uint32_t> storages);
+
   proto::MessageMeta meta_;
   std::string bytes_;  // These bytes are the encoding of `meta_`, or are empty.
 };
@@ -48,6 +51,8 @@ class MetadataDecoder {
   void decode(std::string_view bytes, std::span<Storage> storages, Message& message);
 
  private:
+  [[gnu::noinline]] void parse(std::string_view bytes);
+
   proto::MessageMeta meta_;
   std::string bytes_;  // `meta_` was parsed from these bytes, unless they are empty.
 };

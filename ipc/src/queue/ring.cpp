@@ -121,6 +121,8 @@ void Ring::publish(const Claim& claim) const noexcept {
   critical_window();
   body_.readable.notify();
   advance_past(body_.tail, claim.position, Stamp());
+  // The next cell was last written by a receiver. Fetching it now spares the next send that wait.
+  __builtin_prefetch(claim.cell + 1);
 }
 
 // Finds the next full cell without stamping it.

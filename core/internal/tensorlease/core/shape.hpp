@@ -15,8 +15,6 @@ TENSORLEASE_API bool is_valid(DType dtype) noexcept;
 /// Returns the size of a contiguous tensor. Throws `InvalidArgument` for a bad dtype or shape.
 std::uint64_t contiguous_bytes(Dims shape, DType dtype);
 
-/// Writes the row-major strides of a shape, which must have passed `contiguous_bytes`.
-void fill_row_major(Dims shape, std::int64_t* strides) noexcept;
 bool is_row_major(Dims shape, Dims strides) noexcept;
 
 /// The bytes that a view with elements touches, counted from its element zero.
