@@ -26,13 +26,17 @@ def knows_torch(version: str) -> bool:
     return False
 
 
-def hook_allocators() -> None:
-    """Hooks the libraries that have been imported. Numpy's hook is for this thread only."""
+def hook_torch() -> None:
+    """Hooks torch's allocator for the whole process, if torch has been imported."""
     version = getattr(sys.modules.get("torch"), "__version__", None)
     if version is not None and knows_torch(str(version)) and not _native._hook_torch_allocator():
         _fallbacks.leave_to_torch(
             _TENSORS, "torch's CPU allocator has been replaced, or is not laid out as expected"
         )
+
+
+def hook_numpy() -> None:
+    """Hooks numpy's allocator for this thread, if numpy has been imported."""
     if hasattr(sys.modules.get("numpy"), "ndarray") and not _native._hook_numpy_allocator():
         _fallbacks.leave_to_torch(
             "allocating numpy arrays, which are then copied when they are sent",
@@ -41,7 +45,8 @@ def hook_allocators() -> None:
 
 
 def allocating(self: Domain) -> AbstractContextManager[None]:
-    hook_allocators()
+    hook_torch()
+    hook_numpy()
     return _native._Allocating(self, for_worker=False)
 
 

@@ -40,9 +40,15 @@ bool hook_torch_allocator() noexcept;
 /// false if numpy is older than 1.22, or if the program has set an allocator of its own.
 bool hook_numpy_allocator();
 
-// malloc_thresholds.cpp: the memory that is not in a domain.
+// kept_pages.cpp: the memory that is not in a domain.
 
 /// Makes glibc keep freed pages for reuse, unless the environment configures its allocator.
 void keep_freed_pages() noexcept;
+
+/// Returns aligned memory that a later call can reuse once it is freed. Returns null if the caller
+/// must use its ordinary allocator, as for a small size or before `keep_freed_pages`.
+void* allocate_reusably(std::size_t size) noexcept;
+/// Frees the result of `allocate_reusably`. Returns false, quickly, for any other address.
+bool free_reusable(void* data) noexcept;
 
 }  // namespace tensorlease::python

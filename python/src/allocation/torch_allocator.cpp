@@ -55,12 +55,14 @@ DataPtr allocate_with_stock(std::size_t size) {
 
 // Torch's `raw_deallocate` passes every address to one deleter, whoever has allocated it.
 void free_any(void* data) {
-  if (!PrivateBlock::remove(data)) stock_deleter(data);
+  if (!PrivateBlock::remove(data) && !free_reusable(data)) stock_deleter(data);
 }
 
 DataPtr allocate(Allocator* /*self*/, std::size_t size) {
-  if (void* data = allocate_in_scope(size)) return {data, free_any, data, cpu_type, no_index};
-  return allocate_with_stock(size);
+  void* data = allocate_in_scope(size);
+  if (data == nullptr) data = allocate_reusably(size);
+  return data == nullptr ? allocate_with_stock(size)
+                         : DataPtr{data, free_any, data, cpu_type, no_index};
 }
 
 Deleter raw_deleter(const Allocator* /*self*/) { return free_any; }

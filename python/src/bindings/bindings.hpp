@@ -71,6 +71,7 @@ void bind_topic(nb::module_& module);
 void bind_catalog(nb::module_& module);
 void bind_domain(nb::module_& module);
 void bind_allocation(nb::module_& module);
+void bind_stacking(nb::module_& module);
 void bind_raw(nb::module_& module);
 void bind_layout_planner(nb::module_& module);
 void bind_sigint(nb::module_& module);

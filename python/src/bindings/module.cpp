@@ -71,6 +71,7 @@ NB_MODULE(_native, module) {
   python::bind_catalog(module);
   python::bind_domain(module);
   python::bind_allocation(module);
+  python::bind_stacking(module);
   python::bind_raw(module);
   python::bind_layout_planner(module);
   python::bind_sigint(module);

@@ -17,6 +17,9 @@ these moments:
    `storages.share_through` and `fetch_timing.time_this_worker` apply these patches, and the
    tensors' patches of moment 2.
 
+The hooks on the allocators of torch and numpy use those libraries' own calls for that purpose, and
+are in `tensorlease._allocation`.
+
 Every patch can be reverted. The package itself reverts only those of `install`, because shared
 tensors that are still alive depend on the others.
 """

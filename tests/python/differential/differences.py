@@ -137,6 +137,16 @@ DIFFERENCES = [
         ours="tensorlease 524288",
     ),
     Difference(
+        "a worker that was not forked asks for its parent",
+        """
+        dataset = Samples(1, "os.getppid()")
+        loader = DataLoader(dataset, None, num_workers=1, multiprocessing_context="spawn")
+        result = str(take(loader) == [os.getpid()])
+        """,
+        stock="True",
+        ours="False",
+    ),
+    Difference(
         "a loader with persistent workers is used again after many newer ones have replaced it",
         """
         dataset = Samples(1, "x.append(i) or len(x)", [])

@@ -244,13 +244,14 @@ def test_a_cache_and_a_list_of_batches_fit_beside_a_small_domain():
 
 
 @pytest.mark.skipif("asan" in os.environ.get("LD_PRELOAD", ""), reason="ASan replaces malloc")
-def test_a_workers_temporaries_fault_in_no_new_pages():
+@pytest.mark.parametrize("make", [bytearray, lambda size: torch.ones(size, dtype=torch.uint8)])
+def test_a_workers_temporaries_fault_in_no_new_pages(make):
     size = 33 << 20  # By itself, glibc keeps no allocation of this size.
 
     def count_faults(_index):
         before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
-        bytearray(size)
+        make(size)
         return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before
 
-    faults = list(DataLoader(loading.Mapped(count_faults, 4), None, num_workers=1))
-    assert min(faults) < 10
+    faults = list(DataLoader(loading.Mapped(count_faults, 6), 1, num_workers=1))
+    assert max(faults[2:]) < 100

@@ -96,6 +96,26 @@ def test_a_promoted_batch_is_still_stacked_in_shared_memory():
     assert (batch.tolist(), batch.dtype, is_shared) == ([1, 300], torch.int64, True)
 
 
+@pytest.mark.parametrize("odd_one", ["none", "transposed", "promoted", "conjugated", "longer"])
+def test_a_batch_beyond_the_caches_is_stacked_like_any_other(odd_one):
+    # The samples' size is no multiple of a cache line, and one of them starts in mid-line.
+    torch.manual_seed(0)
+    first, last = torch.rand(2, 1025, 1025, dtype=torch.complex64)
+    changed = {
+        "transposed": last.T,
+        "promoted": last.view(torch.int64),
+        "conjugated": last.conj(),
+        "longer": last.view(25, -1),
+    }
+    samples = [first, changed.get(odd_one, last)]
+    loader = DataLoader(samples, 2, num_workers=1)
+    if odd_one == "longer":
+        with pytest.raises(RuntimeError, match="equal size"):
+            list(loader)
+    else:
+        assert torch.equal(*loader, torch.stack(samples))
+
+
 def test_permuted_images_give_the_strides_of_torchs_workers():
     images = [torch.rand(4, 5, 3).permute(2, 0, 1)] * 2
     (ours,), (stock,) = (make(images, 2, num_workers=1) for make in (DataLoader, data.DataLoader))

@@ -14,8 +14,9 @@ from torch.utils.data import default_collate
 from tensorlease import _allocation, _native
 from tensorlease._native import Domain
 
-# A worker that keeps this much in the domain from one batch to the next is filling a cache.
-_MOST_KEPT_BYTES = 256 << 20
+# A worker that keeps this much in the domain from one batch to the next is filling a cache. The
+# dataset's limit is lower, so that its cache does not stop the collate function from being covered.
+_MOST_KEPT_BYTES, _MOST_KEPT_BY_DATASET = 256 << 20, 128 << 20
 # The dataset is no longer covered after this many batches in a row that were copied all the same.
 _MOST_VAIN_BATCHES = 8
 
@@ -24,6 +25,8 @@ class BornShared:
     """The allocation of one worker. Only the thread of torch's loop may use it."""
 
     def __init__(self, domain: Domain, *, covers_dataset: bool) -> None:
+        _native._keep_freed_pages()
+        _allocation.hook_torch()
         self._allocating = _native._Allocating(domain, for_worker=True)
         self._is_open = self.covers_dataset = False
         self._vain_batches = 0
@@ -34,17 +37,20 @@ class BornShared:
         """Returns a function that calls `collate_fn`, and has it allocate in the domain."""
         if collate_fn is default_collate:  # `collate.py` stacks in the domain by itself.
             return collate_fn
-        _allocation.hook_allocators()
+        _allocation.hook_numpy()
 
         def collate_in_shared_memory(samples: Any) -> Any:
-            self.open()
+            self._open(_MOST_KEPT_BYTES)
             return collate_fn(samples)
 
         return collate_in_shared_memory
 
-    def open(self) -> None:
-        """Allocates in the domain from here on, unless too much has been kept there."""
-        if not self._is_open and _native._private_block_bytes() < _MOST_KEPT_BYTES:
+    def open_for_dataset(self) -> None:
+        self._open(_MOST_KEPT_BY_DATASET)
+
+    def _open(self, most_kept: int) -> None:
+        """Allocates in the domain until `close`, unless too much has been kept there."""
+        if not self._is_open and _native._private_block_bytes() < most_kept:
             self._is_open = True
             self._allocating.__enter__()
 
@@ -61,5 +67,5 @@ class BornShared:
             self._cover_dataset()
 
     def _cover_dataset(self) -> None:
-        _allocation.hook_allocators()
+        _allocation.hook_numpy()
         self.covers_dataset = True

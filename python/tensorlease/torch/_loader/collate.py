@@ -12,9 +12,12 @@ from typing import Any
 import torch
 from torch.utils.data import default_collate
 
+from tensorlease import _native
 from tensorlease._native import Domain
 from tensorlease._torch import compat, patches
 
+# A batch of this many bytes will have left the processor's caches by the time that it is used.
+_BEYOND_CACHES = 16 << 20
 _dtype_of = operator.attrgetter("dtype")
 
 
@@ -51,6 +54,8 @@ def collate_into(domain: Domain) -> None:
                 return stock_collate(batch, collate_fn_map=collate_fn_map)
             out = _allocate(domain, batch)
         if out is not None:
+            if out.nbytes >= _BEYOND_CACHES and _native._stack_streaming(batch, out):
+                return out
             try:
                 return torch.stack(batch, 0, out=out)
             except Exception:

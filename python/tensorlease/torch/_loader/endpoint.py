@@ -90,7 +90,6 @@ class WorkerEndpoint:
             atexit.register(gc.unfreeze)
         self._flag_bytes = memoryview(self._flags)  # type: ignore[arg-type]
         self._sender = _native._BatchSender(self._results)
-        _native._keep_freed_pages()
         self._born = BornShared(self._results.domain, covers_dataset=not args[_AUTO_COLLATION])
         args[_COLLATE_FN] = self._born.cover(args[_COLLATE_FN])
         collate.collate_into(self._results.domain)
@@ -138,7 +137,7 @@ class WorkerEndpoint:
                 return None
             if command == RUN:
                 if self._born.covers_dataset:
-                    self._born.open()
+                    self._born.open_for_dataset()
                 return argument
             if command == SAVE_RANDOM_STATE:
                 self._send(None, _save_random_state())
