@@ -28,7 +28,11 @@ class AllocationScope {
 
 /// Returns a new private block, or null if the caller must use its ordinary allocator: the size is
 /// small, the thread has no scope, or the domain has no room. It needs no GIL.
-void* allocate_in_scope(std::size_t size) noexcept;
+/// `is_for_zeros` says that the ordinary allocator would leave the pages untouched until their use.
+void* allocate_in_scope(std::size_t size, bool is_for_zeros = false) noexcept;
+
+/// Records how many bytes of large arrays a worker's batch has. They set the worker's allowance.
+void note_batch_size(std::size_t bytes) noexcept;
 
 // torch_allocator.cpp and numpy_allocator.cpp: the hooks, which call `allocate_in_scope`.
 
@@ -50,5 +54,10 @@ void keep_freed_pages() noexcept;
 void* allocate_reusably(std::size_t size) noexcept;
 /// Frees the result of `allocate_reusably`. Returns false, quickly, for any other address.
 bool free_reusable(void* data) noexcept;
+/// Gives back the pages that batches have stopped using. A worker calls this for each batch.
+void age_kept_pages() noexcept;
+
+/// By itself glibc maps every allocation of this size afresh, so its pages cost nothing until used.
+inline constexpr std::size_t always_mapped = 32 << 20;
 
 }  // namespace tensorlease::python

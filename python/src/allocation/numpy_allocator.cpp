@@ -34,7 +34,8 @@ void* allocate(void* /*context*/, std::size_t size) {
 
 void* allocate_zeros(void* /*context*/, std::size_t count, std::size_t item_size) {
   std::size_t size = 0;
-  void* data = __builtin_mul_overflow(count, item_size, &size) ? nullptr : allocate_in_scope(size);
+  void* data =
+      __builtin_mul_overflow(count, item_size, &size) ? nullptr : allocate_in_scope(size, true);
   if (data == nullptr) return stock->allocate_zeros(stock->context, count, item_size);
   return std::memset(data, 0, size);
 }

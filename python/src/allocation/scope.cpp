@@ -2,6 +2,7 @@
 // Each thread's scopes of allocation, and allocating a private block for the latest of them.
 #include <pthread.h>
 
+#include <algorithm>
 #include <vector>
 
 #include "allocation/allocation.hpp"
@@ -49,7 +50,20 @@ std::shared_ptr<AllocationScope::Target> latest_target() noexcept {
   return nullptr;
 }
 
+// Only a worker's scopes use this, and only the thread of its loop has such scopes.
+constinit thread_local std::size_t largest_batch = 0;
+
+// A block takes memory for all its pages at once. An array that is far larger than any batch is
+// likely a table or a buffer, of which the program may never touch most pages.
+bool is_within_allowance(std::size_t size, bool is_for_zeros) noexcept {
+  constexpr std::size_t least_allowance = 256 << 20;
+  if (is_for_zeros && size > std::max(always_mapped, 2 * largest_batch)) return false;
+  const std::size_t allowance = std::max(least_allowance, 4 * largest_batch);
+  return size <= allowance && PrivateBlock::counted_bytes() <= allowance - size;
+}
+
 void forget_scopes() noexcept {
+  largest_batch = 0;
   if (has_scopes) scopes.targets.clear();
 }
 
@@ -68,7 +82,9 @@ AllocationScope::AllocationScope(const Domain& domain, PrivateBlock::Origin orig
   pthread_atfork(nullptr, nullptr, forget_scopes);
 }
 
-void* allocate_in_scope(std::size_t size) noexcept {
+void note_batch_size(std::size_t bytes) noexcept { largest_batch = std::max(largest_batch, bytes); }
+
+void* allocate_in_scope(std::size_t size, bool is_for_zeros) noexcept {
   if (size < PrivateBlock::min_size || !has_scopes) return nullptr;
   const auto target = latest_target();
   if (!target || (size >= target->refused_size && Clock::now() < target->refused_until)) {
@@ -76,7 +92,10 @@ void* allocate_in_scope(std::size_t size) noexcept {
   }
   try {
     const bool is_asked_for = target->origin == PrivateBlock::Origin::program;
-    if (!is_asked_for && !PrivateBlock::is_affordable(target->domain, size)) return nullptr;
+    if (!is_asked_for && !(is_within_allowance(size, is_for_zeros) &&
+                           PrivateBlock::is_affordable(target->domain, size))) {
+      return nullptr;
+    }
     const IgnoringWaits observer;
     const detail::CallDeadline shortest_wait(Timeout{0});
     const Storage storage = target->domain.allocate(size);

@@ -2,8 +2,11 @@
 // The bindings for allocating in a domain, and for sending a worker's batches without a copy.
 #include "allocation/allocation.hpp"
 
+#include <thread>
+
 #include "arrays/block_owner.hpp"
 #include "bindings/transfers.hpp"
+#include "codec/finalizers.hpp"
 #include "codec/handover.hpp"
 
 namespace tensorlease::python {
@@ -19,15 +22,23 @@ class PyAllocating {
   PyAllocating(const Domain& domain, bool for_worker)
       : domain_(domain), origin_(for_worker ? Origin::worker : Origin::program) {}
 
-  void enter() { scopes_.emplace_back(domain_, origin_); }
+  void enter() {
+    scopes_.emplace_back(std::this_thread::get_id(), AllocationScope(domain_, origin_));
+  }
+  // A generator may be closed by another thread than the one that ran it.
   void exit() noexcept {
-    if (!scopes_.empty()) scopes_.pop_back();
+    if (scopes_.empty()) return;
+    const auto own = std::ranges::find(scopes_.rbegin(), scopes_.rend(), std::this_thread::get_id(),
+                                       &Entry::first);
+    scopes_.erase(std::prev(own == scopes_.rend() ? scopes_.end() : own.base()));
   }
 
  private:
+  using Entry = std::pair<std::thread::id, AllocationScope>;
+
   Domain domain_;
   Origin origin_;
-  std::vector<AllocationScope> scopes_;
+  std::vector<Entry> scopes_;
 };
 
 // Sends objects by the snapshot policy, in the two steps that `Handover` describes.
@@ -38,12 +49,15 @@ class PyBatchSender {
   // Returns false if the object has been sent, because it has neither a block nor a large copy.
   bool put(nb::handle object) {
     handover_ = {};
+    age_kept_pages();
     Handover handover;
     Message message = encode(object, queue_.domain, Sharing::snapshot, nullptr, &handover);
     if (!handover.has_claims() && !handover.has_missed()) {
       send(message);
       return false;
     }
+    note_batch_size(handover.large_bytes());
+    object_ = nb::borrow(object);
     handover_ = std::move(handover);
     pending_ = std::move(message);
     return true;
@@ -52,6 +66,9 @@ class PyBatchSender {
   void flush() {
     std::optional<Message> message = std::exchange(pending_, std::nullopt);
     if (!message) return;
+    // While the object exists, its blocks count as kept, and so are copied.
+    nb::object object = std::move(object_);
+    if (!handover_.has_claims() || !would_run_finalizers(object)) object.reset();
     handover_.finish(queue_.domain, *message);
     send(*message);
   }
@@ -65,6 +82,7 @@ class PyBatchSender {
 
   PyQueue queue_;
   Handover handover_;
+  nb::object object_;
   std::optional<Message> pending_;
 };
 

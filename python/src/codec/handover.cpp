@@ -14,6 +14,7 @@ using detail::PrivateBlock;
 
 Storage Handover::claim(const Domain& domain, std::string_view bytes) {
   if (bytes.size() < PrivateBlock::min_size) return {};
+  large_bytes_ += bytes.size();
   const std::shared_ptr<PrivateBlock> block = PrivateBlock::find(bytes.data());
   if (!block) {
     has_missed_ = true;

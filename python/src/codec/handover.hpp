@@ -27,11 +27,14 @@ class Handover {
   [[nodiscard]] bool has_claims() const noexcept { return !blocks_.empty(); }
   /// Returns whether bytes that were large enough for a block did not lie in one.
   [[nodiscard]] bool has_missed() const noexcept { return has_missed_; }
+  /// Returns the size of all the bytes that were large enough for a block.
+  [[nodiscard]] std::size_t large_bytes() const noexcept { return large_bytes_; }
   /// Returns whether `finish` has left the message a block.
   [[nodiscard]] bool has_saved_a_copy() const noexcept { return has_saved_a_copy_; }
 
  private:
   std::vector<std::shared_ptr<detail::PrivateBlock>> blocks_;
+  std::size_t large_bytes_ = 0;
   bool has_missed_ = false;
   bool has_saved_a_copy_ = false;
 };

@@ -81,6 +81,15 @@ def test_other_threads_and_forked_children_allocate_as_usual(domain, library):
     assert not is_shared(arrays[0])
 
 
+def test_two_threads_may_use_one_context_manager(domain):
+    allocating = domain.allocating()
+    other = threading.Thread(target=allocating.__enter__)
+    with allocating:
+        other.start()
+        other.join(WAIT_LIMIT)
+    assert not is_shared(torch.ones(LARGE))
+
+
 @each_library
 def test_a_fork_shares_such_an_array_only_once_it_has_been_sent(domain, queue, library):
     with domain.allocating():

@@ -8,6 +8,7 @@ was not copied.
 import dataclasses
 import os
 import resource
+import weakref
 
 import loading
 import numpy as np
@@ -141,6 +142,37 @@ def test_a_generator_that_refills_its_batch_changes_no_earlier_batch():
     assert [batch.unique().tolist() for batch in received] == [[number] for number in range(12)]
 
 
+class Lease:
+    """This clears its array when it is dropped in the process that made it."""
+
+    def __init__(self):
+        self.array, self.pid = np.ones(LARGE), os.getpid()
+
+    def __del__(self):
+        if self.pid == os.getpid():
+            self.array.fill(0)
+
+
+def test_a_finalizer_that_clears_its_array_changes_no_batch():
+    def collate(indices):
+        if indices[0] == 0:
+            return [Lease()]
+        batch = Located(np.ones(LARGE), 0)
+        weakref.finalize(batch, batch.array.fill, 0)
+        return [batch]
+
+    assert [batch.array.sum() for (batch,) in batches(collate, 2)] == [LARGE, LARGE]
+
+
+def test_a_huge_array_is_made_in_the_domain_only_once_batches_are_as_large():
+    def collate(indices):
+        zeros, table = np.zeros(33 << 20, np.uint8), torch.empty(300 << 20, dtype=torch.uint8)
+        return [*map(tensorlease.is_shared, (zeros, table))], zeros if indices[0] else None
+
+    are_shared = [each for each, _ in batches(collate, 3)]
+    assert are_shared == [[False, False], [False, False], [True, False]]
+
+
 def test_arrays_of_one_allocation_alias_as_on_stock():
     def collate(_indices):
         array, tensor = np.zeros(LARGE), torch.zeros(4, LARGE)
@@ -244,13 +276,15 @@ def test_a_cache_and_a_list_of_batches_fit_beside_a_small_domain():
 
 
 @pytest.mark.skipif("asan" in os.environ.get("LD_PRELOAD", ""), reason="ASan replaces malloc")
-@pytest.mark.parametrize("make", [bytearray, lambda size: torch.ones(size, dtype=torch.uint8)])
+@pytest.mark.parametrize(
+    "make",
+    # By itself, glibc keeps at most 64 MiB, and no allocation of 32 MiB.
+    [lambda: [bytearray(24 << 20) for _ in range(3)], lambda: torch.ones(9 << 20)],
+)
 def test_a_workers_temporaries_fault_in_no_new_pages(make):
-    size = 33 << 20  # By itself, glibc keeps no allocation of this size.
-
     def count_faults(_index):
         before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
-        make(size)
+        make()
         return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before
 
     faults = list(DataLoader(loading.Mapped(count_faults, 6), 1, num_workers=1))

@@ -1,0 +1,13 @@
+// SPDX-License-Identifier: Apache-2.0
+// Finding out whether dropping an object would run the program's code.
+#pragma once
+
+#include "objects.hpp"
+
+namespace tensorlease::python {
+
+/// Returns whether an object that would end with the caller's reference to `root` has a finalizer
+/// or a weak reference. Such code might write to an array just before the array is freed.
+bool would_run_finalizers(nb::handle root);
+
+}  // namespace tensorlease::python
