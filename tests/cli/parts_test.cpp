@@ -302,6 +302,48 @@ TEST(DomainReport, NamesTheBottleneck) {
   EXPECT_EQ(filling.received, 50);
 }
 
+// Makes a loader's totals from times in the dataset, in collation, in the wait and in the trainer.
+detail::LoaderStats loader_totals(std::uint32_t workers, std::uint64_t batches,
+                                  std::array<std::uint64_t, 4> times) {
+  detail::LoaderStats stats;
+  stats.workers = workers;
+  stats.batches = batches;
+  stats.dataset_time = times[0];
+  stats.collation_time = times[1];
+  stats.wait_time = times[2];
+  stats.trainer_time = times[3];
+  return stats;
+}
+
+TEST(DomainReport, NamesTheBottleneckOfALoader) {
+  const auto judge = [](std::uint32_t workers, std::array<std::uint64_t, 4> times) {
+    return std::string(enum_name(detail::find_bottleneck(loader_totals(workers, 9, times))));
+  };
+  EXPECT_EQ(judge(2, {0, 0, 0, 0}), "idle");
+  EXPECT_EQ(judge(2, {190, 10, 20, 80}), "dataset");
+  EXPECT_EQ(judge(2, {10, 190, 20, 80}), "collation");
+  // The workers keep up, and the trainer has waited only for the first batch, or for their start.
+  EXPECT_EQ(judge(2, {100, 10, 20, 80}), "trainer");
+  EXPECT_EQ(judge(2, {5, 1, 900, 80}), "trainer");
+  // One slow sample holds up the batches of all the workers.
+  EXPECT_EQ(judge(8, {100, 10, 50, 50}), "dataset");
+  EXPECT_EQ(judge(0, {30, 30, 60, 40}), "trainer");
+  EXPECT_EQ(judge(0, {50, 10, 60, 40}), "dataset");
+}
+
+TEST(DomainReport, JudgesALoaderByItsTotalsIfAnIntervalShowsLittle) {
+  const auto judge = [](std::uint64_t batches, std::array<std::uint64_t, 4> times) {
+    const detail::LoaderStats before = loader_totals(1, 10, {1000, 0, 500, 500});
+    return std::string(
+        enum_name(measure_activity(before, loader_totals(1, batches, times), 1).bottleneck));
+  };
+  EXPECT_EQ(judge(10, {1010, 0, 500, 510}), "dataset");
+  EXPECT_EQ(judge(10, {1000, 0, 500, 510}), "trainer");
+  EXPECT_EQ(judge(20, {1005, 0, 500, 510}), "trainer");
+  // A dead worker's work in progress no longer counts.
+  EXPECT_EQ(judge(10, {900, 0, 500, 500}), "idle");
+}
+
 TEST(DomainReport, NamesTheBottleneckOfATopic) {
   const auto measure = [](TopicPolicy policy, std::uint64_t depth, std::size_t subscribers,
                           bool closed = false) {

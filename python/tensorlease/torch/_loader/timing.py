@@ -116,8 +116,8 @@ class LoaderTiming:
             self._published, self._domain_name = weakref.ref(record), domain.name
         # A row that outlasted its epoch would keep any other domain from ending.
         if record and domain is not None and domain._is_default() and self._key in _timings:
+            _idle_rows.pop(self._key, None)
             _idle_rows[self._key] = record
-            _idle_rows.move_to_end(self._key)
             if len(_idle_rows) > _MAX_IDLE_ROWS:
                 _idle_rows.popitem(last=False)
         record = record or self._totals
