@@ -324,7 +324,10 @@ TEST(DomainReport, NamesTheBottleneckOfALoader) {
   EXPECT_EQ(judge(2, {10, 190, 20, 80}), "collation");
   // The workers keep up, and the trainer has waited only for the first batch, or for their start.
   EXPECT_EQ(judge(2, {100, 10, 20, 80}), "trainer");
-  EXPECT_EQ(judge(2, {5, 1, 900, 80}), "trainer");
+  detail::LoaderStats started_slowly = loader_totals(2, 9, {100, 10, 900, 80});
+  started_slowly.start_time = 880;
+  EXPECT_EQ(detail::find_bottleneck(started_slowly), detail::LoaderBottleneck::trainer);
+  EXPECT_EQ(judge(2, {5, 1, 900, 80}), "other");
   // One slow sample holds up the batches of all the workers.
   EXPECT_EQ(judge(8, {100, 10, 50, 50}), "dataset");
   EXPECT_EQ(judge(0, {30, 30, 60, 40}), "trainer");

@@ -78,6 +78,7 @@ std::string explain(LoaderBottleneck bottleneck) {
   if (bottleneck == LoaderBottleneck::dataset) return "senders: the dataset";
   if (bottleneck == LoaderBottleneck::collation) return "senders: collation";
   if (bottleneck == LoaderBottleneck::trainer) return "receivers: the trainer";
+  if (bottleneck == LoaderBottleneck::other) return "other: such as the sampler";
   return "idle: no batch is on its way";
 }
 

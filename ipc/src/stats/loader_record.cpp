@@ -52,6 +52,8 @@ struct LoaderBody {
   std::atomic<std::uint64_t> slowest;
   std::atomic<std::uint64_t> batches;
   std::atomic<std::uint64_t> bytes_copied;
+  std::atomic<std::uint64_t> start_time;
+  std::atomic<std::uint64_t> ready_at;  // This is when the latest worker had finished starting.
   std::array<std::atomic<std::uint64_t>, 4> times;  // These follow the order of `LoaderPhase`.
   std::array<Lane, lane_count> lanes;
 };
@@ -93,6 +95,8 @@ void copy_totals(const LoaderBody& from, LoaderBody& to) noexcept {
   copy_text(from.dataset, to.dataset);
   copy_text(from.slowest_key, to.slowest_key);
   to.slowest = from.slowest.load();
+  to.start_time = from.start_time.load();
+  to.ready_at = 0;
   to.batches = from.batches.load();
   to.bytes_copied = from.bytes_copied.load();
   for (std::size_t i = 0; i < to.times.size(); ++i) to.times[i] = from.times[i].load();
@@ -111,6 +115,7 @@ LoaderStats read_body(const LoaderBody& body, const Region* region, std::string 
   stats.dataset = read_bounded_text(body.dataset);
   stats.pid = body.pid;
   stats.workers = body.workers;
+  stats.start_time = body.start_time.load();
   stats.batches = body.batches.load();
   stats.bytes_copied = body.bytes_copied.load();
   const std::uint64_t slowest = body.slowest.load();
@@ -241,7 +246,10 @@ void PhaseClock::enter(LoaderPhase phase, std::uint64_t time) noexcept {
   LoaderRecord::State& state = *record_->state_;
   const LoaderPhase ended = std::exchange(phase_, phase);
   const std::uint64_t start = std::exchange(start_, time);
-  if (state.is_inherited() || (ended == LoaderPhase::none && phase == ended)) return;
+  if (state.is_inherited()) return;
+  // A worker first uses its clock when it is ready for a task.
+  if (start == 0 && lane_ != 0) raise_to(state.body.ready_at, time);
+  if (ended == LoaderPhase::none && phase == ended) return;
   Lane& lane = state.body.lanes[lane_];
   lane.member.overwrite(state.self);
   // The addition below releases this store to `read_body`, which acquires the totals first.
@@ -249,6 +257,11 @@ void PhaseClock::enter(LoaderPhase phase, std::uint64_t time) noexcept {
                   std::memory_order_relaxed);
   if (ended == LoaderPhase::none) return;
   state.body.times[static_cast<std::size_t>(ended) - 1] += time - std::min(start, time);
+  if (ended != LoaderPhase::wait) return;
+  // A wait that the trainer's own work does not follow is the start or the end of an epoch.
+  const std::uint64_t ready_at =
+      phase == LoaderPhase::none ? time : std::min(state.body.ready_at.load(), time);
+  if (ready_at > start) state.body.start_time += ready_at - start;
 }
 
 std::vector<LoaderStats> collect_loader_stats(const Region& region) {

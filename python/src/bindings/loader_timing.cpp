@@ -89,9 +89,10 @@ struct SlowestInBatch {
   std::uint64_t time = 0;
   Py_ssize_t position = 0;
   Py_ssize_t count = 0;
+  nb::object key = {};
 
-  void add(std::uint64_t sample_time) noexcept {
-    if (sample_time > time) time = sample_time, position = count;
+  void add(std::uint64_t sample_time, nb::handle sample_key) noexcept {
+    if (sample_time > time) time = sample_time, position = count, key = nb::borrow(sample_key);
     ++count;
   }
 };
@@ -102,6 +103,7 @@ struct TimedIndices {
   nb::object timer;  // This owns `slowest`.
   SlowestInBatch* slowest = nullptr;
   nb::object iterator = {};
+  nb::object current = {};
   std::uint64_t last_step = 0;
 
   static TimedIndices& of(PyObject* self) noexcept { return *nb::inst_ptr<TimedIndices>(self); }
@@ -115,9 +117,11 @@ struct TimedIndices {
   static PyObject* step(PyObject* self) noexcept {
     TimedIndices& timed = of(self);
     const std::uint64_t now = PhaseClock::now();
-    if (timed.last_step != 0) timed.slowest->add(now - timed.last_step);
+    if (timed.current.is_valid()) timed.slowest->add(now - timed.last_step, timed.current);
     timed.last_step = now;
-    return timed.iterator.is_valid() ? PyIter_Next(timed.iterator.ptr()) : nullptr;
+    PyObject* next = timed.iterator.is_valid() ? PyIter_Next(timed.iterator.ptr()) : nullptr;
+    timed.current = nb::borrow(next);
+    return next;
   }
 };
 
@@ -151,7 +155,6 @@ class FetchTimer {
 
   // Calls `function(fetcher(), index)`. A worker's collation goes on until it calls `rest`.
   nb::object fetch(nb::handle function, nb::handle fetcher, nb::handle index) {
-    slowest_ = {};
     fetch_start_ = PhaseClock::now();
     clock_.enter(LoaderPhase::dataset, fetch_start_);
     if (trainer_) trainer_->begin_wait_at(fetch_start_);
@@ -159,7 +162,7 @@ class FetchTimer {
     try {
       batch = function(fetcher(), times_indices_ ? timed(index) : nb::borrow(index));
     } catch (const nb::python_error& error) {
-      stream_position_ += slowest_.count;
+      stream_position_ += std::exchange(slowest_, {}).count;
       if (trainer_ && error.matches(PyExc_StopIteration)) trainer_->rest();
       end_fetch(false);
       throw;
@@ -172,7 +175,7 @@ class FetchTimer {
   nb::object collate(nb::handle function, nb::handle samples) {
     const std::uint64_t now = PhaseClock::now();
     if (clock_.phase() == LoaderPhase::dataset) {
-      if (!is_batched_) slowest_.add(now - fetch_start_);
+      if (!is_batched_) slowest_.add(now - fetch_start_, {});
       clock_.enter(LoaderPhase::collation, now);
     }
     return function(samples);
@@ -180,7 +183,6 @@ class FetchTimer {
 
   // Returns an object that gives the same indices, and times the steps of a loop over them.
   nb::object timed(nb::handle indices) {
-    if (PySequence_Check(indices.ptr()) == 0) return nb::borrow(indices);
     return nb::cast(TimedIndices{nb::borrow(indices), nb::find(*this), &slowest_});
   }
 
@@ -195,16 +197,18 @@ class FetchTimer {
   }
 
   void record_slowest(nb::handle index) {
-    const SlowestInBatch slowest = slowest_;
+    const SlowestInBatch slowest = std::exchange(slowest_, {});
     const std::uint64_t position = stream_position_ + slowest.position;
     stream_position_ += slowest.count;
     LoaderRecord& record = clock_.record();
     if (!record.is_slowest(slowest.time)) return;
     if (is_stream_) return record.add_sample(slowest.time, position, {});
     try {
-      const nb::object key = is_batched_
-                                 ? checked(PySequence_GetItem(index.ptr(), slowest.position))
-                                 : nb::borrow(index);
+      nb::object key = is_batched_ ? slowest.key : nb::borrow(index);
+      // In a subset of a subset, the loop that was timed has other indices than the loader.
+      if (is_batched_ && !times_indices_) {
+        key = checked(PyObject_GetItem(index.ptr(), nb::int_(slowest.position).ptr()));
+      }
       add_sample(record, slowest.time, key);
     } catch (const nb::python_error& error) {
       // A key that cannot be shown is no reason to lose the batch.

@@ -92,6 +92,25 @@ def test_a_slow_trainer_is_found_and_its_time_ends_with_the_loop(workers):
     assert loader.stats().trainer_seconds == stats.trainer_seconds
 
 
+def test_the_start_of_workers_is_not_held_against_the_dataset():
+    dataset = Mapped(lambda _: time.sleep(PAUSE / 2) or 0, 6)
+    loader = DataLoader(dataset, num_workers=2, worker_init_fn=lambda _: time.sleep(5 * PAUSE))
+    for _ in loader:
+        time.sleep(PAUSE * 0.75)
+    assert loader.stats().bottleneck == "trainer"
+
+
+def test_a_slow_sampler_is_not_held_against_the_workers():
+    sampler = (time.sleep(index // 2 * 3 * PAUSE) or index for index in range(4))
+    assert stats_after_an_epoch(range(4), sampler=sampler, num_workers=1).bottleneck == "other"
+
+
+@pytest.mark.parametrize("make", [torch.tensor, np.array, set, iter])
+def test_a_batch_of_indices_can_be_any_iterable(make):
+    stats = stats_after_an_epoch(Mapped(slow_at(5), 8), batch_sampler=[make([2, 5, 7])])
+    assert stats.slowest_index == 5
+
+
 @pytest.mark.parametrize(("depth", "workers"), [(1, 0), (2, 1), (3, 0)])
 def test_the_index_in_a_subset_is_the_loaders_own(depth, workers):
     dataset, name = Mapped(slow_at(5), 12), "Mapped"

@@ -23,18 +23,21 @@ struct LoaderStats {
   std::uint64_t collation_time = 0;  ///< This is summed over the workers, and includes sending.
   std::uint64_t wait_time = 0;       ///< The trainer was waiting for a batch.
   std::uint64_t trainer_time = 0;    ///< The trainer was between two batches of an epoch.
+  std::uint64_t start_time = 0;      ///< This is the part of the wait in which workers started.
   std::uint64_t bytes_copied = 0;
   std::uint64_t slowest_time = 0;  ///< This is 0 if no sample has been timed.
   std::uint64_t slowest_index = 0;
   std::string slowest_key;  ///< Unless it is empty, this text stands in place of the index.
 };
 
-enum class LoaderBottleneck : std::uint8_t { none, dataset, collation, trainer };
+/// With `other`, the trainer waits for something that is not timed, such as the sampler.
+enum class LoaderBottleneck : std::uint8_t { none, dataset, collation, trainer, other };
 
 /// Returns the word for a bottleneck in JSON and in Python.
 constexpr const char* enum_name(LoaderBottleneck bottleneck) noexcept {
   if (bottleneck == LoaderBottleneck::dataset) return "dataset";
   if (bottleneck == LoaderBottleneck::collation) return "collation";
+  if (bottleneck == LoaderBottleneck::other) return "other";
   return bottleneck == LoaderBottleneck::trainer ? "trainer" : "idle";
 }
 

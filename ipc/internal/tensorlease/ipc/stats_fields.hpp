@@ -44,7 +44,8 @@ TENSORLEASE_FIELDS(Stats, name, backing, capacity, committed_bytes, registry_byt
                    device_held, device_limbo, device_mapped, members, queues, topics, catalog,
                    scopes)
 TENSORLEASE_FIELDS(LoaderStats, id, dataset, pid, workers, batches, dataset_time, collation_time,
-                   wait_time, trainer_time, bytes_copied, slowest_time, slowest_index, slowest_key)
+                   wait_time, trainer_time, start_time, bytes_copied, slowest_time, slowest_index,
+                   slowest_key)
 
 #undef TENSORLEASE_VISIT
 #undef TENSORLEASE_FIELDS

@@ -38,13 +38,16 @@ class LoaderStats:
     - `collation_seconds` is the time in `collate_fn` and in sending its result, summed likewise.
     - `wait_seconds` is how long the trainer has waited for batches, and for workers to start.
     - `trainer_seconds` is the time that the trainer has spent between the batches of an epoch.
+      Without workers, it includes the sampler's time.
     - `bytes_copied` counts the bytes of tensors and arrays that were copied after collation, into
       shared memory or out of it.
     - `slowest_index` is the index of the sample that took longest, and `slowest_seconds` is its
       time. A key that is no index is given as text. For an `IterableDataset`, this is the sample's
       position in its worker's epoch. Both are None if the dataset fetches whole batches in a
       `__getitems__` of its own.
-    - `bottleneck` is the part that limits the rate. It is None before the first batch.
+    - `bottleneck` is the part that limits the rate once the workers have started: "dataset",
+      "collation" or "trainer". It is "other" if the workers' times explain little of the wait, as
+      with a slow sampler, and None before the first batch.
     """
 
     dataset: str
@@ -56,7 +59,7 @@ class LoaderStats:
     bytes_copied: int
     slowest_index: int | str | None
     slowest_seconds: float | None
-    bottleneck: Literal["dataset", "collation", "trainer"] | None
+    bottleneck: Literal["dataset", "collation", "trainer", "other"] | None
 
     def __str__(self) -> str:
         lines = [
