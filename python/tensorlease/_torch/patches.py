@@ -114,6 +114,12 @@ def alias_submodules(package: str, stock_package: str, names: list[str]) -> None
         sys.modules[f"{package}.{name}"] = importlib.import_module(f"{stock_package}.{name}")
 
 
+def forget_modules(names: set[str]) -> None:
+    """Lets these modules be collected, in a process that is exiting."""
+    for name in names:
+        sys.modules.pop(name, None)
+
+
 def set_environment_variable(name: str, value: str) -> None:
     os.environ[name] = value
 
@@ -158,6 +164,8 @@ COLLATE_TENSORS = Patch(compat.ALIASES["collate_fn_map"], "torch:Tensor")
 STORAGE_NEW_SHARED = Patch("torch:UntypedStorage", "_new_shared")
 # The fetchers of the worker's dataset are timed.
 FETCHER_INIT = Patch(compat.ALIASES["BaseDatasetFetcher"], "__init__")
+# A spawned worker that a worker server has forked lets go of its dataset as it exits.
+WORKER_INFO = Patch("torch.utils.data._utils:worker", "_worker_info")
 # Torchdata's worker sends a tensor of the dataset's state again after a change in place.
 STATEFUL_WORKER_STATE = Patch(
     "torchdata.stateful_dataloader:incremental_state", "_IncrementalState"

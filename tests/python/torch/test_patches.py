@@ -69,6 +69,7 @@ MOMENTS = """
         lambda: storages.share_through(domain),
         "STORAGE_NEW_SHARED TENSOR_DLPACK TENSOR_SHARE_MEMORY",
     )
+    check(lambda: patches.WORKER_INFO.apply(object()), "WORKER_INFO")
     assert checked == set(groups)
 """
 

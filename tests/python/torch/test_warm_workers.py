@@ -102,6 +102,7 @@ def test_workers_start_side_by_side_from_the_dataset_as_it_is(report):
 def test_a_spawned_worker_ends_as_an_interpreter_does(report):
     if report["method"] == "spawn":
         assert gzip.decompress((report["folder"] / "log.gz").read_bytes()) == b"sample atexit del"
+        assert (report["folder"] / "native.zip").stat().st_size > 0
 
 
 def test_nothing_accumulates_or_outlives_the_program(report):

@@ -79,6 +79,9 @@ class Careless:
         return 1
 
     def __getitem__(self, index):
+        global WRITER
+        # Only a native destructor writes this file.
+        WRITER = torch._C.PyTorchFileWriter(str(FOLDER / "native.zip"))
         sys.kept = self
         self.file = gzip.open(FOLDER / "log.gz", "wt")  # noqa: SIM115
         self.file.write("sample ")

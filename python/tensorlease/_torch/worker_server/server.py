@@ -8,6 +8,7 @@ import os
 import select
 import signal
 import socket
+import sys
 from multiprocessing import forkserver
 
 from tensorlease._torch import compat
@@ -52,6 +53,7 @@ class Server:
         is_warm_worker = True
         self._leave(request)
         preloader.reseed()
+        preloaded = set(sys.modules)
         try:
             code: int = compat.run_pickled_process(request.pickles, request.parent_sentinel)
         except BaseException:
@@ -59,7 +61,7 @@ class Server:
             gc.unfreeze()
             raise
         if self._is_spawned:
-            spawned_exit.exit_quickly(code)
+            spawned_exit.exit_quickly(code, preloaded)
         return code
 
     def _enter(self) -> None:

@@ -8,12 +8,16 @@ import contextlib
 import ctypes
 import gc
 import io
+import itertools
+import multiprocessing
 import sys
 import threading
+import types
 from typing import Any
 
-from tensorlease._torch import compat
+from tensorlease._torch import compat, patches
 
+_KEPT_FOR_FINALIZERS = type, types.ModuleType, types.FunctionType, str, int, float
 # Files are closed in the order of these numbers. A compressed file is in the last class only.
 _FILE_LAYERS = (
     (io.TextIOBase, 1),
@@ -40,25 +44,65 @@ def skip_teardown_of_libraries() -> None:
             finalizer.atexit = False
 
 
-def exit_quickly(code: int) -> None:
-    """Runs the exit handlers and the finalizers of what the worker has made, and flushes its files.
+def exit_quickly(code: int, preloaded: set[str]) -> None:
+    """Runs the exit handlers, and destroys what the worker has made, in the interpreter's order.
 
-    It returns if a daemon thread runs, since only the interpreter's own exit can stop that thread.
+    It returns if nothing is preloaded, or if a daemon thread runs, which only the interpreter's own
+    exit can stop.
     """
-    # The collector does not list the preloaded objects for as long as they are frozen.
-    objects = _with_finalizers(gc.get_objects())
-    gc.unfreeze()
-    if threading.active_count() > 1:
+    if "torch" not in preloaded or threading.active_count() > 1:
+        gc.unfreeze()
         return
     gc.disable()
+    # The collector does not list the preloaded objects for as long as they are frozen.
+    objects = gc.get_objects()
+    gc.unfreeze()
     compat.run_exit_handlers()
-    objects += _with_finalizers(gc.get_objects(generation=0))
-    for each in sorted(objects, key=_order_of):
+    objects += gc.get_objects(generation=0)
+    _freeze_all_but(objects)
+    del objects
+    flush_streams()
+    # As in the interpreter, this collection puts owners first in the order of finalization.
+    gc.collect()
+    # The process object and torch's description of the worker may still have the dataset.
+    vars(multiprocessing.current_process()).pop("_args", None)
+    patches.WORKER_INFO.apply(None)
+    patches.forget_modules(sys.modules.keys() - preloaded | {"__main__", "__mp_main__"})
+    gc.collect()
+    _clear_surviving_globals()
+    gc.collect()
+    # Only the preloaded libraries refer to what is left.
+    for each in sorted(_with_finalizers(gc.get_objects()), key=_order_of):
         # The program's own kind of stream may lead to a file that is about to be closed.
         flush_streams()
         ctypes.pythonapi.PyObject_CallFinalizer(ctypes.py_object(each))
     flush_streams()
     ctypes.pythonapi.exit(code)
+
+
+def _freeze_all_but(objects: list[Any]) -> None:
+    """Hides all other objects from the collector. A freeze passes over an untracked object."""
+    call = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)
+    untrack = call(("PyObject_GC_UnTrack", ctypes.pythonapi))
+    track = call(("PyObject_GC_Track", ctypes.pythonapi))
+    for each in filter(gc.is_tracked, objects):
+        untrack(id(each))
+    gc.freeze()
+    # Tracking an object twice would abort the process.
+    for each in itertools.filterfalse(gc.is_tracked, objects):
+        track(id(each))
+
+
+def _clear_surviving_globals() -> None:
+    """Drops the data of the worker's modules that a preloaded library keeps alive, last first."""
+    tables = [each for each in gc.get_objects() if type(each) is dict and "__builtins__" in each]
+    for table in tables:
+        if str(table.get("__name__")).partition(".")[0] in sys.stdlib_module_names:
+            continue
+        for name in reversed([*table]):
+            is_special = str(name).startswith("__")
+            if not is_special and not issubclass(type(table.get(name)), _KEPT_FOR_FINALIZERS):
+                table[name] = None
 
 
 def _with_finalizers(objects: list[Any]) -> list[Any]:
