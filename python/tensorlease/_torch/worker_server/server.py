@@ -75,8 +75,9 @@ class Server:
         self._sigchld_handler = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         # The program has shown what the imports print, and may wait for the end of a stream.
         spawned_exit.flush_streams()
+        while (null := os.open(os.devnull, os.O_RDWR)) in STREAMS:
+            pass  # That stream was closed.
         self._streams = [] if self._is_spawned else [*map(os.dup, STREAMS)]
-        null = os.open(os.devnull, os.O_RDWR)
         for fd in STREAMS:
             os.dup2(null, fd)
         if not self._is_spawned:
