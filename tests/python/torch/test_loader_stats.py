@@ -219,7 +219,10 @@ class FailsToStart(data.IterableDataset):
 def test_a_traceback_is_the_same_as_with_torch(dataset, workers):
     def text_of(make):
         with pytest.raises(KeyError) as caught:
-            next(iter(make(dataset, num_workers=min(workers, 1))))
+            next(batches := iter(make(dataset, num_workers=min(workers, 1))))
+        if workers:
+            # Torch's iterator would wait 5 s for its worker if the collector freed it.
+            batches._shutdown_workers()
         frames = [frame.name for frame in traceback.extract_tb(caught.tb)]
         # The frames of `__iter__` differ, down to the iterator's constructor.
         first = "__init__" if "__init__" in frames else "__next__"
