@@ -135,6 +135,7 @@ PrivateBlock::~PrivateBlock() {
   // This process no longer sees the file at these addresses. Its hold stays until it ends, so that
   // no other storage comes to lie there.
   const ForkGate gate;
+  // NOLINTNEXTLINE(bugprone-unhandled-exception-at-new): releasing the hold would corrupt tensors
   static auto* const kept = new std::vector<Storage>;
   kept->push_back(std::move(storage_));
 }
