@@ -39,7 +39,7 @@ def describe(method: str) -> tuple[object, ...]:
         # A worker gets the current streams, but Python has chosen their buffering by their kind.
         [(stat.S_IFMT(os.fstat(fd).st_mode), os.isatty(fd)) for fd in STREAMS],
         [line for line in status if line.startswith(_INHERITED_STATUS)],
-        [(_THREAD / name).read_bytes() for name in ("limits", "cgroup")],
+        [(_THREAD / name).read_bytes() for name in ("limits", "cgroup", "oom_score_adj")],
         (os.getpgrp(), os.getpriority(os.PRIO_PROCESS, 0), os.sched_getscheduler(0)),
     )
 
