@@ -144,6 +144,8 @@ def _use_one_thread(*_):
 
 def _open_grain(grain, setting, dataset, batch_size, **_):
     keep_pages()
+    # After a fork torch makes its thread pool anew, and fails if two threads do so at once.
+    _use_one_thread()
     batches = grain.MapDataset.source(dataset).map(_with_array).batch(batch_size)
     if setting == "threads":
         batches = batches.to_iter_dataset(grain.ReadOptions(WORKERS, 2 * WORKERS))
