@@ -13,6 +13,7 @@
 
 #include "objects.hpp"
 #include "tensorlease/core/layout_planner.hpp"
+#include "tensorlease/core/shape.hpp"
 #include "tensorlease/dlpack.hpp"
 
 namespace tensorlease::python {
@@ -45,6 +46,9 @@ struct Elements {
   cuda::Stream stream = nullptr;  ///< The elements are ready on this stream.
 
   [[nodiscard]] bool empty() const noexcept { return std::ranges::find(shape, 0) != shape.end(); }
+  [[nodiscard]] bool is_row_major() const noexcept {
+    return detail::is_row_major(dims(shape), dims(strides));
+  }
   /// Returns the number of bytes from the lowest element to the end of the highest.
   [[nodiscard]] std::int64_t span() const noexcept {
     std::int64_t count = 1;

@@ -10,14 +10,6 @@ namespace tensorlease::python {
 
 namespace {
 
-bool is_row_major(const Elements& elements) noexcept {
-  std::int64_t step = 1;
-  for (std::size_t dim = elements.shape.size(); dim-- > 0; step *= elements.shape[dim]) {
-    if (elements.shape[dim] != 1 && elements.strides[dim] != step) return false;
-  }
-  return true;
-}
-
 // Stacks `field(0)` to `field(count - 1)`, or returns None. `field` may return a null object.
 template <typename Field>
 nb::object stack_field(const Domain& domain, std::size_t count, Field field) {
@@ -25,7 +17,7 @@ nb::object stack_field(const Domain& domain, std::size_t count, Field field) {
   if (!first.is_valid() || library_of(first) != Library::torch) return nb::none();
   const std::optional<Elements> model = plain_torch_elements(first);
   if (!model || model->device || model->empty() || model->shape.size() == Tensor::max_ndim ||
-      !is_row_major(*model)) {
+      !model->is_row_major()) {
     return nb::none();
   }
   const auto size = static_cast<std::size_t>(model->span());

@@ -52,10 +52,8 @@ void copy_streaming(std::byte* to, const std::byte* from, std::size_t size) noex
 std::optional<Elements> contiguous_elements(nb::handle tensor) {
   if (library_of(tensor) != Library::torch) return std::nullopt;
   std::optional<Elements> elements = plain_torch_elements(tensor);
-  if (!elements || elements->device || elements->empty()) return std::nullopt;
-  std::int64_t stride = 1;
-  for (std::size_t dim = elements->shape.size(); dim-- > 0; stride *= elements->shape[dim]) {
-    if (elements->shape[dim] != 1 && elements->strides[dim] != stride) return std::nullopt;
+  if (!elements || elements->device || elements->empty() || !elements->is_row_major()) {
+    return std::nullopt;
   }
   return elements;
 }

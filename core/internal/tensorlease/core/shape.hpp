@@ -15,7 +15,7 @@ TENSORLEASE_API bool is_valid(DType dtype) noexcept;
 /// Returns the size of a contiguous tensor. Throws `InvalidArgument` for a bad dtype or shape.
 std::uint64_t contiguous_bytes(Dims shape, DType dtype);
 
-bool is_row_major(Dims shape, Dims strides) noexcept;
+TENSORLEASE_API bool is_row_major(Dims shape, Dims strides) noexcept;
 
 /// The bytes that a view with elements touches, counted from its element zero.
 struct Reach {
