@@ -3,6 +3,7 @@
 
 import gc
 import multiprocessing
+import signal
 import uuid
 
 import pytest
@@ -12,6 +13,8 @@ import tensorlease
 
 # If torch had used its thread pool before a fork, the child would hang in that pool.
 torch.set_num_threads(1)
+# A shell starts a background job with SIGINT ignored, and the tests' children would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True, scope="module")
