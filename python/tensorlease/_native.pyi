@@ -655,6 +655,14 @@ class _TrainerTimer:
         """Counts no time until the next wait."""
 
 @final
+class _TimedIndices:
+    """Stands for a batch's indices in torch's loop, and times each step."""
+
+    def __len__(self) -> int: ...
+    def __iter__(self) -> Self: ...
+    def __next__(self) -> Any: ...
+
+@final
 class _FetchTimer:
     """Times one worker or, if `worker_id` is None, a loader that has none."""
 
