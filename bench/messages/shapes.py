@@ -18,6 +18,13 @@ class Sample:
     content: object
 
 
+class ReducedSample(Sample):
+    """Its own `__reduce__` leaves it to the pickler, whereas a `Sample` is encoded natively."""
+
+    def __reduce__(self):
+        return ReducedSample, (self.label, self.content)
+
+
 def records():
     return [{"path": f"{n}.jpg", "label": n % 10, "split": "train"} for n in range(RECORDS)]
 
@@ -60,6 +67,7 @@ SHAPES = {
     "bytearray": lambda: bytearray(b"x") * LARGE,
     "str": lambda: "x" * LARGE,
     "str-in-object": lambda: Sample(0, "x" * LARGE),
+    "str-in-reduced": lambda: ReducedSample(0, "x" * LARGE),
     "many-blobs": lambda: [bytes([n % 256]) * 20_000 for n in range(3_000)],
     "small-arrays": small_arrays,
     "named-arrays": lambda: {f"field {n}": array for n, array in enumerate(small_arrays())},
