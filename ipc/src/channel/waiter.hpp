@@ -94,8 +94,9 @@ class Waiter {
   }
 
  private:
-  // Spinning pays when the wait is shorter than a sleep and a wake.
-  static constexpr Timeout longest_spin = std::chrono::microseconds(50);
+  // Spinning pays when the wait is shorter than the wakes that it saves. A request and its answer
+  // take two, of up to 40 µs each on a virtual machine.
+  static constexpr Timeout longest_spin = std::chrono::microseconds(100);
   static constexpr Timeout spin_before_yielding = std::chrono::microseconds(2);
   // A sleeper checks again this often, in case the member that should have woken it died.
   static constexpr Timeout longest_sleep = std::chrono::milliseconds(100);
