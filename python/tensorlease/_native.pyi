@@ -575,7 +575,8 @@ class _BatchSender:
         """Whether the last message had a large array that was not made in a domain."""
 
     @property
-    def has_saved_a_copy(self) -> bool: ...
+    def has_claims(self) -> bool:
+        """Whether the last message had an array that lay in a private block."""
 
 def _stack_streaming(samples: Any, out: object) -> bool:
     """Stacks the samples into `out`, or returns False if torch would do so as fast."""

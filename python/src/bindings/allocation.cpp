@@ -110,8 +110,7 @@ void bind_allocation(nb::module_& module) {
       .def("put", &PyBatchSender::put, "obj"_a.none())
       .def("flush", &PyBatchSender::flush)
       .def_prop_ro("has_missed", [](Sender self) { return self.handover().has_missed(); })
-      .def_prop_ro("has_saved_a_copy",
-                   [](Sender self) { return self.handover().has_saved_a_copy(); });
+      .def_prop_ro("has_claims", [](Sender self) { return self.handover().has_claims(); });
 
   module.def("_hook_torch_allocator", hook_torch_allocator);
   module.def("_hook_numpy_allocator", hook_numpy_allocator);

@@ -31,6 +31,7 @@ Storage Handover::claim(const Domain& domain, std::string_view bytes) {
     return {};
   }
   blocks_.push_back(block);
+  has_claims_ = true;
   return storage;
 }
 
@@ -38,10 +39,7 @@ void Handover::finish(const Domain& domain, Message& message) {
   const auto blocks = std::exchange(blocks_, {});
   std::map<const std::byte*, Storage> copies;
   for (const auto& block : blocks) {
-    if (block->is_abandoned()) {
-      has_saved_a_copy_ = true;
-      continue;
-    }
+    if (block->is_abandoned()) continue;
     const std::size_t size = block->storage().size();
     const WithoutGil unlocked(should_release_gil(size));
     copies[block->data()] =

@@ -24,19 +24,18 @@ class Handover {
   /// Gives `message` a copy of each block that the sender still has.
   void finish(const Domain& domain, Message& message);
 
-  [[nodiscard]] bool has_claims() const noexcept { return !blocks_.empty(); }
+  /// Returns whether `claim` has found a block, also after `finish`.
+  [[nodiscard]] bool has_claims() const noexcept { return has_claims_; }
   /// Returns whether bytes that were large enough for a block did not lie in one.
   [[nodiscard]] bool has_missed() const noexcept { return has_missed_; }
   /// Returns the size of all the bytes that were large enough for a block.
   [[nodiscard]] std::size_t large_bytes() const noexcept { return large_bytes_; }
-  /// Returns whether `finish` has left the message a block.
-  [[nodiscard]] bool has_saved_a_copy() const noexcept { return has_saved_a_copy_; }
 
  private:
   std::vector<std::shared_ptr<detail::PrivateBlock>> blocks_;
   std::size_t large_bytes_ = 0;
+  bool has_claims_ = false;
   bool has_missed_ = false;
-  bool has_saved_a_copy_ = false;
 };
 
 }  // namespace tensorlease::python

@@ -289,3 +289,17 @@ def test_a_workers_temporaries_fault_in_no_new_pages(make):
 
     faults = list(DataLoader(loading.Mapped(count_faults, 6), 1, num_workers=1))
     assert max(faults[2:]) < 100
+
+
+@pytest.mark.parametrize("is_sent", [True, False])
+def test_a_generator_stays_in_shared_memory_only_if_it_makes_what_it_sends(is_sent):
+    ready = torch.ones(LARGE)
+
+    class Holding(data.IterableDataset):
+        def __iter__(self):
+            for _ in range(12):
+                batch = torch.ones(LARGE)
+                yield batch if is_sent else ready, tensorlease.is_shared(batch)
+
+    were_shared = [each for _, each in DataLoader(Holding(), None, num_workers=1)]
+    assert were_shared == [True] * 8 + [is_sent] * 4

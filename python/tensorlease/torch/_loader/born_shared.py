@@ -17,7 +17,8 @@ from tensorlease._native import Domain
 # A worker that keeps this much in the domain from one batch to the next is filling a cache. The
 # dataset's limit is lower, so that its cache does not stop the collate function from being covered.
 _MOST_KEPT_BYTES, _MOST_KEPT_BY_DATASET = 256 << 20, 128 << 20
-# The dataset is no longer covered after this many batches in a row that were copied all the same.
+# The dataset is no longer covered after this many batches in a row whose large arrays were all made
+# elsewhere. A generator that holds its last batch stays covered, as leaving faults in a new heap.
 _MOST_VAIN_BATCHES = 8
 
 
@@ -60,7 +61,7 @@ class BornShared:
 
     def learn(self, sender: _native._BatchSender) -> None:
         """Takes note of how the large arrays of the last batch were sent."""
-        self._vain_batches = 0 if sender.has_saved_a_copy else self._vain_batches + 1
+        self._vain_batches = 0 if sender.has_claims else self._vain_batches + 1
         if self._vain_batches >= _MOST_VAIN_BATCHES:
             self.covers_dataset = False
         elif sender.has_missed and not self.covers_dataset:
