@@ -130,6 +130,15 @@ constinit std::uintptr_t first_heap_end = 0;
 
 std::uintptr_t heap_end() noexcept { return reinterpret_cast<std::uintptr_t>(sbrk(0)); }
 
+// A worker inherits the arena of the thread that forked it. Only the main one lies below the break.
+bool uses_main_arena() noexcept {
+  constexpr std::size_t beyond_thread_cache = 64 << 10;
+  void* probe = std::malloc(beyond_thread_cache);
+  const bool is_below_break = reinterpret_cast<std::uintptr_t>(probe) < heap_end();
+  std::free(probe);
+  return is_below_break;
+}
+
 }  // namespace
 
 void keep_freed_pages() noexcept {
@@ -137,6 +146,9 @@ void keep_freed_pages() noexcept {
   constexpr int most_kept_at_top = 1 << 30;
   mallopt(M_MMAP_THRESHOLD, static_cast<int>(always_mapped));
   mallopt(M_TRIM_THRESHOLD, most_kept_at_top);
+  // Any other arena unmaps each of its heaps that empties, unless the padding is as large as one.
+  constexpr int largest_heap = 64 << 20;
+  if (!uses_main_arena()) mallopt(M_TOP_PAD, largest_heap);
   first_heap_end = heap_end();
   if (all_chunks.load() != nullptr) return;
   const auto unlock = [] { chunks_mutex.unlock(); };
@@ -157,7 +169,7 @@ void age_kept_pages() noexcept {
   // after batches 1, 16, 256 and so on frees that, and makes very few batches fault again.
   constexpr std::uintptr_t much_growth = 128 << 20;
   const bool is_due = std::has_single_bit(count) && std::countr_zero(count) % 4 == 0;
-  if (is_due && heap_end() > first_heap_end + much_growth) malloc_trim(0);
+  if (is_due && (!uses_main_arena() || heap_end() > first_heap_end + much_growth)) malloc_trim(0);
 }
 // NOLINTEND(concurrency-mt-unsafe)
 

@@ -9,6 +9,7 @@ import dataclasses
 import os
 import resource
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import loading
 import numpy as np
@@ -281,13 +282,17 @@ def test_a_cache_and_a_list_of_batches_fit_beside_a_small_domain():
     # By itself, glibc keeps at most 64 MiB, and no allocation of 32 MiB.
     [lambda: [bytearray(24 << 20) for _ in range(3)], lambda: torch.ones(9 << 20)],
 )
-def test_a_workers_temporaries_fault_in_no_new_pages(make):
+@pytest.mark.parametrize("from_thread", [False, True])
+def test_a_workers_temporaries_fault_in_no_new_pages(make, from_thread):
     def count_faults(_index):
         before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
         make()
         return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before
 
-    faults = list(DataLoader(loading.Mapped(count_faults, 6), 1, num_workers=1))
+    loader = DataLoader(loading.Mapped(count_faults, 6), 1, num_workers=1, timeout=60)
+    # A worker that another thread forks has that thread's arena, which glibc trims by other rules.
+    with ThreadPoolExecutor() as threads:
+        faults = threads.submit(list, loader).result(60) if from_thread else list(loader)
     assert max(faults[2:]) < 100
 
 
