@@ -37,12 +37,21 @@ class Rendezvous:
         self._steps += 1
         keys = {rank: f"step-{self._steps}/{rank}" for rank in self.ranks}
         try:
-            result = work()
+            try:
+                result = work()
+            except RelayError:
+                # A rank that fails says why before it disconnects, and that is the better reason.
+                self._read({rank: key for rank, key in keys.items() if self._store.check([key])})
+                raise
         except BaseException as error:
             self._store.set(keys[self.rank], json.dumps([None, describe_error(error)]))
             raise
         self._store.set(keys[self.rank], json.dumps([result, None]))
         self._wait_for(keys)
+        return self._read(keys)
+
+    def _read(self, keys: dict[int, str]) -> dict[int, Any]:
+        """Returns the results that these ranks have stored, or raises if one of them has failed."""
         results = {}
         for rank, text in zip(keys, self._store.multi_get(list(keys.values())), strict=True):
             results[rank], failure = json.loads(text)

@@ -657,6 +657,29 @@ def test_ranks_that_disagree_all_raise_and_can_try_again(near, far, tmp_path):
         relay(near.queue("queue"), src=0)
 
 
+def test_a_rank_whose_peer_gives_up_while_it_connects_names_the_cause(near, far, tmp_path):
+    has_given_up = fork.Event()
+
+    def sender():
+        connect = dist.ProcessGroupGloo
+
+        def connect_late(*arguments):
+            _connected = connect(*arguments)
+            assert has_given_up.wait(WAIT_LIMIT)
+            raise RuntimeError("Connection closed by peer")
+
+        dist.ProcessGroupGloo = connect_late
+        with pytest.raises(RelayError, match=r"rank 1 could not start.*declared"):
+            relay(near.queue("queue"), src=0)
+
+    def receiver():
+        with pytest.raises(ValueError, match="declared"):
+            relay(far.queue("queue", senders=1), src=0)
+        has_given_up.set()
+
+    run_ranks(tmp_path, sender, receiver)
+
+
 def test_a_subgroup_relays_by_global_ranks(near, far, tmp_path):
     def body():
         rank, group = dist.get_rank(), dist.new_group([1, 2])
