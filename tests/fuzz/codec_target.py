@@ -63,7 +63,7 @@ def _check(obj, seen):
     if id(obj) in seen:
         return
     seen.add(id(obj))
-    if isinstance(obj, np.ndarray) and not isinstance(obj.base, tensorlease.Tensor):
+    if isinstance(obj, np.ndarray) and obj.flags.owndata:
         obj.tobytes()  # The array is a private copy, whose bounds the sanitizer checks.
     elif isinstance(obj, np.ndarray) and obj.size:
         first, end = np.lib.array_utils.byte_bounds(obj)
