@@ -172,14 +172,15 @@ std::optional<Timeout> Runtime::step() {
   const bool released = release_drained(unlimited_budget);
   const bool was_active = active_.exchange(false);
   if (cleanups_.due()) {
-    const bool unowned = domain_.use_count() == 1;
+    const bool unowned = DomainState::is_last(domain_);
     free_idle(unowned);
     if (sweeps_.due() && !domain_->is_serving()) domain_->sweep();
     if (unowned && unreleased_.load() == 0 && (!exports.needs_this_process() || is_alone())) {
       // No handle can appear while the gate is closed. A handle that came and went since the checks
       // above has set `active_` if it left a hold behind.
       const ForkGate gate;
-      if (domain_.use_count() == 1 && !active_.load() && DomainState::unlist_if_last(domain_)) {
+      if (DomainState::is_last(domain_) && !active_.load() &&
+          DomainState::unlist_if_last(domain_)) {
         return std::nullopt;
       }
     }

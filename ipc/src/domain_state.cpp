@@ -111,9 +111,16 @@ void DomainState::create_and_list(std::shared_ptr<DomainState>& state, const Add
   open_domains().insert(open_domains().begin(), {state.get(), state});
 }
 
+bool DomainState::is_last(const std::shared_ptr<DomainState>& state) noexcept {
+  if (state.use_count() != 1) return false;
+  // `use_count` is a relaxed load. Dropping a copy acquires what each earlier drop released.
+  std::shared_ptr<DomainState>(state).reset();
+  return true;
+}
+
 bool DomainState::unlist_if_last(const std::shared_ptr<DomainState>& state) {
   const ForkGate gate;
-  if (state.use_count() != 1) return false;
+  if (!is_last(state)) return false;
   unlist(state.get());
   return true;
 }

@@ -35,6 +35,9 @@ class DomainState : boost::noncopyable {
   static Domain handle_to(std::shared_ptr<DomainState> state) noexcept {
     return Domain(std::move(state));
   }
+  /// Returns whether `state` is the last handle. If so, the caller sees all that other threads did
+  /// before they dropped theirs.
+  static bool is_last(const std::shared_ptr<DomainState>& state) noexcept;
   /// If `state` is the last handle, takes the domain off this process's list so that no new handle
   /// can be made, and returns true.
   static bool unlist_if_last(const std::shared_ptr<DomainState>& state);
