@@ -132,13 +132,14 @@ def test_a_kill_in_the_middle_of_a_transfer_is_an_error(hosts, tmp_path, victim)
     def send():
         queue = open_domain().queue("batches")
         queue.put(torch.ones(64 * BATCH))
-        dist.barrier()  # Filling so much new memory can take longer than the relay's timeout.
+        dist.barrier()  # Getting so much new memory can take longer than the relay's timeout.
         with pytest.raises(RelayError, match="rank 1"):
             relay(queue, src=0, timeout=SHORT).wait(WAIT_LIMIT)
         queue.domain.check_no_leaks()
 
     def receive():
         queue = open_domain().queue("batches")
+        queue.domain.reserve(65 * 4 * BATCH)
         dist.barrier()
         with pytest.raises(RelayError, match="rank 0"):
             relay(queue, src=0, timeout=SHORT).wait(WAIT_LIMIT)
