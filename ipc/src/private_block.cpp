@@ -86,8 +86,8 @@ std::size_t PrivateBlock::counted_bytes() noexcept {
   return counted_size.load(std::memory_order_relaxed);
 }
 
-bool PrivateBlock::add(const Storage& storage, Origin origin) {
-  const auto block = std::make_shared<PrivateBlock>(storage, origin);
+bool PrivateBlock::add(const Storage& storage, Origin origin, Owner owner) {
+  const auto block = std::make_shared<PrivateBlock>(storage, origin, owner);
   const ForkGate gate;
   auto& blocks = PrivateBlockTable::blocks();
   if (blocks.size() == max_blocks || !blocks.emplace(block->data_, block).second) return false;
@@ -124,10 +124,11 @@ std::shared_ptr<PrivateBlock> PrivateBlock::find(const void* address) noexcept {
   return std::less<const void*>{}(address, block->data_ + block->storage_.size()) ? block : nullptr;
 }
 
-PrivateBlock::PrivateBlock(Storage storage, Origin origin)
+PrivateBlock::PrivateBlock(Storage storage, Origin origin, Owner owner)
     : storage_(std::move(storage)),
       data_(storage_.data()),
       origin_(origin),
+      owner_(owner),
       is_counted_(origin != Origin::program) {}
 
 PrivateBlock::~PrivateBlock() {
@@ -150,13 +151,20 @@ bool PrivateBlock::is_abandoned() const noexcept {
   return is_removed_ && is_sendable();
 }
 
-void PrivateBlock::share(const void* address) {
-  const std::shared_ptr<PrivateBlock> block = find(address);
-  if (!block || block->origin_ != Origin::program) return;
-  const Storage& storage = block->storage_;
+bool PrivateBlock::needs_passive_owner() const noexcept {
   const ForkGate gate;
-  if (!block->is_sendable()) return;
-  block->lent_.emplace(Tensor(storage, uint8, {static_cast<std::int64_t>(storage.size())}));
+  return origin_ == Origin::program && owner_ != Owner::passive && is_sendable();
+}
+
+void PrivateBlock::note_passive_owner() noexcept {
+  const ForkGate gate;
+  owner_ = Owner::passive;
+}
+
+void PrivateBlock::share() {
+  const ForkGate gate;
+  if (origin_ != Origin::program || owner_ != Owner::passive || !is_sendable()) return;
+  lent_.emplace(Tensor(storage_, uint8, {static_cast<std::int64_t>(storage_.size())}));
 }
 
 // Replacing the mapping is atomic, so another thread's writes are not lost. Both processes go on

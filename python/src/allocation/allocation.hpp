@@ -29,7 +29,8 @@ class AllocationScope {
 /// Returns a new private block, or null if the caller must use its ordinary allocator: the size is
 /// small, the thread has no scope, or the domain has no room. It needs no GIL.
 /// `is_for_zeros` says that the ordinary allocator would leave the pages untouched until their use.
-void* allocate_in_scope(std::size_t size, bool is_for_zeros = false) noexcept;
+void* allocate_in_scope(std::size_t size, PrivateBlock::Owner owner,
+                        bool is_for_zeros = false) noexcept;
 
 /// Records how many bytes of large arrays a worker's batch has. They set the worker's allowance.
 void note_batch_size(std::size_t bytes) noexcept;

@@ -23,19 +23,22 @@ struct Handler {
 };
 
 constexpr const char* capsule_name = "mem_handler";
+// Numpy computes `f() * 2` in place if the result of `f` owns its bytes and has no other reference.
+constexpr auto owner = PrivateBlock::Owner::overwriting;
 
 // This is numpy's default handler. It is set before numpy is given `hook`, and never changes.
 constinit const Handler* stock = nullptr;
 
 void* allocate(void* /*context*/, std::size_t size) {
-  void* data = allocate_in_scope(size);
+  void* data = allocate_in_scope(size, owner);
   return data != nullptr ? data : stock->allocate(stock->context, size);
 }
 
 void* allocate_zeros(void* /*context*/, std::size_t count, std::size_t item_size) {
   std::size_t size = 0;
-  void* data =
-      __builtin_mul_overflow(count, item_size, &size) ? nullptr : allocate_in_scope(size, true);
+  void* data = __builtin_mul_overflow(count, item_size, &size)
+                   ? nullptr
+                   : allocate_in_scope(size, owner, true);
   if (data == nullptr) return stock->allocate_zeros(stock->context, count, item_size);
   return std::memset(data, 0, size);
 }

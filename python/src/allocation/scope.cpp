@@ -84,7 +84,7 @@ AllocationScope::AllocationScope(const Domain& domain, PrivateBlock::Origin orig
 
 void note_batch_size(std::size_t bytes) noexcept { largest_batch = std::max(largest_batch, bytes); }
 
-void* allocate_in_scope(std::size_t size, bool is_for_zeros) noexcept {
+void* allocate_in_scope(std::size_t size, PrivateBlock::Owner owner, bool is_for_zeros) noexcept {
   if (size < PrivateBlock::min_size || !has_scopes) return nullptr;
   const auto target = latest_target();
   if (!target || (size >= target->refused_size && Clock::now() < target->refused_until)) {
@@ -99,7 +99,7 @@ void* allocate_in_scope(std::size_t size, bool is_for_zeros) noexcept {
     const IgnoringWaits observer;
     const detail::CallDeadline shortest_wait(Timeout{0});
     const Storage storage = target->domain.allocate(size);
-    return PrivateBlock::add(storage, target->origin) ? storage.data() : nullptr;
+    return PrivateBlock::add(storage, target->origin, owner) ? storage.data() : nullptr;
   } catch (const std::exception&) {
     target->refused_size = size;
     target->refused_until = Clock::now() + AllocationScope::Target::pause_after_refusal;

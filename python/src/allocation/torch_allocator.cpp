@@ -59,7 +59,7 @@ void free_any(void* data) {
 }
 
 DataPtr allocate(Allocator* /*self*/, std::size_t size) {
-  void* data = allocate_in_scope(size);
+  void* data = allocate_in_scope(size, PrivateBlock::Owner::passive);
   if (data == nullptr) data = allocate_reusably(size);
   return data == nullptr ? allocate_with_stock(size)
                          : DataPtr{data, free_any, data, cpu_type, no_index};

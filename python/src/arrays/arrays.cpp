@@ -18,6 +18,13 @@ bool is_imported(const char* module) noexcept {
   return found != nullptr && found != Py_None;
 }
 
+// Returns the object that a memoryview or a torch tensor was made from, or else `array` itself.
+nb::object viewed_object(nb::handle array) {
+  if (PyMemoryView_Check(array.ptr()) != 0) return array.attr("obj");
+  if (library_of(array) == Library::torch) return ndarray_under(storage_implementation_of(array));
+  return nb::borrow(array);
+}
+
 }  // namespace
 
 const PyTensor& as_py_tensor(nb::handle tensor) {
@@ -27,8 +34,11 @@ const PyTensor& as_py_tensor(nb::handle tensor) {
   return *nb::inst_ptr<PyTensor>(tensor);
 }
 
-Tensor find_shared(const Elements& elements) {
-  detail::PrivateBlock::share(elements.data);
+Tensor find_shared(nb::handle array, const Elements& elements) {
+  if (const auto block = detail::PrivateBlock::find(elements.data)) {
+    if (block->needs_passive_owner()) disown_block(viewed_object(array), *block);
+    block->share();
+  }
   return elements.view().find_lent();
 }
 

@@ -95,9 +95,9 @@ std::optional<PlainArray> plain_elements(nb::handle array, Library library);
 /// the object that keeps those elements valid.
 std::pair<Elements, nb::object> foreign_elements(nb::handle array);
 
-/// Returns a tensor over the elements, or a null tensor if they are private. Elements that were
-/// allocated under `Domain.allocating` are shared from this call on.
-Tensor find_shared(const Elements& elements);
+/// Returns a tensor over the elements of `array`, or a null tensor if they are private. Elements
+/// that were allocated under `Domain.allocating` are shared from this call on.
+Tensor find_shared(nb::handle array, const Elements& elements);
 
 /// Returns an object that keeps the elements of an array valid, even if another thread points the
 /// array at other memory.

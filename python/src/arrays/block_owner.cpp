@@ -4,8 +4,6 @@
 
 #include <array>
 
-#include "tensorlease/ipc/private_block.hpp"
-
 namespace tensorlease::python {
 
 namespace {
@@ -31,6 +29,13 @@ int get_bytes(PyObject* self, Py_buffer* view, int flags) noexcept {
                            static_cast<Py_ssize_t>(bytes.size()), 0, flags);
 }
 
+std::pair<nb::object, BlockOwner*> new_owner() {
+  nb::object object = nb::inst_alloc(nb::type<BlockOwner>());
+  auto* owner = new (nb::inst_ptr<BlockOwner>(object)) BlockOwner;
+  nb::inst_mark_ready(object);
+  return {std::move(object), owner};
+}
+
 }  // namespace
 
 nb::object own_as_private_block(const Storage& storage, std::string_view bytes) {
@@ -38,12 +43,17 @@ nb::object own_as_private_block(const Storage& storage, std::string_view bytes) 
       !PrivateBlock::is_affordable(Domain::of(storage), storage.size())) {
     return {};
   }
-  nb::object object = nb::inst_alloc(nb::type<BlockOwner>());
-  auto* owner = new (nb::inst_ptr<BlockOwner>(object)) BlockOwner;
-  nb::inst_mark_ready(object);
+  auto [object, owner] = new_owner();
   if (!PrivateBlock::add(storage, PrivateBlock::Origin::message)) return {};
   owner->block = storage.data();
   owner->bytes = bytes;
+  return object;
+}
+
+nb::object make_block_owner(const PrivateBlock& block) {
+  auto [object, owner] = new_owner();
+  owner->block = block.data();
+  owner->bytes = {reinterpret_cast<const char*>(block.data()), block.storage().size()};
   return object;
 }
 

@@ -1,9 +1,9 @@
 // SPDX-License-Identifier: Apache-2.0
-// The Python object that owns the private block in which a large numpy array has arrived.
+// The Python object that owns the private block under a large numpy array.
 #pragma once
 
 #include "objects.hpp"
-#include "tensorlease/storage.hpp"
+#include "tensorlease/ipc/private_block.hpp"
 
 namespace tensorlease::python {
 
@@ -11,6 +11,9 @@ namespace tensorlease::python {
 /// owner's buffer is `bytes`, which lie in the storage. Returns null if the caller must copy them:
 /// they are few, or this process has enough blocks.
 nb::object own_as_private_block(const Storage& storage, std::string_view bytes);
+
+/// Returns an object that frees `block` as it ends. Its buffer is the whole block.
+nb::object make_block_owner(const detail::PrivateBlock& block);
 
 void bind_block_owner(nb::module_& module);
 

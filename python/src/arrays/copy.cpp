@@ -47,7 +47,7 @@ Tensor copy_array(const Domain& domain, nb::handle array, nb::handle device) {
 
 Tensor share_array(const Domain& domain, nb::handle array) {
   auto [elements, capsule] = foreign_elements(array);
-  if (Tensor lent = find_shared(elements)) return lent;
+  if (Tensor lent = find_shared(array, elements)) return lent;
   if (!elements.device) {
     throw InvalidArgument("private host memory cannot be shared where it is; use Domain.copy");
   }

@@ -12,6 +12,10 @@
 #include "copied_bytes.hpp"
 #include "gil.hpp"
 
+// The headers of Python 3.11 declare this function without C linkage.
+extern "C" int untrack_allocation(unsigned domain,
+                                  std::uintptr_t data) asm("PyTraceMalloc_Untrack");
+
 namespace tensorlease::python {
 
 namespace {
@@ -31,6 +35,7 @@ struct NumpyDtype {
 struct NumpyArray {
   static constexpr unsigned is_row_major = 0x1;
   static constexpr unsigned is_column_major = 0x2;
+  static constexpr unsigned owns_data = 0x4;
   static constexpr unsigned is_writable = 0x400;
   static constexpr unsigned warns_on_write = 0x80000000;
 
@@ -242,6 +247,24 @@ nb::object adopt_ndarray(const Storage& storage, std::string_view bytes, std::ui
   const nb::object base = own_as_private_block(storage, bytes);
   if (!base.is_valid()) return {};
   return new_unpickled(type_number, shape, order, const_cast<char*>(bytes.data()), base);
+}
+
+void disown_block(nb::handle array, detail::PrivateBlock& block) {
+  const auto& api = load_once<NumpyApi>();
+  const auto fields_of = [&](PyObject* object) {
+    const bool is_array = object != nullptr && PyObject_TypeCheck(object, api.array_type) != 0;
+    return is_array ? reinterpret_cast<NumpyArray*>(object) : nullptr;
+  };
+  NumpyArray* owner = fields_of(array.ptr());
+  while (owner != nullptr && owner->base != nullptr) owner = fields_of(owner->base);
+  // Only an array that owns its data drops the objects that its items refer to.
+  if (owner == nullptr || !size_of_plain_item(owner->dtype)) return;
+  if (owner->data != block.data() || (owner->flags & NumpyArray::owns_data) == 0) return;
+  owner->base = make_block_owner(block).release().ptr();
+  owner->flags &= ~NumpyArray::owns_data;
+  constexpr unsigned numpy_trace_domain = 389047;
+  untrack_allocation(numpy_trace_domain, reinterpret_cast<std::uintptr_t>(owner->data));
+  block.note_passive_owner();
 }
 
 nb::object ndarray_from_bytes(nb::handle bytes, nb::handle dtype) {

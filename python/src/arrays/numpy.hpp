@@ -3,6 +3,7 @@
 #pragma once
 
 #include "arrays/arrays.hpp"
+#include "tensorlease/ipc/private_block.hpp"
 
 namespace tensorlease::python {
 
@@ -31,6 +32,10 @@ nb::object copy_ndarray(std::string_view bytes, std::uint8_t type_number, Dims s
 /// `own_as_private_block` does.
 nb::object adopt_ndarray(const Storage& storage, std::string_view bytes, std::uint8_t type_number,
                          Dims shape, Order order);
+
+/// Follows the bases of `array` to the `ndarray` that owns `block`, and makes that a view of the
+/// block, which numpy never overwrites unasked. Does nothing if there is no such `ndarray`.
+void disown_block(nb::handle array, detail::PrivateBlock& block);
 
 /// Views `bytes`, laid out as `PlainArray::is_bytes` describes, as an array of `dtype`.
 nb::object ndarray_from_bytes(nb::handle bytes, nb::handle dtype);

@@ -95,6 +95,10 @@ bool is_born_shared(std::uintptr_t address) {
   return block && block->origin() != Origin::message && block->is_sendable();
 }
 
+void share_block(std::uintptr_t address) {
+  if (const auto block = PrivateBlock::find(to_pointer(address))) block->share();
+}
+
 }  // namespace
 
 void bind_allocation(nb::module_& module) {
@@ -117,9 +121,7 @@ void bind_allocation(nb::module_& module) {
   module.def("_keep_freed_pages", keep_freed_pages);
   module.def("_private_block_bytes", PrivateBlock::counted_bytes);
   module.def("_is_born_shared", is_born_shared, "address"_a);
-  module.def(
-      "_share_block", [](std::uintptr_t address) { PrivateBlock::share(to_pointer(address)); },
-      "address"_a);
+  module.def("_share_block", share_block, "address"_a);
 }
 
 }  // namespace tensorlease::python

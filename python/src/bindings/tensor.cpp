@@ -94,7 +94,7 @@ nb::object find_bytes(std::uintptr_t address, std::size_t size) {
 }
 
 Tensor lent_view(nb::handle array, const Elements& elements) {
-  Tensor tensor = find_shared(elements);
+  Tensor tensor = find_shared(array, elements);
   if (!tensor) {
     throw InvalidArgument("this " + type_name_of(array) +
                           " is not in shared memory; Domain.copy makes one that is");

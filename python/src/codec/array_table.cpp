@@ -74,7 +74,7 @@ std::optional<ArrayTable::Place> ArrayTable::add_by_policy(nb::handle array, Lib
   }
   const std::optional<PlainArray> source = plain_elements(array, library);
   if (!source) return std::nullopt;
-  if (std::optional<Place> shared = add_reference(library, *source)) return shared;
+  if (std::optional<Place> shared = add_reference(array, library, *source)) return shared;
   return add_copy(array, library, *source, named && !source->is_bytes);
 }
 
@@ -131,7 +131,7 @@ std::optional<ArrayTable::Place> ArrayTable::add_snapshot(nb::handle tensor) {
   }
   if (elements->device || elements->empty()) {
     const PlainArray source{*std::move(elements)};
-    const std::optional<Place> shared = add_reference(Library::torch, source);
+    const std::optional<Place> shared = add_reference(tensor, Library::torch, source);
     return shared ? *shared : add_copy(tensor, Library::torch, source, false);
   }
 
@@ -179,7 +179,7 @@ std::optional<ArrayTable::Place> ArrayTable::add_ndarray(nb::handle array) {
     // The callback's Python code may have changed the array.
     source = ndarray_elements(array);
     if (source && is_reference) {
-      std::optional<Place> shared = add_reference(Library::numpy, *source);
+      std::optional<Place> shared = add_reference(array, Library::numpy, *source);
       if (shared || sharing_ == Sharing::in_place) return shared;
     }
   }
@@ -218,9 +218,9 @@ void ArrayTable::add_value(const PlainArray& source) {
 }
 
 // Adds an array without a copy, if its elements lie in the domain.
-std::optional<ArrayTable::Place> ArrayTable::add_reference(Library library,
+std::optional<ArrayTable::Place> ArrayTable::add_reference(nb::handle array, Library library,
                                                            const PlainArray& source) {
-  Tensor lent = find_shared(source.elements);
+  Tensor lent = find_shared(array, source.elements);
   if (!tensors_.is_in_domain(lent.storage())) return std::nullopt;
   const std::uint32_t index = tensors_.add(std::move(lent));
   manifest::write_record(manifest_, library, source.elements.read_only ? manifest::is_read_only : 0,

@@ -92,7 +92,7 @@ class ArrayTable {
   std::optional<Place> add_ndarray(nb::handle array);
   void add_value(const PlainArray& source);
   std::optional<Place> add_torch_view(const Elements& elements, TorchStorage storage);
-  std::optional<Place> add_reference(Library library, const PlainArray& source);
+  std::optional<Place> add_reference(nb::handle array, Library library, const PlainArray& source);
   Place add_copy(nb::handle array, Library library, const PlainArray& source, bool named);
   [[nodiscard]] std::optional<Place> find_copy(const Elements& elements,
                                                const detail::Compaction& plan) const;

@@ -3,6 +3,7 @@
 
 import threading
 import uuid
+import weakref
 
 import numpy as np
 import pytest
@@ -145,6 +146,65 @@ def test_such_arrays_can_be_resized(domain):
     array.resize(2 * LARGE, refcheck=False)
     assert tensor[:LARGE].tolist() == array[:LARGE].tolist() == grown[:LARGE].tolist()
     assert not array[LARGE:].any()
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda array: array,
+        lambda array: array[1:].view(np.int64),
+        lambda array: array.view(np.recarray).view(np.ndarray),
+        torch.from_numpy,
+        lambda array: torch.from_numpy(array[1:])[1:],
+        lambda array: tensorlease.from_dlpack(memoryview(array)),
+    ],
+)
+def test_numpy_does_not_reuse_a_sent_array_as_a_temporary(domain, queue, view):
+    def send(last):
+        array = np.ones(LARGE)
+        queue.put(view(array))
+        array[-1] = last
+        return array
+
+    with domain.allocating():
+        scaled = send(0) * 255
+    received = np.asarray(queue.get(timeout=WAIT_LIMIT)).view(np.float64)
+    assert (scaled[0], received[0], received[-1]) == (255, 1, 0)
+    del scaled, received
+    domain.check_no_leaks()
+
+
+@pytest.mark.parametrize("view", [torch.from_dlpack, lambda a: torch.frombuffer(a, dtype=float)])
+def test_a_numpy_array_that_is_hidden_behind_another_object_is_copied(domain, queue, view):
+    def send():
+        array = np.ones(LARGE)
+        queue.put(view(array))
+        return array
+
+    with domain.allocating():
+        scaled = send() * 255
+    assert (scaled[0], queue.get(timeout=WAIT_LIMIT)[0]) == (255, 1)
+
+
+def test_a_sent_numpy_array_is_like_one_from_empty(domain, queue):
+    with domain.allocating():
+        array = np.ones(LARGE)
+    through(queue, array)
+    with pytest.raises(ValueError, match="does not own its data"):
+        array.resize(2 * LARGE, refcheck=False)
+    array.flags.writeable = False
+    array.flags.writeable = True
+    assert array.sum() == LARGE
+
+
+def test_sending_a_field_of_records_with_objects_leaks_no_object(domain, queue):
+    with domain.allocating():
+        records = np.zeros(LARGE, [("number", np.int64), ("object", object)])
+    records["object"][0] = kept = threading.Event()
+    reference = weakref.ref(kept)
+    assert not through(queue, records["number"]).any()
+    del records, kept
+    assert reference() is None
 
 
 def test_kernels_with_scratch_memory_give_the_usual_results(domain):

@@ -28,6 +28,12 @@ class TENSORLEASE_API PrivateBlock : boost::noncopyable {
     message   ///< The block has arrived in a message, as a value.
   };
 
+  /// What the object that owns a block's bytes may do without the program's asking.
+  enum class Owner : std::uint8_t {
+    passive,     ///< It only frees the bytes.
+    overwriting  ///< It may put a result in the bytes of an array that it takes for a temporary.
+  };
+
   /// Less than this is cheaper to copy than to keep track of.
   static constexpr std::size_t min_size = 64 << 10;
 
@@ -39,16 +45,13 @@ class TENSORLEASE_API PrivateBlock : boost::noncopyable {
 
   /// Makes a block of a host storage that nobody else reads or writes, and that has at least
   /// `min_size` bytes. Returns false if it is a block already, or if there are too many blocks.
-  static bool add(const Storage& storage, Origin origin);
+  static bool add(const Storage& storage, Origin origin, Owner owner = Owner::passive);
   /// Frees the block that starts at `address`. Returns false, quickly, if there is no such block.
   static bool remove(const void* address) noexcept;
   /// Returns the block that contains `address`, or null.
   [[nodiscard]] static std::shared_ptr<PrivateBlock> find(const void* address) noexcept;
-  /// Lends the block that contains `address`, if it is sendable and of origin `program`. The block
-  /// is then like any other shared storage.
-  static void share(const void* address);
 
-  PrivateBlock(Storage storage, Origin origin);
+  PrivateBlock(Storage storage, Origin origin, Owner owner);
   ~PrivateBlock();
 
   [[nodiscard]] const Storage& storage() const noexcept { return storage_; }
@@ -60,6 +63,13 @@ class TENSORLEASE_API PrivateBlock : boost::noncopyable {
   /// Returns whether the block has been removed while it was sendable, so that its storage may go
   /// to another process for good.
   [[nodiscard]] bool is_abandoned() const noexcept;
+  /// Returns whether only its owner keeps `share` from lending the block.
+  [[nodiscard]] bool needs_passive_owner() const noexcept;
+
+  void note_passive_owner() noexcept;
+  /// Lends the block, if it is sendable, of origin `program`, and has a passive owner. The block is
+  /// then like any other shared storage.
+  void share();
 
  private:
   friend class PrivateBlockTable;
@@ -71,6 +81,7 @@ class TENSORLEASE_API PrivateBlock : boost::noncopyable {
   std::byte* data_;
   Origin origin_;
   // The fork gate guards the fields below.
+  Owner owner_;
   bool is_counted_;
   bool is_forked_ = false;
   bool is_removed_ = false;
