@@ -108,8 +108,9 @@ bool is_live_member(const Region& region, HoldWord word) noexcept {
          member_with_id(region, word.id()) == word;
 }
 
-// `region` is null for a private record.
-LoaderStats read_body(const LoaderBody& body, const Region* region, std::string id) {
+// `region` is null for a private record. Work in progress counts, except in `only_when_ended`.
+LoaderStats read_body(const LoaderBody& body, const Region* region, std::string id,
+                      LoaderPhase only_when_ended = LoaderPhase::none) {
   LoaderStats stats;
   stats.id = std::move(id);
   stats.dataset = read_bounded_text(body.dataset);
@@ -130,6 +131,7 @@ LoaderStats read_body(const LoaderBody& body, const Region* region, std::string 
   for (const Lane& lane : body.lanes) {
     const std::uint64_t work = lane.work.load();
     const std::size_t index = (work & ((1U << phase_bits) - 1)) - 1;
+    if (index + 1 == static_cast<std::size_t>(only_when_ended)) continue;
     if (index < time_fields.size() && (region == nullptr || is_live_member(*region, lane.member))) {
       stats.*time_fields[index] += now - std::min(work >> phase_bits, now);
     }
@@ -160,6 +162,7 @@ struct LoaderRecord::State {
   std::unique_ptr<LoaderBody> private_body;
   LoaderBody& body;
   Pointer totals;  // Only the process that has published the record has this.
+  std::atomic<std::uint64_t> epoch_start = 0;
 };
 
 LoaderRecord::LoaderRecord(std::unique_ptr<State> state) noexcept : state_(std::move(state)) {}
@@ -204,8 +207,11 @@ LoaderRecord::Pointer LoaderRecord::find(const Domain& domain, std::string_view 
 
 LoaderStats LoaderRecord::read() const {
   const Member* member = state_->member;
-  return read_body(state_->body, member == nullptr ? nullptr : &member->region(), state_->id);
+  return read_body(state_->body, member == nullptr ? nullptr : &member->region(), state_->id,
+                   LoaderPhase::trainer);
 }
+
+void LoaderRecord::begin_epoch() noexcept { state_->epoch_start = PhaseClock::now(); }
 
 void LoaderRecord::set_workers(std::uint32_t count) noexcept {
   if (!state_->is_inherited()) state_->body.workers.overwrite(count);
@@ -256,6 +262,7 @@ void PhaseClock::enter(LoaderPhase phase, std::uint64_t time) noexcept {
   lane.work.store((time << phase_bits) | static_cast<std::uint64_t>(phase),
                   std::memory_order_relaxed);
   if (ended == LoaderPhase::none) return;
+  if (ended == LoaderPhase::trainer && start < state.epoch_start.load()) return;
   state.body.times[static_cast<std::size_t>(ended) - 1] += time - std::min(start, time);
   if (ended != LoaderPhase::wait) return;
   // A wait that the trainer's own work does not follow is the start or the end of an epoch.

@@ -58,9 +58,11 @@ nb::dict read_record(const PyLoaderRecord& self) {
 // Times the process that takes a loader's batches.
 class TrainerTimer {
  public:
-  explicit TrainerTimer(const PyLoaderRecord& record)
-      : clock_(record.record, PhaseClock::trainer) {}
+  explicit TrainerTimer(const PyLoaderRecord& record) : clock_(record.record, PhaseClock::trainer) {
+    begin_epoch();
+  }
 
+  void begin_epoch() noexcept { clock_.record().begin_epoch(); }
   void begin_wait() noexcept { begin_wait_at(PhaseClock::now()); }
   void end_wait(bool has_batch) noexcept { end_wait_at(PhaseClock::now(), has_batch); }
   void rest() noexcept { clock_.enter(LoaderPhase::none, PhaseClock::now()); }
@@ -260,6 +262,7 @@ void bind_loader_timing(nb::module_& module) {
   // A timer keeps the Python object of its record alive, since that is referred to weakly.
   nb::class_<TrainerTimer>(module, "_TrainerTimer", nb::is_final())
       .def(nb::init<const PyLoaderRecord&>(), nb::keep_alive<1, 2>())
+      .def("begin_epoch", &TrainerTimer::begin_epoch)
       .def("begin_wait", &TrainerTimer::begin_wait)
       .def("end_wait", &TrainerTimer::end_wait)
       .def("rest", &TrainerTimer::rest);

@@ -92,6 +92,19 @@ def test_a_slow_trainer_is_found_and_its_time_ends_with_the_loop(workers):
     assert loader.stats().trainer_seconds == stats.trainer_seconds
 
 
+@pytest.mark.parametrize(("workers", "persistent"), [(0, False), (1, False), (1, True)])
+def test_a_pause_after_a_loop_is_not_the_trainers_if_the_iterator_is_kept(workers, persistent):
+    """Torchdata's loader keeps its iterator in this way."""
+    loader = DataLoader(range(100), num_workers=workers, persistent_workers=persistent)
+    for _ in range(2):
+        iterator = iter(loader)
+        next(iterator)
+        time.sleep(PAUSE)
+        assert loader.stats().trainer_seconds == 0
+    next(iterator)
+    assert loader.stats().trainer_seconds >= PAUSE
+
+
 def test_the_start_of_workers_is_not_held_against_the_dataset():
     dataset = Mapped(lambda _: time.sleep(PAUSE / 2) or 0, 6)
     loader = DataLoader(dataset, num_workers=2, worker_init_fn=lambda _: time.sleep(5 * PAUSE))

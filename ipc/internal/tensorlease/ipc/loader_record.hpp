@@ -39,7 +39,11 @@ class TENSORLEASE_API LoaderRecord {
   LoaderRecord(const LoaderRecord&) = delete;
   LoaderRecord& operator=(const LoaderRecord&) = delete;
 
+  /// Leaves out the trainer's time since its last batch, as its loop may have ended.
   [[nodiscard]] LoaderStats read() const;
+  /// Says that this process begins an epoch. If the last epoch's iterator still exists, the end of
+  /// its loop is not known, so the trainer's time since its last batch never counts.
+  void begin_epoch() noexcept;
   void set_workers(std::uint32_t count) noexcept;
   void add_batch() noexcept;
   void add_copied_bytes(std::uint64_t bytes) noexcept;

@@ -112,6 +112,7 @@ class PoolIterator(compat.BaseDataLoaderIter):  # type: ignore[misc]
         self._restarts_left = self._restarts
         self._warn_of_lost_workers()
         self._pool.begin_epoch(int(self._base_seed))
+        self._pool.timer.begin_epoch()
         try:
             self._pool.timer.begin_wait()
             super()._reset(loader, first_iter, **kwargs)
