@@ -14,17 +14,27 @@ from pathlib import Path
 
 import pytest
 from loading import is_alive
-from support import WAIT_LIMIT, run, wait_until
+from support import WAIT_LIMIT, run, run_script, wait_until
 
 from tensorlease.torch import status
 from tensorlease.torch._loader import early_environment, preloads, processes
 
 HERE = Path(__file__).parent
 MODULES = {
-    "timm": "import os; PID, VALUE = os.getpid(), os.environ['VALUE']",
-    "own_module": "import os; PID = os.getpid()",
+    "site-packages/timm": "import os; PID, VALUE = os.getpid(), os.environ['VALUE']",
+    "tokenizers": "import os; PID = os.getpid()",
     "preloaded": "",
 }
+
+
+def write_modules(folder, sources):
+    for name, source in sources.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / f"{name}.py").write_text(source)
+
+
+def preload_only(*imports):
+    preloads.find = lambda *_, **__: preloads.Preloads([*imports], [])
 
 
 def processes_of(session):
@@ -43,9 +53,9 @@ def programs(tmp_path_factory):
     started = {}
     for method in "spawn", "forkserver":
         folder = tmp_path_factory.mktemp(method)
-        for name, source in MODULES.items():
-            (folder / f"{name}.py").write_text(source)
-        path = os.pathsep.join([str(folder), str(HERE.parent), os.environ.get("PYTHONPATH", "")])
+        write_modules(folder, MODULES)
+        folders = folder, folder / "site-packages", HERE.parent
+        path = os.pathsep.join([*map(str, folders), os.environ.get("PYTHONPATH", "")])
         with (folder / "early errors").open("w") as errors:
             program = subprocess.Popen(
                 [sys.executable, HERE / "warm_program.py", method, folder],
@@ -126,7 +136,7 @@ def test_a_library_that_a_fork_would_break_is_left_to_the_workers(tmp_path, sour
     def check():
         # These servers import no torch, which would take seconds.
         preloads.TORCH.clear()
-        preloads.imports_for = lambda *_, **__: [("timm", ())]
+        preload_only(("timm", ()))
         (tmp_path / "timm.py").write_text(source)
         sys.path.insert(0, str(tmp_path))
         process = multiprocessing.get_context("spawn").Process(target=sys.exit, args=(3,))
@@ -138,9 +148,50 @@ def test_a_library_that_a_fork_would_break_is_left_to_the_workers(tmp_path, sour
     run(check)
 
 
+# In each case a stock worker's library has the value "wanted", and one in the server would not.
+OWN_IMPORTS = {
+    "own copy": (
+        "sys.path.insert(0, os.path.dirname(__file__) + '/vendored'); import PIL; del sys.path[0]",
+        "a library imports PIL, of which the program has its own",
+    ),
+    "constant": ("os.environ['VALUE'] = 'wanted'", "has set VALUE since"),
+    "computed": ("os.environ['VALUE'] = 'WANTED'.lower()", "has set VALUE since"),
+    "default": ("os.environ.setdefault('VALUE', 'wanted')", "has set VALUE since"),
+}
+LATE_IMPORT = """
+    import multiprocessing.forkserver, sys
+    from tensorlease.torch import status
+    from tensorlease.torch._loader import preloads, processes
+    preloads.TORCH.clear()  # These servers import no torch, which would take seconds.
+    multiprocessing.forkserver.ensure_running()
+    sys.path[:0] = {folders}
+    import data
+    process = multiprocessing.get_context("forkserver").Process(target=str, args=(data.Data(),))
+    processes.start(process, "forkserver")
+    process.join(60)
+    print(status().left_to_torch)
+"""
+
+
+@pytest.mark.parametrize("case", OWN_IMPORTS)
+def test_a_library_is_imported_as_the_programs_own_module_would_import_it(tmp_path, case):
+    first_line, reason = OWN_IMPORTS[case]
+    data = "import timm\nclass Data:\n    def __str__(self): print(timm.VALUE); return ''"
+    sources = {
+        "data": f"import os, sys\n{first_line}\n{data}",
+        "vendored/PIL": "VALUE = 'wanted'",
+        "site-packages/PIL": "import os; VALUE = os.getenv('VALUE')",
+        "site-packages/timm": "from PIL import VALUE",
+    }
+    write_modules(tmp_path, sources)
+    folders = [str(tmp_path), str(tmp_path / "site-packages")]
+    value, reasons = run_script(LATE_IMPORT.format(folders=folders)).splitlines()
+    assert value == "wanted" and reason in reasons
+
+
 def test_a_server_that_was_killed_is_replaced():
     def check():
-        preloads.imports_for = lambda *_, **__: []
+        preload_only()
         context, servers = multiprocessing.get_context("spawn"), []
         for _ in range(2):
             processes.start(process := context.Process(target=signal.pause), "spawn")
@@ -159,18 +210,16 @@ def test_a_server_that_was_killed_is_replaced():
 
 
 def test_the_libraries_are_found_through_the_programs_own_modules(tmp_path, monkeypatch):
-    (tmp_path / "own").mkdir()
     sources = {
         "__init__": "import os, torch.nn as nn",
         "data": "from . import (\n    shapes,\n)\nclass Data: pass\ndef f():\n    import torch.fft",
         "shapes": "'''\nimport timm.never\nfrom here on\n'''\nfrom numpy import ones, zeros",
     }
-    for name, source in sources.items():
-        (tmp_path / "own" / f"{name}.py").write_text(source)
+    write_modules(tmp_path / "own", sources)
     monkeypatch.syspath_prepend(tmp_path)
     dataset = types.SimpleNamespace(parts=[importlib.import_module("own.data").Data()])
-    found = {*preloads.imports_for([dataset], imports_main=False)}
-    always = {*preloads.imports_for([], imports_main=False)}
+    found = {*preloads.find([dataset], imports_main=False).imports}
+    always = {*preloads.find([], imports_main=False).imports}
     assert found - always == {("torch.nn", ()), ("numpy", ("ones", "zeros"))}
 
 
@@ -194,13 +243,14 @@ def test_a_variable_that_only_workers_set_before_imports_is_found(
     (tmp_path / "main.py").write_text(source)
     monkeypatch.setattr(sys.modules["__main__"], "__file__", str(tmp_path / "main.py"))
     monkeypatch.setenv("SET", "1")
-    change = early_environment.find_change()
-    assert (change and (change.line, change.follows_torch)) == wanted
+    changes = early_environment.find_changes(["__main__"])
+    found = [(each.line, each.follows_torch) for each in changes if not each.is_in_effect()]
+    assert found == ([wanted] if wanted else [])
 
 
 def test_a_spawned_workers_signal_to_its_parent_reaches_the_program():
     def check():
-        preloads.imports_for = lambda *_, **__: []
+        preload_only()
         received = []
         signal.signal(signal.SIGUSR1, lambda number, _: received.append(number))
         source = "import os, signal; os.kill(os.getppid(), signal.SIGUSR1)"

@@ -2,7 +2,8 @@
 """The program of test_warm_workers.py. It prints what its workers see, as JSON.
 
 Its arguments are the start method and a folder. The folder has a stand-in for the library timm,
-a module of the program's own, and a module for the fork server's preload list.
+a module of the program's own with the name of the library tokenizers, and a module for the fork
+server's preload list.
 """
 
 import atexit
@@ -17,8 +18,8 @@ import time
 from pathlib import Path
 
 import numpy as np
-import own_module
 import timm
+import tokenizers
 import torch
 from support import WAIT_LIMIT, wait_until
 
@@ -68,7 +69,7 @@ class Probe:
             "pid": os.getpid(),
             "server": os.getppid(),
             "top_level": TOP_LEVEL,
-            "importers": [own_module.PID, timm.PID],
+            "importers": [tokenizers.PID, timm.PID],
         }
 
 

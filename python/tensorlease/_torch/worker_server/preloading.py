@@ -11,7 +11,7 @@ import warnings
 from multiprocessing import spawn
 from pathlib import Path
 
-from tensorlease._torch.worker_server.requests import Import
+from tensorlease._torch.worker_server.requests import Import, Plan
 
 _HARMLESS_FILES = {"/dev/null", "/dev/random", "/dev/urandom"}
 # Arrow's allocator has this thread, and handles a fork.
@@ -66,12 +66,21 @@ class Preloader:
         self._done: set[Import] = set()
         # The program's own preload list has imported these, and stock workers share their state.
         self._inherited = set(sys.modules)
+        self._environment = dict(os.environ)
 
-    def load(self, path: list[str], imports: list[Import]) -> bool:
+    def load(self, plan: Plan) -> bool:
         """Carries out the new imports, or sets `problem`. Returns whether there were any."""
-        new = [each for each in imports if each not in self._done]
-        if self.problem is not None or not new:
-            return False
+        for name, value in plan.variables.items():
+            if self._environment.get(name) != value:
+                self.problem = f"the program has set {name} since the fork server started"
+        new = [] if self.problem else [each for each in plan.imports if each not in self._done]
+        if new:
+            self._load_new(plan.path, new)
+        if own := (sys.modules.keys() & plan.own_packages) - self._inherited:
+            self.problem = f"a library imports {min(own)}, of which the program has its own"
+        return bool(new)
+
+    def _load_new(self, path: list[str], new: list[Import]) -> None:
         spawn.prepare({"sys_path": path})
         self._done.update(new)
         # The collector would only slow the imports down. In a worker, it would copy their pages.
@@ -81,7 +90,6 @@ class Preloader:
         gc.freeze()
         if was_collecting:
             gc.enable()
-        return True
 
     def _import(self, imports: list[Import]) -> str | None:
         files, threads = _open_files(), _threads()

@@ -39,11 +39,22 @@ class PassedFd:
 
 
 @dataclasses.dataclass
-class Request:
-    """The server imports `imports` from `path`. The other fields are descriptors for the worker."""
+class Plan:
+    """The server imports `imports` from `path`, unless a worker would import them differently."""
 
     path: list[str]
     imports: list[Import]
+    own_packages: list[str]
+    """The server must have imported no package with one of these names."""
+    variables: dict[str, str | None]
+    """The server must have started with these environment variables."""
+
+
+@dataclasses.dataclass
+class Request:
+    """What the server imports first, and the descriptors for the worker."""
+
+    plan: Plan
     pickles: int
     """A file with the two pickles that `multiprocessing` would write to a new process's pipe."""
     parent_sentinel: int
@@ -72,7 +83,7 @@ def send(control: socket.socket, request: Request) -> socket.socket:
     with theirs, ours:
         # `socket.setdefaulttimeout` would make the sockets non-blocking.
         ours.setblocking(True)
-        header = file_with(pickle.dumps((request.path, request.imports, len(request.streams))))
+        header = file_with(pickle.dumps((request.plan, len(request.streams))))
         try:
             fds = [header, *request.fds()]
             for start in range(0, len(fds), _FDS_PER_MESSAGE):
@@ -94,5 +105,5 @@ def receive(control: socket.socket) -> tuple[socket.socket, Request] | None:
     while more := socket.recv_fds(answers, 1, _FDS_PER_MESSAGE)[1]:
         fds += more
     with open(fds[0], "rb") as header:
-        path, imports, count = pickle.load(header)
-    return answers, Request(path, imports, fds[1], fds[2], fds[3 : 3 + count], fds[3 + count :])
+        plan, count = pickle.load(header)
+    return answers, Request(plan, fds[1], fds[2], fds[3 : 3 + count], fds[3 + count :])

@@ -96,7 +96,7 @@ class Server:
             if (received := requests.receive(self._control)) is None:
                 os._exit(0)
             answers, request = received
-            if preloader.load(request.path, request.imports) and self._is_spawned:
+            if preloader.load(request.plan) and self._is_spawned:
                 spawned_exit.skip_teardown_of_libraries()
             if preloader.problem is not None:
                 reason = preloader.problem.encode(errors="replace")[: requests.MAX_REASON_BYTES]

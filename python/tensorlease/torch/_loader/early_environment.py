@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Finds where a worker's main module changes the environment before it imports a library.
+"""Finds where the program's own modules change a worker's environment before an import.
 
 A library may read a variable as it is imported, so the worker server must then leave the import to
 the worker. Most such statements do no harm: this process has run them too, and workers inherit
@@ -13,8 +13,9 @@ import os
 import re
 import sys
 import warnings
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterable, Iterator
+
+from tensorlease.torch._loader import preloads
 
 _TESTS_PROCESS = re.compile(r"__name__|current_process|parent_process")
 _USES_ENVIRONMENT = re.compile(r"\b(?:environ|putenv|unsetenv)\b")
@@ -22,42 +23,47 @@ _USES_ENVIRONMENT = re.compile(r"\b(?:environ|putenv|unsetenv)\b")
 
 @dataclasses.dataclass(frozen=True)
 class Change:
-    """A statement of the main module that writes to the environment."""
+    """A statement at the top level of a module that writes to the environment."""
 
+    module: str
     line: int
     follows_torch: bool
-    assignment: tuple[str, str] | None
-    """The variable and its value, or None for a statement that this process may not have run."""
+    variable: str | None
+    """This is None for a statement that this process may not have run."""
+    value: str | None
+    """This is None for a value that is no constant."""
+
+    def is_in_effect(self) -> bool:
+        """Returns whether this process's environment is what the statement would make it."""
+        return self.variable is not None and self.value in (None, os.getenv(self.variable))
 
     def describe(self) -> str:
-        return f"line {self.line} of the main module changes the environment before an import"
+        return f"line {self.line} of {self.module} changes the environment before an import"
 
 
-def find_change() -> Change | None:
-    """Returns the first statement after which a worker's environment would differ from ours."""
-    for change in _changes(str(getattr(sys.modules["__main__"], "__file__", ""))):
-        if change.assignment is None or os.getenv(change.assignment[0]) != change.assignment[1]:
-            return change
-    return None
+def find_changes(modules: Iterable[str]) -> list[Change]:
+    return [change for name in modules for change in _changes(name, preloads.file_of(name))]
 
 
 @functools.cache
-def _changes(path: str) -> list[Change]:
+def _changes(module: str, file: str) -> list[Change]:
+    source = preloads.source_of(file)
+    if not _USES_ENVIRONMENT.search(source.decode(errors="replace")):
+        return []
     try:
-        source = Path(path).read_bytes() if Path(path).is_file() else b""
-        if not _USES_ENVIRONMENT.search(source.decode(errors="replace")):
-            return []
         with warnings.catch_warnings(action="ignore"):
             statements = ast.parse(source).body
-    except (OSError, SyntaxError, ValueError):
+    except (SyntaxError, ValueError):
         return []
     changes: list[Change] = []
     count, follows_torch = 0, False
     for statement in statements:
-        changes += [Change(line, follows_torch, each) for line, each in _writes(statement)]
+        for line, variable, value in _writes(statement):
+            changes.append(Change(module, line, follows_torch, variable, value))
         if packages := _imported_packages(statement) - sys.stdlib_module_names:
             count, follows_torch = len(changes), follows_torch or "torch" in packages
-    return changes[:count]
+    # Whoever imports another module may import a library next.
+    return changes[:count] if module == "__main__" else changes
 
 
 def _imported_packages(statement: ast.stmt) -> set[str]:
@@ -69,12 +75,16 @@ def _imported_packages(statement: ast.stmt) -> set[str]:
     return set()
 
 
-def _writes(statement: ast.stmt) -> Iterator[tuple[int, tuple[str, str] | None]]:
+def _writes(statement: ast.stmt) -> Iterator[tuple[int, str | None, str | None]]:
     match statement:
-        case ast.Assign([ast.Subscript(table, ast.Constant(str(name)))], ast.Constant(str(value))):
+        case ast.Assign([ast.Subscript(table, ast.Constant(str(name)))], value):
             if _USES_ENVIRONMENT.search(ast.unparse(table)):
-                yield statement.lineno, (name, value)
+                constant = str(value.value) if isinstance(value, ast.Constant) else None
+                yield statement.lineno, name, constant
+        case ast.Expr(ast.Call(ast.Attribute(table, "setdefault"), [ast.Constant(str(name)), _])):
+            if _USES_ENVIRONMENT.search(ast.unparse(table)):
+                yield statement.lineno, name, None
         case ast.If(test, body, orelse) if _TESTS_PROCESS.search(text := ast.unparse(test)):
             for each in orelse if text == "__name__ == '__main__'" else body + orelse:
                 if _USES_ENVIRONMENT.search(ast.unparse(each)):
-                    yield each.lineno, None
+                    yield each.lineno, None, None

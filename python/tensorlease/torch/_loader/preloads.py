@@ -2,19 +2,23 @@
 """Finds the libraries that a worker is going to import, so that the worker server can do it first.
 
 A worker imports the main module and the modules of its arguments. This module follows the
-unconditional import statements of those modules, until it reaches a library that it knows.
+unconditional import statements of those modules, until it reaches an installed library that it
+knows.
 """
 
 import ast
 import contextlib
+import dataclasses
 import functools
 import importlib.util
 import itertools
+import os
 import re
 import sys
 import types
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 from tensorlease._torch.worker_server.requests import Import
 
@@ -32,15 +36,53 @@ _STATEMENT = re.compile(rb"^(?:from [\w. ]+ import *\([^)]*\)|(?:from|import) (?
 _DEPTH, _BREADTH = 5, 32
 
 
-def imports_for(arguments: object, *, imports_main: bool) -> list[Import]:
-    """Returns the imports of libraries that follow from a worker's main module and arguments."""
+@dataclasses.dataclass
+class Preloads:
+    """The imports of libraries, and the program's own modules that lead to them."""
+
+    imports: list[Import]
+    importers: list[str]
+
+
+def find(arguments: object, *, imports_main: bool) -> Preloads:
+    """Returns the imports that follow from a worker's main module and arguments."""
     names = ["__main__"] if imports_main else []
     names += [name for name in _modules_of(arguments) if name != "__main__"]
     # Torch's worker loop imports numpy's generator, to seed it.
-    found = [*TORCH, *([("numpy.random", ())] if "numpy" in sys.modules else [])]
-    for name in dict.fromkeys(names):
-        found += _imports_from(name)
-    return list(dict.fromkeys(found))
+    found = Preloads([*TORCH, *([("numpy.random", ())] if _is_installed("numpy") else [])], [])
+    for each in map(_find_from, dict.fromkeys(names)):
+        found.imports += each.imports
+        found.importers += each.importers
+    return Preloads([*dict.fromkeys(found.imports)], [*dict.fromkeys(found.importers)])
+
+
+def own_packages() -> list[str]:
+    """Returns the imported packages that are the program's own, whatever their names are."""
+    # Python and torch generate some private modules outside the folders of packages.
+    names = [name for name in sys.modules.copy() if "." not in name and not name.startswith("_")]
+    with_files = [name for name in names if not _is_standard(name) and file_of(name)]
+    return [name for name in with_files if not _is_installed(name)]
+
+
+def file_of(name: str) -> str:
+    """Returns the file of an imported module, or an empty string."""
+    file = _attributes_of(name).get("__file__")
+    return file if type(file) is str else ""
+
+
+def _attributes_of(name: str) -> dict[str, Any]:
+    try:
+        # A lazy module would import itself if it were asked for an attribute.
+        return object.__getattribute__(sys.modules[name], "__dict__")  # type: ignore[no-any-return]
+    except (AttributeError, KeyError):
+        return {}
+
+
+def _is_installed(package: str) -> bool:
+    """A package is installed if it lies in one of pip's usual folders, or beside torch."""
+    file, beside_torch = file_of(package), file_of("torch").removesuffix("torch/__init__.py")
+    folders = {"site-packages", "dist-packages"}
+    return not folders.isdisjoint(file.split(os.sep)) or file.startswith(beside_torch + package)
 
 
 def _modules_of(root: object) -> Iterator[str]:
@@ -69,8 +111,8 @@ def _members(value: object) -> Iterable[object]:
 
 
 @functools.cache
-def _imports_from(module: str) -> list[Import]:
-    found: list[Import] = []
+def _find_from(module: str) -> Preloads:
+    found = Preloads([], [])
     pending: list[Import] = [(module, ())]
     seen: set[str] = set()
     while pending:
@@ -79,14 +121,16 @@ def _imports_from(module: str) -> list[Import]:
         # A module that this process has not imported was named in a string, or by dead code.
         if name not in sys.modules or package == "tensorlease" or _is_standard(name):
             continue
-        if package in _LIBRARIES:
-            found.append(statement)
+        if package in _LIBRARIES and _is_installed(package):
+            found.imports.append(statement)
             continue
         parents = itertools.accumulate(name.split("."), lambda left, right: f"{left}.{right}")
         for each in *parents, *(f"{name}.{member}" for member in members):
             if each not in seen and each in sys.modules:
                 seen.add(each)
-                pending += reversed([*_statements(sys.modules[each])])
+                if each == "__main__" or not _is_installed(package):
+                    found.importers.append(each)
+                pending += reversed([*_statements(each)])
     return found
 
 
@@ -94,20 +138,23 @@ def _is_standard(name: str) -> bool:
     return name.partition(".")[0] in sys.stdlib_module_names
 
 
-def _statements(module: object) -> Iterator[Import]:
+def source_of(file: str) -> bytes:
+    """Returns the source in a module's file, or no bytes if there is none that can be read."""
+    path = Path(file)
     try:
-        # A lazy module would import itself if it were asked for an attribute.
-        attributes = object.__getattribute__(module, "__dict__")
-        path = Path(attributes["__file__"])
-        source = b"" if path.suffix in (".so", ".pyc") or not path.is_file() else path.read_bytes()
-    except (AttributeError, KeyError, TypeError, OSError):
-        return
-    for text in _STATEMENT.findall(source):
+        return b"" if path.suffix in (".so", ".pyc") or not path.is_file() else path.read_bytes()
+    except OSError:
+        return b""
+
+
+def _statements(module: str) -> Iterator[Import]:
+    package = _attributes_of(module).get("__package__")
+    for text in _STATEMENT.findall(source_of(file_of(module))):
         with contextlib.suppress(SyntaxError, ValueError, ImportError):
             for node in ast.parse(text).body:
                 if isinstance(node, ast.Import):
                     yield from ((alias.name, ()) for alias in node.names)
                 elif isinstance(node, ast.ImportFrom):
                     relative = "." * node.level + (node.module or "")
-                    name = importlib.util.resolve_name(relative, attributes.get("__package__"))
+                    name = importlib.util.resolve_name(relative, package)
                     yield name, tuple(alias.name for alias in node.names)

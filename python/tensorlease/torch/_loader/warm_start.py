@@ -5,11 +5,13 @@ A process has one current server for each start method. An older one ends with i
 """
 
 import contextlib
+import functools
 import io
 import os
 import pickle
 import signal
 import socket
+from collections.abc import Callable
 from multiprocessing import context, forkserver, popen_forkserver, reduction, spawn, util
 from multiprocessing import resource_tracker as tracker
 from typing import Any
@@ -17,7 +19,7 @@ from typing import Any
 from tensorlease import _fallbacks
 from tensorlease._signals import is_interrupted
 from tensorlease._torch.worker_server import requests, server
-from tensorlease._torch.worker_server.requests import Import, Request
+from tensorlease._torch.worker_server.requests import Import, Plan, Request
 from tensorlease.torch._loader import early_environment, inheritance, parent_death, preloads
 
 # Another library's process class, such as loky's, has a start-up of its own.
@@ -50,6 +52,15 @@ def _preload_less(level: int, reason: str) -> None:
     global _level
     _level = max(_level, level)
     _fallbacks.leave_to_torch(_LEFT_TO_WORKERS[level], reason)
+
+
+def _plan(path: list[str], imports: list[Import], changes: list[early_environment.Change]) -> Plan:
+    """Returns what a server may import at the current level."""
+    if _level == 2:
+        return Plan(path, [], [], {})
+    names = [each.variable for each in changes if _level == 0 or not each.follows_torch]
+    variables = {name: os.getenv(name) for name in names if name is not None}
+    return Plan(path, preloads.TORCH if _level else imports, preloads.own_packages(), variables)
 
 
 class _ServerFailedError(Exception):
@@ -131,9 +142,11 @@ class _Popen(popen_forkserver.Popen):
         # The standard library never imports the `__main__` of a package again.
         main = preparation.get("init_main_from_name", preparation.get("init_main_from_path"))
         imports_main = main is not None and main.rpartition(".")[2] != "__main__"
-        imports = preloads.imports_for(process._args, imports_main=imports_main)
-        if imports_main and (change := early_environment.find_change()):
-            _preload_less(1 if change.follows_torch else 2, change.describe())
+        found = preloads.find(process._args, imports_main=imports_main)
+        changes = early_environment.find_changes(found.importers)
+        for change in changes:
+            if not change.is_in_effect():
+                _preload_less(1 if change.follows_torch else 2, change.describe())
         with contextlib.ExitStack() as stack:
             try:
                 stack.callback(os.close, file := requests.file_with(pickles.getbuffer()))
@@ -142,10 +155,9 @@ class _Popen(popen_forkserver.Popen):
                 fds = [sign_of_life]
                 self.finalizer = util.Finalize(self, _close_all, (fds,))
                 streams = server.STREAMS if self._method == "spawn" else ()
-                request = Request(
-                    preparation["sys_path"], [], file, sentinel, streams, self._passed
-                )
-                self.sentinel = self._start(request, imports, preparation)
+                plan = functools.partial(_plan, preparation["sys_path"], found.imports, changes)
+                request = Request(plan(), file, sentinel, streams, self._passed)
+                self.sentinel = self._start(request, plan, preparation)
                 fds.append(self.sentinel)
             except (OSError, EOFError) as error:
                 if is_interrupted():
@@ -153,7 +165,9 @@ class _Popen(popen_forkserver.Popen):
                 _servers.pop(self._method, None)
                 raise _ServerFailedError(f"the worker server failed with {error!r}") from None
 
-    def _start(self, request: Request, imports: list[Import], preparation: dict[str, Any]) -> int:
+    def _start(
+        self, request: Request, plan: Callable[[], Plan], preparation: dict[str, Any]
+    ) -> int:
         """Sets `pid`, and returns the descriptor on which the exit code will arrive."""
         while True:
             inherited = (level := _level), inheritance.describe(self._method)
@@ -163,7 +177,6 @@ class _Popen(popen_forkserver.Popen):
                 self._server = _servers[self._method] = _Server(
                     self._method, preparation, inherited
                 )
-            request.imports = (imports, preloads.TORCH, [])[level]
             try:
                 with requests.send(self._server.control, request) as answers:
                     self.pid = forkserver.read_signed(answers.fileno())
@@ -171,6 +184,7 @@ class _Popen(popen_forkserver.Popen):
                         return answers.detach()
                     reason = answers.recv(requests.MAX_REASON_BYTES).decode(errors="replace")
                 _preload_less(min(level + 1, 2), reason)
+                request.plan = plan()
             except (OSError, EOFError):
                 # An idle server may have been killed, and a new one then takes its place.
                 if is_new or is_interrupted():
