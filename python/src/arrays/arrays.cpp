@@ -18,11 +18,32 @@ bool is_imported(const char* module) noexcept {
   return found != nullptr && found != Py_None;
 }
 
-// Returns the object that a memoryview or a torch tensor was made from, or else `array` itself.
-nb::object viewed_object(nb::handle array) {
-  if (PyMemoryView_Check(array.ptr()) != 0) return array.attr("obj");
-  if (library_of(array) == Library::torch) return ndarray_under(storage_implementation_of(array));
-  return nb::borrow(array);
+bool is_any_torch_tensor(nb::handle object) {
+  if (!is_imported("torch")) return false;
+  auto* type = reinterpret_cast<PyTypeObject*>(torch_tensor_type().ptr());
+  return PyObject_TypeCheck(object.ptr(), type) != 0;
+}
+
+// Returns the object whose memory `view` shows, or None if that is not known.
+nb::object base_of(nb::handle view) {
+  if (PyMemoryView_Check(view.ptr()) != 0) return view.attr("obj");
+  if (is_any_torch_tensor(view)) {
+    const void* storage = storage_implementation_of(view);
+    return storage == nullptr ? nb::none() : ndarray_under(storage);
+  }
+  return nb::getattr(view, "base", nb::none());
+}
+
+nb::object last_base_of(nb::handle view) {
+  // A chain of bases is short, but a class may define `base` as it likes.
+  constexpr int longest_chain = 32;
+  nb::object last = nb::borrow(view);
+  for (int step = 0; step < longest_chain; ++step) {
+    nb::object base = base_of(last);
+    if (base.is_none()) break;
+    last = std::move(base);
+  }
+  return last;
 }
 
 }  // namespace
@@ -36,7 +57,7 @@ const PyTensor& as_py_tensor(nb::handle tensor) {
 
 Tensor find_shared(nb::handle array, const Elements& elements) {
   if (const auto block = detail::PrivateBlock::find(elements.data)) {
-    if (block->needs_passive_owner()) disown_block(viewed_object(array), *block);
+    if (block->needs_passive_owner()) disown_block(last_base_of(array), *block);
     block->share();
   }
   return elements.view().find_lent();
@@ -112,11 +133,7 @@ std::pair<Elements, nb::object> foreign_elements(nb::handle array) {
   nb::object owner;
   if (const nb::object export_dlpack = optional_attribute(array, nb::str("__dlpack__"));
       export_dlpack.is_valid()) {
-    if (is_imported("torch") &&
-        PyObject_TypeCheck(array.ptr(),
-                           reinterpret_cast<PyTypeObject*>(torch_tensor_type().ptr())) != 0) {
-      callbacks::check_exportable(array);
-    }
+    if (is_any_torch_tensor(array)) callbacks::check_exportable(array);
     // Given no stream, a CUDA producer makes the default stream wait for its work.
     try {
       owner = export_dlpack(nb::arg("max_version") = nb::make_tuple(1, 1));

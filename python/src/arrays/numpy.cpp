@@ -250,16 +250,12 @@ nb::object adopt_ndarray(const Storage& storage, std::string_view bytes, std::ui
 }
 
 void disown_block(nb::handle array, detail::PrivateBlock& block) {
-  const auto& api = load_once<NumpyApi>();
-  const auto fields_of = [&](PyObject* object) {
-    const bool is_array = object != nullptr && PyObject_TypeCheck(object, api.array_type) != 0;
-    return is_array ? reinterpret_cast<NumpyArray*>(object) : nullptr;
-  };
-  NumpyArray* owner = fields_of(array.ptr());
-  while (owner != nullptr && owner->base != nullptr) owner = fields_of(owner->base);
+  if (PyObject_TypeCheck(array.ptr(), load_once<NumpyApi>().array_type) == 0) return;
+  auto* owner = reinterpret_cast<NumpyArray*>(array.ptr());
   // Only an array that owns its data drops the objects that its items refer to.
-  if (owner == nullptr || !size_of_plain_item(owner->dtype)) return;
-  if (owner->data != block.data() || (owner->flags & NumpyArray::owns_data) == 0) return;
+  if (!size_of_plain_item(owner->dtype)) return;
+  const bool owns_data = (owner->flags & NumpyArray::owns_data) != 0 && owner->base == nullptr;
+  if (!owns_data || owner->data != block.data()) return;
   owner->base = make_block_owner(block).release().ptr();
   owner->flags &= ~NumpyArray::owns_data;
   constexpr unsigned numpy_trace_domain = 389047;

@@ -33,8 +33,8 @@ nb::object copy_ndarray(std::string_view bytes, std::uint8_t type_number, Dims s
 nb::object adopt_ndarray(const Storage& storage, std::string_view bytes, std::uint8_t type_number,
                          Dims shape, Order order);
 
-/// Follows the bases of `array` to the `ndarray` that owns `block`, and makes that a view of the
-/// block, which numpy never overwrites unasked. Does nothing if there is no such `ndarray`.
+/// If `array` is the `ndarray` that owns `block`, makes it a view of the block. Numpy never
+/// overwrites a view unasked.
 void disown_block(nb::handle array, detail::PrivateBlock& block);
 
 /// Views `bytes`, laid out as `PlainArray::is_bytes` describes, as an array of `dtype`.
