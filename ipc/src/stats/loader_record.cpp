@@ -262,7 +262,8 @@ void PhaseClock::enter(LoaderPhase phase, std::uint64_t time) noexcept {
   lane.work.store((time << phase_bits) | static_cast<std::uint64_t>(phase),
                   std::memory_order_relaxed);
   if (ended == LoaderPhase::none) return;
-  if (ended == LoaderPhase::trainer && start < state.epoch_start.load()) return;
+  const bool ends_loop = ended == LoaderPhase::trainer && phase == LoaderPhase::none;
+  if (ends_loop && start < state.epoch_start.load()) return;
   state.body.times[static_cast<std::size_t>(ended) - 1] += time - std::min(start, time);
   if (ended != LoaderPhase::wait) return;
   // A wait that the trainer's own work does not follow is the start or the end of an epoch.

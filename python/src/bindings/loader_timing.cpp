@@ -62,7 +62,10 @@ class TrainerTimer {
     begin_epoch();
   }
 
-  void begin_epoch() noexcept { clock_.record().begin_epoch(); }
+  void begin_epoch() noexcept {
+    clock_.record().begin_epoch();
+    rest();
+  }
   void begin_wait() noexcept { begin_wait_at(PhaseClock::now()); }
   void end_wait(bool has_batch) noexcept { end_wait_at(PhaseClock::now(), has_batch); }
   void rest() noexcept { clock_.enter(LoaderPhase::none, PhaseClock::now()); }

@@ -105,6 +105,15 @@ def test_a_pause_after_a_loop_is_not_the_trainers_if_the_iterator_is_kept(worker
     assert loader.stats().trainer_seconds >= PAUSE
 
 
+@with_and_without_workers
+def test_a_second_iterator_takes_no_time_from_a_loop_that_goes_on(workers):
+    loader = DataLoader(range(3), num_workers=workers)
+    for _ in loader:
+        next(iter(loader))
+        time.sleep(PAUSE)
+    assert loader.stats().trainer_seconds >= 2 * PAUSE
+
+
 def test_the_start_of_workers_is_not_held_against_the_dataset():
     dataset = Mapped(lambda _: time.sleep(PAUSE / 2) or 0, 6)
     loader = DataLoader(dataset, num_workers=2, worker_init_fn=lambda _: time.sleep(5 * PAUSE))

@@ -41,8 +41,8 @@ class TENSORLEASE_API LoaderRecord {
 
   /// Leaves out the trainer's time since its last batch, as its loop may have ended.
   [[nodiscard]] LoaderStats read() const;
-  /// Says that this process begins an epoch. If the last epoch's iterator still exists, the end of
-  /// its loop is not known, so the trainer's time since its last batch never counts.
+  /// Says that this process begins an epoch. An older iterator may have outlived its loop, so the
+  /// trainer's time since that iterator's last batch counts only if it takes another.
   void begin_epoch() noexcept;
   void set_workers(std::uint32_t count) noexcept;
   void add_batch() noexcept;
