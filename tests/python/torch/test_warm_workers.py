@@ -223,6 +223,18 @@ def test_the_libraries_are_found_through_the_programs_own_modules(tmp_path, monk
     assert found - always == {("torch.nn", ()), ("numpy", ("ones", "zeros"))}
 
 
+def test_a_package_in_a_target_folder_of_pip_is_installed(tmp_path, monkeypatch):
+    for folder in "project", "target", "vendored":
+        write_modules(tmp_path / folder, {f"in_{folder}": ""})
+        if folder != "project":
+            (tmp_path / folder / "any-1.0.dist-info").mkdir()
+        monkeypatch.syspath_prepend(tmp_path / folder)
+        importlib.import_module(f"in_{folder}")
+    sys.path.remove(str(tmp_path / "vendored"))
+    own = {name for name in preloads.own_packages() if name.startswith("in_")}
+    assert own == {"in_project", "in_vendored"}
+
+
 @pytest.mark.parametrize(
     ("source", "wanted"),
     [
@@ -234,6 +246,9 @@ def test_the_libraries_are_found_through_the_programs_own_modules(tmp_path, monk
         ("if __name__ == '__main__': os.environ['NEW'] = '1'\nimport torch", None),
         ("if __name__ == '__main__': pass\nelse: os.putenv(a, b)\nimport torch", (2, False)),
         ("if __name__ != '__main__': os.environ.update(a=b)\nfrom torch import nn", (1, False)),
+        ("os.environ['SET'] = str(1)\nimport torch", None),
+        ("os.environ.setdefault('NEW', '1')\nimport torch", (1, False)),
+        ("if getLogger(__name__).level: print(os.environ)\nimport torch", None),
         ("if parent_process(): del os.environ['SET']\nimport torch", (1, False)),
     ],
 )

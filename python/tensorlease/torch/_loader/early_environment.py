@@ -17,7 +17,7 @@ from collections.abc import Iterable, Iterator
 
 from tensorlease.torch._loader import preloads
 
-_TESTS_PROCESS = re.compile(r"__name__|current_process|parent_process")
+_TESTS_PROCESS = re.compile(r"__(?:mp_)?main__|current_process|parent_process")
 _USES_ENVIRONMENT = re.compile(r"\b(?:environ|putenv|unsetenv)\b")
 
 
@@ -35,7 +35,8 @@ class Change:
 
     def is_in_effect(self) -> bool:
         """Returns whether this process's environment is what the statement would make it."""
-        return self.variable is not None and self.value in (None, os.getenv(self.variable))
+        current = None if self.variable is None else os.getenv(self.variable)
+        return current is not None and self.value in (None, current)
 
     def describe(self) -> str:
         return f"line {self.line} of {self.module} changes the environment before an import"

@@ -79,10 +79,23 @@ def _attributes_of(name: str) -> dict[str, Any]:
 
 
 def _is_installed(package: str) -> bool:
-    """A package is installed if it lies in one of pip's usual folders, or beside torch."""
-    file, beside_torch = file_of(package), file_of("torch").removesuffix("torch/__init__.py")
-    folders = {"site-packages", "dist-packages"}
-    return not folders.isdisjoint(file.split(os.sep)) or file.startswith(beside_torch + package)
+    """A package is installed if it lies where pip installs packages, or beside torch."""
+    if not (file := file_of(package)):
+        return False
+    if not {"site-packages", "dist-packages"}.isdisjoint(file.split(os.sep)):
+        return True
+    folder = _folder_of(file)
+    return folder == _folder_of(file_of("torch")) or (folder in sys.path and _has_wheels(folder))
+
+
+def _folder_of(file: str) -> str:
+    """Returns the folder in which the import system has found a top-level module."""
+    return file.removesuffix("/__init__.py").rpartition("/")[0]
+
+
+@functools.cache
+def _has_wheels(folder: str) -> bool:
+    return any(Path(folder).glob("*.dist-info"))
 
 
 def _modules_of(root: object) -> Iterator[str]:
