@@ -589,7 +589,7 @@ def _is_born_shared(address: int) -> bool:
     """Returns whether an address is in a private block that a send would not have to copy."""
 
 def _share_block(address: int) -> None:
-    """Shares the memory at an address, if it was allocated under `Domain.allocating`."""
+    """Shares the memory at an address, if torch allocated it under `Domain.allocating`."""
 @final
 class _CallBySubscript:
     def __getitem__(self, call: object, /) -> Any: ...

@@ -5,7 +5,6 @@ A process has one current server for each start method. An older one ends with i
 """
 
 import contextlib
-import functools
 import io
 import os
 import pickle
@@ -54,13 +53,15 @@ def _preload_less(level: int, reason: str) -> None:
     _fallbacks.leave_to_torch(_LEFT_TO_WORKERS[level], reason)
 
 
-def _plan(path: list[str], imports: list[Import], changes: list[early_environment.Change]) -> Plan:
-    """Returns what a server may import at the current level."""
-    if _level == 2:
+def _plan(
+    level: int, path: list[str], imports: list[Import], changes: list[early_environment.Change]
+) -> Plan:
+    """Returns what a server of that level may import."""
+    if level == 2:
         return Plan(path, [], [], {})
-    names = [each.variable for each in changes if _level == 0 or not each.follows_torch]
+    names = [each.variable for each in changes if level == 0 or not each.follows_torch]
     variables = {name: os.getenv(name) for name in names if name is not None}
-    return Plan(path, preloads.TORCH if _level else imports, preloads.own_packages(), variables)
+    return Plan(path, preloads.TORCH if level else imports, preloads.own_packages(), variables)
 
 
 class _ServerFailedError(Exception):
@@ -155,9 +156,12 @@ class _Popen(popen_forkserver.Popen):
                 fds = [sign_of_life]
                 self.finalizer = util.Finalize(self, _close_all, (fds,))
                 streams = server.STREAMS if self._method == "spawn" else ()
-                plan = functools.partial(_plan, preparation["sys_path"], found.imports, changes)
-                request = Request(plan(), file, sentinel, streams, self._passed)
-                self.sentinel = self._start(request, plan, preparation)
+
+                def request_at(level: int) -> Request:
+                    plan = _plan(level, preparation["sys_path"], found.imports, changes)
+                    return Request(plan, file, sentinel, streams, self._passed)
+
+                self.sentinel = self._start(request_at, preparation)
                 fds.append(self.sentinel)
             except (OSError, EOFError) as error:
                 if is_interrupted():
@@ -165,9 +169,7 @@ class _Popen(popen_forkserver.Popen):
                 _servers.pop(self._method, None)
                 raise _ServerFailedError(f"the worker server failed with {error!r}") from None
 
-    def _start(
-        self, request: Request, plan: Callable[[], Plan], preparation: dict[str, Any]
-    ) -> int:
+    def _start(self, request_at: Callable[[int], Request], preparation: dict[str, Any]) -> int:
         """Sets `pid`, and returns the descriptor on which the exit code will arrive."""
         while True:
             inherited = (level := _level), inheritance.describe(self._method)
@@ -178,13 +180,12 @@ class _Popen(popen_forkserver.Popen):
                     self._method, preparation, inherited
                 )
             try:
-                with requests.send(self._server.control, request) as answers:
+                with requests.send(self._server.control, request_at(level)) as answers:
                     self.pid = forkserver.read_signed(answers.fileno())
                     if self.pid != requests.REFUSED:
                         return answers.detach()
                     reason = answers.recv(requests.MAX_REASON_BYTES).decode(errors="replace")
                 _preload_less(min(level + 1, 2), reason)
-                request.plan = plan()
             except (OSError, EOFError):
                 # An idle server may have been killed, and a new one then takes its place.
                 if is_new or is_interrupted():
