@@ -78,3 +78,17 @@ def test_daemon_threads_that_pass_torch_tensors():
     imports = "import torch, tensorlease.multiprocessing as mp; shared = mp.Queue()"
     for _ in range(2):
         run_script(PROGRAM.format(imports=imports), *calls, *calls, OMP_NUM_THREADS="1")
+
+
+def test_a_daemon_thread_that_is_in_torch_while_its_loader_starts():
+    imports = """
+import torch
+from tensorlease.torch import DataLoader
+
+class Endless:
+    def __iter__(self):
+        while True:
+            torch.ones(1 << 16).sum()
+"""
+    call = "iter(DataLoader([0], batch_sampler=Endless()))"
+    run_script(PROGRAM.format(imports=imports), call, OMP_NUM_THREADS="1")

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from torch.utils import data
 
-from tensorlease import _fallbacks
+from tensorlease import _fallbacks, _native
 from tensorlease._torch import child_processes, compat, drop_ins, patches
 from tensorlease.torch._loader import idle_pools, timing, uncovered
 
@@ -89,6 +89,8 @@ def _get_iterator(self: data.DataLoader[Any]) -> Any:
 
 def _iter(self: data.DataLoader[Any]) -> Any:
     """Starts an epoch, and returns an iterator over its batches."""
+    # Torch's own calls come first, and would abort an exit under a daemon thread.
+    _native._park_this_thread_at_exit()
     count, is_new = _iterator_count, getattr(self, "_iterator", None) is None
     iterator = _stock_iter(self)
     if self.num_workers and is_new and count == _iterator_count and is_installed():
