@@ -289,11 +289,12 @@ def test_a_workers_temporaries_fault_in_no_new_pages(make, from_thread):
         make()
         return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before
 
-    loader = DataLoader(loading.Mapped(count_faults, 6), 1, num_workers=1, timeout=60)
+    loader = DataLoader(loading.Mapped(count_faults, 14), 1, num_workers=1, timeout=60)
     # A worker that another thread forks has that thread's arena, which glibc trims by other rules.
     with ThreadPoolExecutor() as threads:
         faults = threads.submit(list, loader).result(60) if from_thread else list(loader)
-    assert max(faults[2:]) < 100
+    # A small allocation may settle in the gap that an array has left, which moves that array once.
+    assert sum(count >= 100 for count in faults[2:]) <= 1
 
 
 @pytest.mark.parametrize("is_sent", [True, False])
