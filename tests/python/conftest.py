@@ -2,6 +2,7 @@
 """Defines the fixtures that all the Python tests share."""
 
 import gc
+import importlib
 import multiprocessing
 import signal
 import uuid
@@ -15,6 +16,9 @@ import tensorlease
 torch.set_num_threads(1)
 # A shell starts a background job with SIGINT ignored, and the tests' children would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# Pytest imports this when a destructor raises, as that of an inherited iterator of torch's does in
+# a forked worker. On Python 3.11, that would break an import which the collection has interrupted.
+importlib.import_module("tracemalloc")
 
 
 @pytest.fixture(autouse=True, scope="module")
