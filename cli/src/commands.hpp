@@ -34,6 +34,7 @@ struct StressOptions {
   double patience = 10;
   double max_recovery = 1;
   bool cuda = false;
+  bool cache_only = false;
 
   static constexpr std::uint32_t max_workers = 2000;
   static constexpr std::uint32_t max_threads = 8;

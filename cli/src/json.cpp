@@ -58,6 +58,16 @@ Json encode(const LoaderActivity& activity) {
           {"bottleneck", detail::enum_name(activity.bottleneck)}};
 }
 
+Json encode(std::optional<double> number) { return number ? Json(*number) : Json(); }
+
+Json encode(const CacheActivity& activity) {
+  return {{"interval_hit_rate", encode(hit_rate_of(activity))},
+          {"hits_per_second", activity.hits},
+          {"misses_per_second", activity.misses},
+          {"evictions_per_second", activity.evictions},
+          {"rejections_per_second", activity.rejections}};
+}
+
 Json encode(const DomainReport& report);
 
 // Encodes a vector, a struct of statistics, or one field of such a struct.
@@ -99,6 +109,11 @@ Json encode(const DomainReport& report) {
     const Throughput& throughput = report.topic_throughputs[i];
     json["topics"][i].update(
         {{"sent_per_second", throughput.sent}, {"bottleneck", throughput.bottleneck.key}});
+  }
+  for (std::size_t i = 0; i < report.stats->caches.size(); ++i) {
+    Json& cache = json["caches"][i];
+    cache["hit_rate"] = encode(hit_rate_of(report.stats->caches[i]));
+    if (!report.cache_activities.empty()) cache.update(encode(report.cache_activities[i]));
   }
   json["loaders"] = encode(report.loaders);
   for (std::size_t i = 0; i < report.loader_activities.size(); ++i) {

@@ -86,9 +86,11 @@ void add_stress_flags(CLI::App& app, StressOptions& options) {
   add_seconds(app, "--max-recovery", options.max_recovery,
               "Fail if a dead member's memory takes longer to be reusable");
   app.add_flag("--cuda", options.cuda, "Put half of the tensors on GPU 0");
+  app.add_flag("--cache-only", options.cache_only,
+               "Use only caches. Only kills inside their calls count for --kills");
   app.footer(
       "The run ends at the first limit reached, or after 10 s if none is given. It fails if\n"
-      "anything is corrupt, duplicated, disordered, lost, leaked or wedged.");
+      "anything is corrupt, duplicated, disordered, lost, leaked, wedged or miscounted.");
   app.callback([&options] {
     if (options.min_size > options.max_size) {
       throw CLI::ValidationError(

@@ -26,6 +26,9 @@ class CudaBackend final : public DeviceBackend {
     static_cast<void>(cuda::wait(cuda::record_event(domain, device, stream), Timeout::max()));
     return copied;
   }
+  [[nodiscard]] bool is_lost(const LocalHold& local) const noexcept override {
+    return cuda_is_lost(local);
+  }
 };
 
 // This runs at load time, before the program's static constructors. Nothing calls it, so

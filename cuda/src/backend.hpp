@@ -1,12 +1,14 @@
 // SPDX-License-Identifier: Apache-2.0
-// The one operation of CUDA's `DeviceBackend` that the public calls do not offer.
+// The operations of CUDA's `DeviceBackend` that the public calls do not offer.
 #pragma once
 
 #include "tensorlease/core/device_backend.hpp"
 
 namespace tensorlease::detail {
 
-/// Implements `DeviceBackend::data`. It is defined in cuda.cpp, or without CUDA in off.cpp.
+// These implement `DeviceBackend::data` and `is_lost`. They are defined in cuda.cpp, or without
+// CUDA in off.cpp.
 std::byte* cuda_data(LocalHold& local);
+bool cuda_is_lost(const LocalHold& local) noexcept;
 
 }  // namespace tensorlease::detail

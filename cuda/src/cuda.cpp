@@ -71,6 +71,16 @@ std::byte* detail::cuda_data(LocalHold& local) {
                   [&] { return DeviceHold::of(local).use_on(std::nullopt); });
 }
 
+bool detail::cuda_is_lost(const LocalHold& local) noexcept {
+  const Member& member = *local.member;
+  auto& record = record_at<DeviceStorageRecord>(member.region(), local.hold.slot);
+  fail_if_sender_died(member, record.fence, record.fence.latest.load());
+  const ImportMethod method = record.block.method;
+  const bool needs_exporter = method != ImportMethod::none && method != ImportMethod::fd_store;
+  return record.fence.failed.load() != 0 ||
+         (needs_exporter && reap_if_dead(member.region(), record.block.exporter));
+}
+
 cuda::DriverInfo cuda::driver_info() {
   return gpu_call(cannot("use CUDA"), [] {
     DriverInfo info{driver().version, {}};

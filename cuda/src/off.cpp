@@ -16,6 +16,7 @@ namespace {
 }  // namespace
 
 std::byte* detail::cuda_data(LocalHold& /*local*/) { refuse(); }
+bool detail::cuda_is_lost(const LocalHold& /*local*/) noexcept { return false; }
 
 namespace cuda {
 

@@ -24,6 +24,7 @@ from tensorlease._errors import (
 )
 from tensorlease._messages import CatalogEntry, Message
 from tensorlease._native import (
+    Cache,
     Catalog,
     Domain,
     Queue,
@@ -38,6 +39,7 @@ from tensorlease._serving.client import ServedLoader
 from tensorlease._serving.server import serve
 from tensorlease._shared_list import SharedList
 from tensorlease._stats import (
+    CacheStats,
     EntryStats,
     MemberStats,
     QueueStats,
@@ -50,6 +52,8 @@ from tensorlease._stats import (
 from tensorlease._transfers import redeem
 
 __all__ = [
+    "Cache",
+    "CacheStats",
     "Catalog",
     "CatalogEntry",
     "ClosedError",

@@ -3,7 +3,7 @@
 # module, so this file is their only source. Of several overloads, the first has the docstring.
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import Any, Literal, Self, SupportsIndex, TypeAlias, TypeVar, final, overload
 
@@ -12,11 +12,12 @@ import numpy.typing as npt
 import torch as pytorch
 
 from tensorlease._messages import CatalogEntry
-from tensorlease._stats import Stats
+from tensorlease._stats import CacheStats, Stats
 
 __version__: str
 
 _Name: TypeAlias = str | bytes | os.PathLike[str]
+_Key: TypeAlias = SupportsIndex | str | bytes
 _Shape: TypeAlias = SupportsIndex | Iterable[SupportsIndex]
 _Device: TypeAlias = str | pytorch.device | None
 _Scalar = TypeVar("_Scalar", bound=np.generic)
@@ -60,7 +61,7 @@ class Tensor:
         """
     @property
     def read_only(self) -> bool:
-        """Whether writing is refused, as it is for a tensor from a topic or the catalog.
+        """Whether writing is refused, as it is for a tensor from a topic, a cache or the catalog.
 
         The buffer protocol, numpy and DLPack carry this flag. Torch ignores it: a write through
         torch succeeds, and every holder sees it.
@@ -311,6 +312,75 @@ class Catalog:
         """The domain that the catalog belongs to."""
 
 @final
+class Cache:
+    """Objects under keys, within a capacity in bytes. `Domain.cache` opens a cache.
+
+    Any number of processes read and fill a cache at once, and a value outlives the process that put
+    it. A key is an integer, or a string or bytes of up to 4,096 bytes. A value is any picklable
+    object. A cache pickles by name. `len(cache)` is the number of values, and `key in cache` tells
+    whether a key has one, without counting as a use.
+    """
+
+    def get(self, key: _Key, default: Any = None) -> Any:
+        """Returns the value of a key, or `default` if the key has none. No array is copied.
+
+        The reader may keep the value for as long as it likes, even if it is evicted. Its numpy
+        arrays and `Tensor`s are read-only. Torch has no such flag, so clone a torch tensor before
+        you write to it: every reader would see the write.
+        """
+    def put(self, key: _Key, value: object) -> bool:
+        """Adds or replaces a value in one step, and returns whether the value is kept.
+
+        It is not kept if it is larger than the capacity, or if the policy is "keep" and it does not
+        fit. The key is then left without a value. Arrays in the cache's domain are not copied, and
+        other arrays are copied once. Raises `OutOfMemoryError` if the domain has no room for the
+        copies, and whatever pickling the value raises.
+        """
+    def get_or_compute(
+        self, key: _Key, function: Callable[[], Any], timeout: float | None = None
+    ) -> Any:
+        """Returns the value of a key. If the key has none, calls `function()` and puts the result.
+
+        Meanwhile other processes and threads that ask for this key wait. If the function raises,
+        its process dies or its result is not kept, one of them calls its own function next.
+
+        A result that is kept is returned as `get` would return it, and any other as it is. It is
+        not kept if the cache or the domain has no room for it, or if the key is put, removed or
+        cleared while the function runs. A value that is put meanwhile is returned in its place.
+
+        The function may ask for keys of this cache. A call that would wait for itself, also by way
+        of other callers, calls its function at once and keeps nothing.
+
+        Raises `DeadlineError`, which names the process that computes, after waiting for `timeout`
+        seconds. Also raises whatever the function, or pickling its result, raises.
+        """
+    def remove(self, key: _Key) -> bool:
+        """Removes a key's value, and returns whether it had one. Readers keep what they have."""
+    def clear(self) -> None:
+        """Removes every value that was put before this call, one by one."""
+    def stats(self) -> CacheStats:
+        """Returns the cache's `CacheStats`, at a cost that does not depend on its size."""
+    def __contains__(self, key: _Key) -> bool: ...
+    def __len__(self) -> int: ...
+    def _put(self, key: _Key, value: object) -> bool: ...
+    def _remove(self, key: _Key) -> bool: ...
+    def _get_or_keep_copy(
+        self, key: _Key, compute: Callable[[], Any], timeout: float | None
+    ) -> Any: ...
+    @property
+    def name(self) -> str:
+        """The cache's name in its domain."""
+    @property
+    def capacity(self) -> int:
+        """The most bytes that the values, their keys and their records may take."""
+    @property
+    def policy(self) -> Literal["lru", "keep"]:
+        """What the cache does with a new value when it is full."""
+    @property
+    def domain(self) -> Domain:
+        """The domain that the cache is in."""
+
+@final
 class Scope:
     """Bounds the life of tickets. `Domain.scope` opens a scope, and it pickles by name.
 
@@ -326,13 +396,13 @@ class Scope:
 
 @final
 class Domain:
-    """A group of one user's processes that share one heap, with its queues, topics and catalog.
+    """A group of one user's processes that share one heap, with its channels and caches.
 
     A domain lasts for as long as some process has it or anything in it, so open it in the parent
     before starting children. A domain pickles by name, so it can be an argument of a `Process`.
 
-    The name of a queue, a topic, a catalog entry or a scope is a string, bytes or a path of up to
-    200 bytes.
+    The name of a queue, a topic, a cache, a catalog entry or a scope is a string, bytes or a path
+    of up to 200 bytes.
     """
 
     def __init__(
@@ -490,6 +560,36 @@ class Domain:
 
         The topic itself ends with the last handle to it.
         """
+    def cache(
+        self,
+        name: _Name,
+        capacity: int | None = None,
+        *,
+        policy: Literal["lru", "keep"] | None = None,
+        temporary: bool | None = None,
+    ) -> Cache:
+        """Opens the `Cache` of that name, or creates it.
+
+        - `capacity` is the most bytes that the values, their keys and their records may take. The
+          default is half of the domain's capacity. A cache with the default also stops growing
+          when memory is short: it leaves free a quarter of the memory, or eight times its own size
+          if that is less.
+        - `policy` says what a full cache does with a new value. With "lru", the default, it evicts
+          values that have not been used for long. With "keep", it keeps what it has, which is the
+          right choice for shuffled epochs over a dataset that does not fit.
+        - `temporary` makes the cache end with its last handle. By default it lasts until it is
+          removed or the domain ends.
+
+        The first process to name a cache fixes its options. Other processes give the same values or
+        leave them out, or else this raises `InvalidArgumentError`.
+        """
+    def find_cache(self, name: _Name) -> Cache | None:
+        """Opens the cache of that name, or returns None if there is none."""
+    def remove_cache(self, name: _Name) -> bool:
+        """Frees a cache's name for another cache, and returns whether the name was in use.
+
+        The cache itself and its values end with the last handle to it.
+        """
     def catalog(self) -> Catalog:
         """Returns the domain's `Catalog`."""
     def scope(self, name: _Name) -> Scope:
@@ -519,13 +619,13 @@ class Domain:
         pause.
         """
     def stats(self) -> Stats:
-        """Returns a `Stats` of what each member, queue, topic, catalog entry and scope holds."""
+        """Returns a `Stats` of what each member, channel, cache and scope holds."""
     def check_no_leaks(self, timeout: float = 1.0) -> None:
         """Collects garbage, and then waits until nothing holds a storage. This is meant for tests.
 
         Raises `LeakError`, which names the holders, if a storage is still held after `timeout`
-        seconds. A catalog entry counts as a holder, and so does the object that a "latest" topic
-        keeps.
+        seconds. A catalog entry counts as a holder, and so do a cached value and the object that a
+        "latest" topic keeps.
         """
     def _ticket(self, array: object, scope: Scope | None) -> bytes: ...
     def _may_have_queue(self, name: str) -> bool:
@@ -681,6 +781,9 @@ def _count_copied_bytes(count: int, /) -> None: ...
 def _register_callbacks(**objects: object) -> None: ...
 def _docstring(name: str, /) -> str:
     """Returns the docstring that this file has for a name such as "Queue.get"."""
+
+def _park_this_thread_at_exit() -> None:
+    """Makes this thread sleep, instead of unwinding, if the interpreter exits while it runs."""
 
 def _send_again() -> None:
     """Puts the messages that this process received and gave back at the end of their queues."""

@@ -5,6 +5,7 @@ Each has the name and the fields of a struct in the C++ header `tensorlease/stat
 module passes the fields by name.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -118,6 +119,39 @@ class EntryStats:
 
 
 @dataclass(frozen=True)
+class CacheStats:
+    """The state of one cache. The counts cover all processes, since the cache was created.
+
+    - `name`, `policy` and `capacity` are those that the cache was created with.
+    - `bytes` is what counts against the capacity: the host and GPU memory of the values, their keys
+      and their records.
+    - `entries` is the number of values.
+    - `hits` and `misses` count the calls of `get` and `get_or_compute`. A call that waited for
+      another's result is a hit.
+    - `evictions` counts the values that made room for others, and `rejections` those that were not
+      kept, for lack of room.
+    - `held` is the host storages that the values hold, and `device_held` is the GPU storages.
+    """
+
+    name: str
+    policy: Literal["lru", "keep"]
+    capacity: int
+    bytes: int
+    entries: int
+    hits: int
+    misses: int
+    evictions: int
+    rejections: int
+    held: Usage
+    device_held: Usage
+
+    @property
+    def hit_rate(self) -> float:
+        """The share of lookups that were hits, or 0 before the first lookup."""
+        return self.hits / max(self.hits + self.misses, 1)
+
+
+@dataclass(frozen=True)
 class ScopeStats:
     """The state of one scope of tickets.
 
@@ -146,8 +180,8 @@ class Stats:
       `device_limbo` is the same for GPU storages.
     - `device_mapped` is the blocks of GPU memory that members export or have imported, each counted
       once.
-    - `members`, `queues`, `scopes`, `topics` and `catalog` list a `MemberStats`, `QueueStats`,
-      `ScopeStats`, `TopicStats` or `EntryStats` for each.
+    - `members`, `queues`, `scopes`, `topics`, `catalog` and `caches` list a `MemberStats`,
+      `QueueStats`, `ScopeStats`, `TopicStats`, `EntryStats` or `CacheStats` for each.
     """
 
     name: str
@@ -165,3 +199,4 @@ class Stats:
     scopes: list[ScopeStats]
     topics: list[TopicStats]
     catalog: list[EntryStats]
+    caches: Sequence[CacheStats] = ()

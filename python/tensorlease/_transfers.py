@@ -14,11 +14,22 @@ from collections.abc import Callable
 from typing import Any
 
 from tensorlease import _native
-from tensorlease._native import Catalog, Domain, Queue, Scope, Subscription, Tensor, Topic, _call
+from tensorlease._native import (
+    Cache,
+    Catalog,
+    Domain,
+    Queue,
+    Scope,
+    Subscription,
+    Tensor,
+    Topic,
+    _call,
+)
 
 
-def _method_of(owner: type) -> Callable[[Callable[..., Any]], None]:
+def _method_of(owner: type, name: str | None = None) -> Callable[[Callable[..., Any]], None]:
     def add(method: Callable[..., Any]) -> None:
+        method.__name__ = name or method.__name__
         method.__qualname__ = f"{owner.__name__}.{method.__name__}"
         method.__doc__ = _native._docstring(method.__qualname__)
         setattr(owner, method.__name__, method)
@@ -56,6 +67,16 @@ def publish(self: Catalog, name: Any, obj: object) -> int:
 @_method_of(Catalog)
 def remove(self: Catalog, name: Any) -> bool:
     return _call[Catalog._remove, self, name]  # type: ignore[no-any-return]
+
+
+@_method_of(Cache, "put")
+def _put_in_cache(self: Cache, key: Any, value: object) -> bool:
+    return _call[Cache._put, self, key, value]  # type: ignore[no-any-return]
+
+
+@_method_of(Cache, "remove")
+def _remove_from_cache(self: Cache, key: Any) -> bool:
+    return _call[Cache._remove, self, key]  # type: ignore[no-any-return]
 
 
 @_method_of(Domain)

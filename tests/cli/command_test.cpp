@@ -142,6 +142,32 @@ TEST(Ls, ShowsTopicsTheirSubscribersAndTheCatalog) {
   EXPECT_EQ(entry.at("held").at("bytes"), mib);
 }
 
+TEST(Ls, ShowsEachCacheAndItsHitRate) {
+  const Domain domain = Domain::open(unique_name(), {.capacity = small_capacity});
+  const Cache images = domain.cache("images\x1b[2J", {.capacity = 5 * mib / 2});
+  for (int key = 0; key < 3; ++key) images.put(key, {{"x", filled(domain, mib, 1)}});
+  for (const int key : {0, 1, 2, 2}) static_cast<void>(images.get(key));
+  const Cache unread = domain.cache("unread", {.capacity = kib, .policy = CachePolicy::keep});
+  unread.put(0, {{"x", filled(domain, mib, 1)}});
+  const Cache warm = domain.cache("warm", {.capacity = mib});
+  for (int lookup = 0; lookup < 1000; ++lookup) warm.get_or_compute(0, [] { return Message(); });
+
+  const std::string text = Command({"ls", domain.name()}).text();
+  EXPECT_THAT(text, ContainsRegex("images.x1b.2J +lru +2 +2.0 MiB +2.5 MiB +75% +3 +1 +1 +0\n"));
+  EXPECT_THAT(text, ContainsRegex("unread +keep +0 +0 B +1.0 KiB +- +0 +0 +0 +1\n"));
+  EXPECT_THAT(text, ContainsRegex("warm .* 99% +999 +1 "));
+
+  const Json caches = Command({"ls", "--json", domain.name()}).json()["domains"][0].at("caches");
+  EXPECT_EQ(caches.at(0).at("name"), "images\x1b[2J");
+  EXPECT_EQ(caches[0].at("policy"), "lru");
+  EXPECT_EQ(caches[0].at("entries"), 2);
+  EXPECT_EQ(caches[0].at("bytes"), images.stats().bytes);
+  EXPECT_EQ(caches[0].at("capacity"), 5 * mib / 2);
+  EXPECT_EQ(caches[0].at("evictions"), 1);
+  EXPECT_EQ(caches[0].at("hit_rate"), 0.75);
+  EXPECT_TRUE(caches.at(1).at("hit_rate").is_null());
+}
+
 TEST(Ls, SaysWhichDomainsAreStoppedAbsentOrMisnamed) {
   const std::string name = unique_name();
   const Child job = start_job(name);
@@ -200,6 +226,22 @@ TEST(Top, PrintsRatesAndTheBottleneckOnceWhenPiped) {
   EXPECT_EQ(busy.at("received_per_second"), 0);
   EXPECT_EQ(busy.at("bottleneck"), "receivers");
   EXPECT_TRUE(busy.at("capacity").is_null());
+}
+
+TEST(Top, ShowsWhatACacheDidInTheInterval) {
+  const Domain domain = Domain::open(unique_name(), {.capacity = small_capacity});
+  const Cache cache = domain.cache("images", {.capacity = mib});
+  cache.get_or_compute(0, [] { return Message(); });
+  EXPECT_THAT(Command({"top", "--interval", "0.01", domain.name()}).text(),
+              ContainsRegex("HITS/S.*\n +images +lru +1 .* 1.0 MiB +- +0.0 +0.0 +0.0 +0.0\n"));
+
+  const Command top({"top", "--json", "--interval", "0.3", domain.name()});
+  EXPECT_TRUE(eventually([&] { return cache.get(0) && !top.output().empty(); }));
+  const Json seen = top.json()["domains"].at(0).at("caches").at(0);
+  EXPECT_GT(seen.at("hits_per_second"), 0);
+  EXPECT_EQ(seen.at("misses_per_second"), 0);
+  EXPECT_EQ(seen.at("interval_hit_rate"), 1);
+  EXPECT_LT(seen.at("hit_rate"), 1);
 }
 
 TEST(Top, RefreshesOnATerminalAndKeepsNoDomainAlive) {
@@ -337,14 +379,47 @@ TEST(SlowStress, ASeededStormFindsNothing) {
   const Json report = Command({"stress", threads, "--json", "--seed", "1", "--kills", "1000",
                                "--seconds", "12", "--max-recovery", "10"})
                           .json();
-  for (const char* fault :
-       {"corrupt", "duplicated", "disordered", "lost", "leaked_bytes", "wedged", "errors"}) {
+  for (const char* fault : {"corrupt", "duplicated", "disordered", "lost", "leaked_bytes", "wedged",
+                            "miscounted", "errors"}) {
     EXPECT_EQ(report.at(fault), 0) << fault;
   }
   for (const char* event : {"kills", "messages", "kills_in_windows", "kills_while_joining", "stops",
-                            "recovery_max_ms", "topic_deliveries", "catalog_reads"}) {
+                            "recovery_max_ms", "topic_deliveries", "catalog_reads", "cache_hits"}) {
     EXPECT_GT(report.at(event), 0) << event;
   }
+}
+
+TEST(SlowStress, KillsLandInEveryPartOfACachesWork) {
+  const Json report = Command({"stress", threads, "--json", "--cache-only", "--seed", "1",
+                               "--kills", "400", "--max-recovery", "10"})
+                          .json();
+  EXPECT_GE(report.at("kills_in_caches"), 400);
+  EXPECT_EQ(report.at("topic_deliveries"), 0);
+  for (const char* event : {"kills_while_reading", "kills_while_filling", "kills_while_evicting",
+                            "kills_while_computing", "kills_while_removing", "cache_hits",
+                            "cache_evictions", "cache_rejections", "cache_takeovers"}) {
+    EXPECT_GT(report.at(event), 0) << event;
+  }
+}
+
+TEST(SlowStress, CatchesAMemberThatReadsACacheAndKeepsAValue) {
+  const Command storm({"stress", threads, "--json", "--cache-only", "--kills", "0", "--seconds",
+                       "60", "--max-recovery", "0.1"});
+  const Domain domain = join_storm(storm);
+  std::optional<Message> kept;
+  EXPECT_TRUE(eventually([&] {
+    const std::optional<Cache> cache = domain.find_cache("evicting");
+    if (cache) kept = cache->get(0);
+    return kept && kept->size() != 0;
+  }));
+  // The storm records none of these misses, and has too few unfinished lookups to explain them.
+  const Cache cache = domain.cache("evicting");
+  for (int lookup = 0; lookup < 100'000; ++lookup) static_cast<void>(cache.get(-1));
+  kill(storm.pid(), SIGTERM);
+
+  const Json report = storm.json(1);
+  EXPECT_GT(report.at("miscounted"), 0);
+  EXPECT_GT(report.at("leaked_bytes"), 0);
 }
 
 TEST(SlowStress, WithoutKillsResourcesStayFlat) {

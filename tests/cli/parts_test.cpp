@@ -9,7 +9,9 @@
 #include "inspect/doctor.hpp"
 #include "inspect/domain_report.hpp"
 #include "stress/audit.hpp"
+#include "stress/cache_route.hpp"
 #include "stress/catalog_route.hpp"
+#include "stress/growing_cache_route.hpp"
 #include "stress/monitors.hpp"
 #include "stress/topic_route.hpp"
 #include "support/in_domain.hpp"
@@ -168,6 +170,167 @@ TEST_F(StormRoute, CountsATornEntryAVersionThatWentBackAndAnEntryThatVanished) {
   catalog.remove("entry-0");
   read(route);
   EXPECT_GT(shared.missing, 0);
+}
+
+// The tests change the cache behind the route's back, as a faulty cache would change itself.
+struct StormCache : StormRoute {
+  Message put(std::size_t key) {
+    CheckedTensors tensors;
+    tensors.emplace_back(domain, 10'000, user.random.next(), shared.corrupt);
+    while (!route.put(user, key, tensors)) {
+    }
+    return route.get(user, key).value();
+  }
+  // The route's function throws now and then.
+  void compute(CacheRoute& in, std::size_t key) {
+    in.remove(user, key);
+    EXPECT_TRUE(eventually([&] { return in.get_or_compute(user, key, true).has_value(); }));
+  }
+  [[nodiscard]] std::string first_failure() const { return read_text(shared.first_failure); }
+
+  CacheRoute route{{storm, domain, 0}, "evicting", CachePolicy::lru};
+  Cache cache = domain.cache("evicting");
+};
+
+TEST_F(StormCache, FindsNothingInASoundCache) {
+  for (int step = 0; step < 300; ++step) {
+    CheckedTensors tensors;
+    tensors.emplace_back(domain, 10'000, user.random.next(), shared.corrupt);
+    for (int sends = 0; sends < 2; ++sends) route.send(user, tensors);
+    route.receive(user);
+  }
+  route.drain(user);
+  EXPECT_EQ(first_failure(), "");
+  EXPECT_EQ(shared.corrupt, 0);
+  EXPECT_GT(shared.cache_hits, 0);
+  EXPECT_GT(shared.cache_evictions, 0);
+  EXPECT_NO_THROW(domain.check_no_leaks(0s));
+}
+
+TEST_F(StormCache, CountsAnotherKeysValueAndAChangedOne) {
+  Message value = put(0);
+  cache.put(CacheRoute::key_at(1), value);
+  route.get(user, 1);
+  EXPECT_EQ(shared.corrupt, 1);
+  route.get_or_compute(user, 1, true);
+  EXPECT_EQ(shared.corrupt, 2);
+
+  cache.remove(CacheRoute::key_at(1));
+  *value.begin()->tensor.data<std::uint8_t>() ^= 1;
+  route.drain(user);
+  EXPECT_EQ(shared.corrupt, 3);
+}
+
+TEST_F(StormCache, CountsAValueThatCameBack) {
+  const Message replaced = put(0);
+  const Message removed = put(0);
+  cache.put(CacheRoute::key_at(0), replaced);
+  route.get(user, 0);
+  EXPECT_EQ(shared.disordered, 1);
+
+  route.remove(user, 0);
+  cache.put(CacheRoute::key_at(0), removed);
+  route.get(user, 0);
+  EXPECT_EQ(shared.disordered, 2);
+}
+
+TEST_F(StormCache, CountsTwoLiveComputersButNotATakeover) {
+  const detail::HoldWord other(detail::HoldWord::Kind::member, 5, 1);
+  storm.workers[1].member = other;
+  shared.caches[0].keys[0].computer = other;
+  compute(route, 0);
+  EXPECT_EQ(shared.computed_twice, 1);
+
+  storm.workers[1].kill_method = KillMethod::in_window;
+  shared.caches[0].keys[0].computer = other;
+  compute(route, 0);
+  EXPECT_EQ(shared.computed_twice, 1);
+  EXPECT_EQ(shared.cache_takeovers, 1);
+}
+
+TEST_F(StormCache, CountsAStuckKeyEvenBehindAValue) {
+  StressOptions options;
+  options.patience = 0.05;
+  Storm hasty{options};
+  CacheRoute waiting({hasty, domain, 0}, "evicting", CachePolicy::lru);
+  Child stuck = Child::fork([&](Parent& parent) {
+    cache.get_or_compute(CacheRoute::key_at(0), [&] {
+      parent.post_and_linger();
+      return Message();
+    });
+  });
+  stuck.await();
+  EXPECT_FALSE(waiting.get_or_compute(user, 0, false));
+  EXPECT_ERROR(waiting.get_or_compute(user, 0, true), TimeoutError, std::to_string(stuck.pid()));
+
+  while (!waiting.put(user, 0, {})) {
+  }
+  waiting.drain(user);
+  EXPECT_EQ(hasty.shared->wedged, 1);
+  stuck.kill();
+  compute(route, 0);
+}
+
+TEST_F(StormCache, CountsAnEntryThatNoKeyFinds) {
+  put(0);
+  cache.put("stray", {});
+  route.drain(user);
+  EXPECT_EQ(shared.miscounted, 1);
+  EXPECT_THAT(first_failure(), HasSubstr("counts 2 entries, but has 1"));
+}
+
+TEST_F(StormCache, CountsLookupsThatTheCacheMissedOrInvented) {
+  ++shared.caches[0].hits;
+  route.drain(user);
+  EXPECT_EQ(shared.miscounted, 1);
+  // The route does not record the lookups with which the first drain ended.
+  --shared.caches[0].hits;
+  route.drain(user);
+  EXPECT_EQ(shared.miscounted, 2);
+}
+
+TEST_F(StormCache, CountsEachStatisticThatDisagreesWithTheValues) {
+  const std::vector<Message> values{put(0), put(1)};
+  const CacheStats right = cache.stats();
+  const auto failures = [&](const CacheStats& stats, std::span<const Message> contents) {
+    check_contents(storm, stats, contents);
+    return shared.miscounted.exchange(0);
+  };
+  const auto with = [&](std::uint64_t CacheStats::*field, std::uint64_t value) {
+    CacheStats stats = right;
+    stats.*field = value;
+    return stats;
+  };
+  EXPECT_EQ(failures(right, values), 0);
+  EXPECT_EQ(failures(with(&CacheStats::capacity, right.bytes - 1), values), 1);
+  EXPECT_EQ(failures(with(&CacheStats::entries, 1), values), 1);
+  EXPECT_EQ(failures(with(&CacheStats::bytes, 19'999), values), 2);
+  EXPECT_EQ(failures({.name = {}, .capacity = mib, .bytes = 1}, {}), 1);
+  EXPECT_EQ(failures({.name = {}, .held = {0, 1}}, {}), 1);
+  EXPECT_EQ(failures({.name = {}, .device_held = {1, 0}}, {}), 1);
+}
+
+TEST_F(StormRoute, CountsAKeyThatAGrowingCacheLostOrMixedUp) {
+  GrowingCacheRoute route({storm, domain, 0});
+  route.maintain();
+  while (shared.growing_cache.generation == 1) {
+    send(route);
+    route.maintain();
+  }
+  EXPECT_FALSE(domain.find_cache(GrowingCacheRoute::name_of(1)));
+  const Cache cache = domain.cache(GrowingCacheRoute::name_of(2));
+  EXPECT_TRUE(eventually([&] {
+    for (int sends = 0; sends < 100; ++sends) send(route);
+    return cache.contains(0);
+  }));
+  read(route);
+  EXPECT_FALSE(shared.has_failure);
+
+  cache.put(1, cache.get(0).value());
+  cache.remove(0);
+  route.drain(user);
+  EXPECT_EQ(shared.missing, 1);
+  EXPECT_EQ(shared.corrupt, 1);
 }
 
 TEST(StormPattern, NoticesEveryChangedByteAndAnotherKeyOrSize) {

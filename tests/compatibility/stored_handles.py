@@ -14,6 +14,7 @@ def values():
         "Queue": domain.queue("queue"),
         "Topic": domain.topic("topic"),
         "Catalog": domain.catalog(),
+        "Cache": domain.cache("cache"),
         "Scope": domain.scope("scope"),
         "ServedLoader": tensorlease.ServedLoader(domain, "batches", timeout=30),
         "serve": tensorlease.serve,

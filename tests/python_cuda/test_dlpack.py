@@ -57,6 +57,25 @@ def test_a_pool_tensor_outlives_its_producer_and_a_forwarder_needs_no_gpu(domain
     run(expect, queue, 7)
 
 
+def test_a_cached_tensor_outlives_the_process_that_computed_it(domain):
+    cache = domain.cache("c", 2 * SIZE, temporary=True)
+
+    def ask(own, expected):
+        def compute():
+            tensor = domain.empty(SIZE, "uint8", device="cuda")
+            Array.from_dlpack(tensor).fill(own)
+            return {"tensor": tensor}
+
+        # The value is read-only, which the old DLPack of `Array` cannot express.
+        writable = domain.copy(cache.get_or_compute(1, compute)["tensor"])
+        assert Array.from_dlpack(writable).values() == {expected}
+
+    run(ask, 7, 7)
+    run(ask, 8, 7)
+    assert cache.stats().device_held == tensorlease.Usage(1, SIZE)
+    cache.clear()
+
+
 def test_a_consumers_stream_waits_for_the_producers(domain, queue, cue):
     def produce():
         tensor = domain.empty(SIZE, "uint8", device="cuda:0")

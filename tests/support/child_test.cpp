@@ -19,14 +19,6 @@ using namespace std::chrono_literals;
 constexpr auto fail = [](Parent&) { ADD_FAILURE() << "planted"; };
 constexpr auto linger = [](Parent& parent) { parent.post_and_linger(); };
 
-// Returns the letter that `ps` shows for a process's state, or '-' if there is no such process.
-char state_of(pid_t pid) {
-  std::string skipped;
-  char state = '-';
-  std::ifstream("/proc/" + std::to_string(pid) + "/stat") >> skipped >> skipped >> state;
-  return state;
-}
-
 TEST(Harness, ReportsAFailureInAForkedChild) {
   auto child = Child::fork(fail);
   EXPECT_NONFATAL_FAILURE(child.join(), "planted");

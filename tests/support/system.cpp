@@ -77,6 +77,13 @@ std::size_t awake_thread_count() {
                        is_awake);
 }
 
+char state_of(pid_t pid) {
+  std::string skipped;
+  char state = '-';
+  std::ifstream("/proc/" + std::to_string(pid) + "/stat") >> skipped >> skipped >> state;
+  return state;
+}
+
 std::size_t address_space_bytes() {
   std::size_t pages = 0;
   std::ifstream("/proc/self/statm") >> pages;

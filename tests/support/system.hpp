@@ -2,6 +2,8 @@
 // This file declares queries about this process, and the scratch resources that tests need.
 #pragma once
 
+#include <sys/types.h>
+
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -75,6 +77,9 @@ void set_limit(int resource, std::uint64_t value);
 
 /// Runs `work` in this thread and in another at once.
 void in_two_threads(const std::function<void()>& work);
+
+/// Returns the letter that `ps` shows for a process's state, or '-' if there is no such process.
+char state_of(pid_t pid);
 
 std::size_t descriptor_count();
 std::size_t mapping_count();

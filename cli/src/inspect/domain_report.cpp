@@ -71,26 +71,32 @@ bool may_precede(const TopicStats& earlier, const TopicStats& later) {
   return earlier.name == later.name && earlier.sent <= later.sent;
 }
 
-// Measures each queue or topic of the last snapshot. A name may have been removed and created
-// again, so the samples go back only as far as the counts could be those of the same stream.
-template <typename Stream>
-std::vector<Throughput> measure_throughputs(std::vector<Stream> Stats::*streams,
-                                            const std::vector<Stats>& snapshots,
-                                            const std::vector<Clock::time_point>& times) {
-  std::vector<Throughput> throughputs;
-  for (const Stream& stream : snapshots.back().*streams) {
-    std::vector<Stream> samples{stream};
+bool may_precede(const CacheStats& earlier, const CacheStats& later) {
+  return earlier.name == later.name && earlier.hits <= later.hits &&
+         earlier.misses <= later.misses && earlier.evictions <= later.evictions &&
+         earlier.rejections <= later.rejections;
+}
+
+// Calls `measure` with the samples of each channel of the last snapshot, and the seconds that they
+// span. A name may have been removed and created again, so the samples go back only as far as the
+// counts could be those of the same channel.
+template <typename Channel, typename Measure>
+auto measure_each(std::vector<Channel> Stats::*channels, const std::vector<Stats>& snapshots,
+                  const std::vector<Clock::time_point>& times, Measure measure) {
+  std::vector<std::invoke_result_t<Measure, std::vector<Channel>, double>> results;
+  for (const Channel& channel : snapshots.back().*channels) {
+    std::vector<Channel> samples{channel};
     for (std::size_t i = snapshots.size() - 1; i-- > 0;) {
-      const std::vector<Stream>& earlier = snapshots[i].*streams;
+      const std::vector<Channel>& earlier = snapshots[i].*channels;
       const auto same = std::ranges::find_if(
-          earlier, [&](const Stream& other) { return may_precede(other, samples.front()); });
+          earlier, [&](const Channel& other) { return may_precede(other, samples.front()); });
       if (same == earlier.end()) break;
       samples.insert(samples.begin(), *same);
     }
     const Timeout span = times.back() - times[times.size() - samples.size()];
-    throughputs.push_back(measure_throughput(samples, in_seconds(span)));
+    results.push_back(measure(samples, in_seconds(span)));
   }
-  return throughputs;
+  return results;
 }
 
 DomainReport sample_domain(const std::string& name, Timeout timeout, Timeout interval) {
@@ -107,8 +113,15 @@ DomainReport sample_domain(const std::string& name, Timeout timeout, Timeout int
       first_seen.try_emplace(loader.id, loader, times.back());
     }
     if (snapshots.size() > samples_per_interval) {
-      report.queue_throughputs = measure_throughputs(&Stats::queues, snapshots, times);
-      report.topic_throughputs = measure_throughputs(&Stats::topics, snapshots, times);
+      const auto throughput = [](const auto& samples, double seconds) {
+        return measure_throughput(samples, seconds);
+      };
+      const auto activity = [](const std::vector<CacheStats>& samples, double seconds) {
+        return measure_activity(samples.front(), samples.back(), seconds);
+      };
+      report.queue_throughputs = measure_each(&Stats::queues, snapshots, times, throughput);
+      report.topic_throughputs = measure_each(&Stats::topics, snapshots, times, throughput);
+      report.cache_activities = measure_each(&Stats::caches, snapshots, times, activity);
       for (const LoaderStats& loader : report.loaders) {
         const auto& [first, time] = first_seen.at(loader.id);
         report.loader_activities.push_back(
@@ -174,6 +187,15 @@ Throughput measure_throughput(std::span<const TopicStats> samples, double second
     throughput.bottleneck = {"unheard", "none: it has no subscriber"};
   }
   return throughput;
+}
+
+CacheActivity measure_activity(const CacheStats& first, const CacheStats& last, double seconds) {
+  const auto rate = [&](std::uint64_t CacheStats::*count) {
+    const std::uint64_t added = last.*count - first.*count;
+    return added == 0 ? 0 : static_cast<double>(added) / seconds;
+  };
+  return {rate(&CacheStats::hits), rate(&CacheStats::misses), rate(&CacheStats::evictions),
+          rate(&CacheStats::rejections)};
 }
 
 LoaderActivity measure_activity(const LoaderStats& first, const LoaderStats& last, double seconds) {

@@ -29,6 +29,21 @@ struct Throughput {
   Bottleneck bottleneck;
 };
 
+/// What a cache did while it was sampled. The rates are counts per second.
+struct CacheActivity {
+  double hits = 0;
+  double misses = 0;
+  double evictions = 0;
+  double rejections = 0;
+};
+
+/// Returns the part of the lookups that hit, or nothing if there was no lookup.
+template <typename Counts>
+std::optional<double> hit_rate_of(const Counts& counts) {
+  if (counts.hits + counts.misses == 0) return std::nullopt;
+  return static_cast<double>(counts.hits) / static_cast<double>(counts.hits + counts.misses);
+}
+
 /// What a data loader did while it was sampled.
 struct LoaderActivity {
   detail::LoaderStats spent;  ///< The counts and the summed times are those of the interval.
@@ -55,9 +70,10 @@ struct DomainReport {
   std::string_view state;  ///< The state is "live", "absent", "not answering" or "refused".
   std::string problem;     ///< This says why, if the domain is not live.
   std::optional<Stats> stats;
-  // If rates were measured, these lists have an item for each queue and each topic of `stats`.
+  // If rates were measured, these lists have an item for each queue, topic and cache of `stats`.
   std::vector<Throughput> queue_throughputs = {};
   std::vector<Throughput> topic_throughputs = {};
+  std::vector<CacheActivity> cache_activities = {};
   std::vector<detail::LoaderStats> loaders = {};
   /// If rates were measured, this list has an item for each of `loaders`.
   std::vector<LoaderActivity> loader_activities = {};
@@ -70,6 +86,8 @@ std::vector<std::string> find_domains(std::istream& sockets, std::string_view pr
 Throughput measure_throughput(std::span<const QueueStats> samples, double seconds);
 Throughput measure_throughput(std::span<const TopicStats> samples, double seconds);
 
+/// Measures one cache from its totals at two moments that are `seconds` apart.
+CacheActivity measure_activity(const CacheStats& first, const CacheStats& last, double seconds);
 /// Measures one loader from its totals at two moments that are `seconds` apart.
 LoaderActivity measure_activity(const detail::LoaderStats& first, const detail::LoaderStats& last,
                                 double seconds);

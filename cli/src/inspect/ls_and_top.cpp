@@ -134,6 +134,35 @@ std::string describe_channels(const char* /*noun*/, const std::vector<TopicStats
   return '\n' + format_table(rows, "llrrrrl") + describe_subscribers(topics);
 }
 
+// Only a cache without a miss shows 100%, and only one without a hit shows 0%.
+std::string format_hit_rate(std::optional<double> rate) {
+  if (!rate) return "-";
+  return format_share(*rate == 0 || *rate == 1 ? *rate : std::clamp(*rate, 0.01, 0.99));
+}
+
+std::string describe_channels(const char* /*noun*/, const std::vector<CacheStats>& caches,
+                              const DomainReport& report) {
+  const std::vector<CacheActivity>& activities = report.cache_activities;
+  std::vector<Row> rows{{"CACHE", "POLICY", "ENTRIES", "BYTES", "CAPACITY", "HIT RATE"}};
+  for (const char* count : {"HITS", "MISSES", "EVICTIONS", "REJECTIONS"}) {
+    rows.front().push_back(cat(count, activities.empty() ? "" : "/S"));
+  }
+  for (std::size_t i = 0; i < caches.size(); ++i) {
+    const CacheStats& cache = caches[i];
+    Row row =
+        activities.empty()
+            ? Row{format_hit_rate(hit_rate_of(cache)), cat(cache.hits), cat(cache.misses),
+                  cat(cache.evictions), cat(cache.rejections)}
+            : Row{format_hit_rate(hit_rate_of(activities[i])), format_rate(activities[i].hits),
+                  format_rate(activities[i].misses), format_rate(activities[i].evictions),
+                  format_rate(activities[i].rejections)};
+    row.insert(row.begin(), {cache.name, enum_name(cache.policy), cat(cache.entries),
+                             format_bytes(cache.bytes), format_bytes(cache.capacity)});
+    rows.push_back(std::move(row));
+  }
+  return '\n' + format_table(rows, "llrrrrrrrr");
+}
+
 // Any other kind of channel gets a column for each of its counts, and two for what it holds.
 template <typename ChannelStats>
 std::string describe_channels(const char* noun, const std::vector<ChannelStats>& channels,

@@ -42,6 +42,9 @@ class Route {
   [[nodiscard]] const std::string& name() const { return name_; }
   [[nodiscard]] virtual bool is_sender(Role role) const { return role != Role::consumer; }
   [[nodiscard]] virtual bool is_receiver(Role role) const { return role != Role::producer; }
+  /// Workers pick each route in proportion to its weight. A route whose calls pass many critical
+  /// windows has less, or it would draw most of the kills.
+  [[nodiscard]] virtual std::size_t weight() const { return 4; }
 
   /// Sends some or all of `tensors`. Returns false if there was no room.
   virtual bool send(RouteUser& user, const CheckedTensors& tensors) = 0;
@@ -50,12 +53,25 @@ class Route {
 
   /// The supervisor calls this before the workers start, and often from then on.
   virtual void maintain() {}
-  /// Releases the messages that the route keeps after they were read. It is called after draining.
+  /// Receives what is left once the workers have ended, checks that the route still works, and
+  /// leaves it holding nothing.
+  virtual void drain(RouteUser& user);
+  /// Releases the messages that the route keeps after they were read. `drain` ends with this.
   virtual void release_retained() {}
   /// Removes the route's named objects from the domain.
   virtual void remove() {}
 
  protected:
+  /// Makes a call, and shows the thread as busy with `activity` meanwhile.
+  static auto during(RouteUser& user, Activity activity, const auto& call) {
+    struct Restorer {
+      ThreadState& thread;
+      Activity before;
+      ~Restorer() { thread.activity = before; }
+    };
+    const Restorer restorer{user.thread, user.thread.activity.exchange(activity)};
+    return call();
+  }
   static Timeout pick_wait(RouteUser& user) {
     return user.random.one_in(4) ? user.longest_wait : Timeout{0};
   }

@@ -161,6 +161,9 @@ class SpawnerLoop {
           storm_.threads_of(worker),
           [&](ThreadState& thread) { return thread.activity == Activity(activity); });
     }
+    shared_.kills_in_caches += std::ranges::any_of(
+        storm_.threads_of(worker),
+        [](ThreadState& thread) { return thread.activity >= Activity::reading; });
     if (worker.kill_method == KillMethod::in_window) ++shared_.kills_in_windows;
     ++shared_.kills;
 

@@ -18,6 +18,7 @@
 #include <string>
 
 #include "commands.hpp"
+#include "stress/cache_ledger.hpp"
 #include "stress/checked_tensor.hpp"
 #include "stress/delivery_table.hpp"
 #include "stress/order.hpp"
@@ -32,7 +33,20 @@ using std::chrono::milliseconds;
 
 enum class Phase : std::uint8_t { starting, paused, running, finishing };
 enum class Role : std::uint8_t { producer, forwarder, consumer };
-enum class Activity : std::uint8_t { joining, working, forking, trimming, paused, count };
+enum class Activity : std::uint8_t {
+  joining,
+  working,
+  forking,
+  trimming,
+  paused,
+  // The remaining activities are those inside a call of a cache.
+  reading,
+  filling,
+  evicting,
+  computing,
+  removing,
+  count
+};
 enum class KillMethod : std::uint8_t { none, in_window, by_timer, from_outside };
 
 /// What other processes can see of one thread of a worker.
@@ -92,7 +106,8 @@ struct SharedState {
   std::atomic<Phase> phase;
   Counter kills, kills_in_windows, stops, stops_in_windows, forks, trims, out_of_memory;
   Counter topic_deliveries, catalog_reads;
-  Counter corrupt, disordered, wedged, errors;
+  Counter kills_in_caches, cache_hits, cache_evictions, cache_rejections, cache_takeovers;
+  Counter corrupt, disordered, wedged, errors, miscounted, computed_twice;
   Counter missing;  ///< Counts the reads that did not find a message which should have been kept.
   GpuMode::Counts gpu;
   std::array<Counter, static_cast<std::size_t>(Activity::count)> kills_while;
@@ -104,6 +119,8 @@ struct SharedState {
   std::atomic<bool> has_latest;                   ///< Whether the `latest` topic has had a message.
   ConsistencyTable contents;                      ///< The message of each version in the catalog.
   std::array<Counter, catalog_entries> versions;  ///< The highest version seen of each entry.
+  std::array<CacheLedger, 2> caches;              ///< There is one cache for each policy.
+  GrowingCacheLedger growing_cache;
 
   /// A circular buffer to which the spawner adds each killed member, for the supervisor to take.
   std::array<KillRecord, 1 << 16> killed;

@@ -65,9 +65,10 @@ class Supervisor {
       return limit.value_or(0) == 0 ? 0 : static_cast<double>(count) / static_cast<double>(*limit);
     };
     if (storm_.deliveries.is_nearly_full()) return 1;
-    return std::max({options_.seconds ? in_seconds(running_) / *options_.seconds : 0,
-                     share(shared_.kills, options_.kills),
-                     share(storm_.deliveries.delivered(), options_.messages)});
+    return std::max(
+        {options_.seconds ? in_seconds(running_) / *options_.seconds : 0,
+         share(options_.cache_only ? shared_.kills_in_caches : shared_.kills, options_.kills),
+         share(storm_.deliveries.delivered(), options_.messages)});
   }
 
   void run_until(double share) {
@@ -163,30 +164,15 @@ class Supervisor {
                      storm_.deliveries.duplicated(), " duplicated", on_terminal_ ? "" : "\n");
   }
 
-  // Receives what is left on a route, and checks that the route still works.
-  void drain(Route& route) {
-    ThreadState thread{};
-    RouteUser user{StressOptions::max_workers, thread, Random(0), Timeout{0},
-                   storm_.thread_count() - 1};
-    const auto take_all = [&] {
-      detail::Deadline deadline(patience_);
-      std::uint64_t count = 0;
-      while (!deadline.passed() && route.receive(user)) ++count;
-      return count;
-    };
-    take_all();
-    CheckedTensors tensors;
-    tensors.emplace_back(domain_, 1, 0, shared_.corrupt);
-    if (!route.send(user, tensors) || take_all() == 0) {
-      storm_.fail(shared_.wedged, "nothing passes through ", route.name(), " at the end");
-    }
-    route.release_retained();
-  }
-
-  // Holds are counted while the queues, topics and scopes exist, since ending such an object drops
+  // Holds are counted while the channels and scopes exist, since ending such an object drops
   // its holds whether or not they were leaked. The heap is measured after that.
   std::uint64_t measure_leak(StressReport& report) {
-    for (const std::unique_ptr<Route>& route : routes_) drain(*route);
+    for (const std::unique_ptr<Route>& route : routes_) {
+      ThreadState thread{};
+      RouteUser user{StressOptions::max_workers, thread, Random(0), Timeout{0},
+                     storm_.thread_count() - 1};
+      route->drain(user);
+    }
     domain_.trim();
     std::uint64_t held = 0;
     try {
@@ -225,11 +211,14 @@ class Supervisor {
       report.failures.push_back(cat("the audit could not finish: ", error.what()));
     }
     const DeliveryTable::Totals totals = storm_.deliveries.totals();
-    const Figures failures{
-        {"corrupt", shared_.corrupt},       {"duplicated", totals.duplicated},
-        {"disordered", shared_.disordered}, {"lost", totals.lost + shared_.missing},
-        {"leaked_bytes", leaked},           {"wedged", shared_.wedged},
-        {"errors", shared_.errors}};
+    const Figures failures{{"corrupt", shared_.corrupt},
+                           {"duplicated", totals.duplicated + shared_.computed_twice},
+                           {"disordered", shared_.disordered},
+                           {"lost", totals.lost + shared_.missing},
+                           {"leaked_bytes", leaked},
+                           {"wedged", shared_.wedged},
+                           {"miscounted", shared_.miscounted},
+                           {"errors", shared_.errors}};
     for (const auto& [name, count] : failures) {
       if (count != 0) report.failures.push_back(cat(name, " is ", count));
     }
@@ -252,10 +241,20 @@ class Supervisor {
                            {"kills_while_joining", kills_while(Activity::joining)},
                            {"kills_while_forking", kills_while(Activity::forking)},
                            {"kills_while_trimming", kills_while(Activity::trimming)},
+                           {"kills_in_caches", shared_.kills_in_caches},
+                           {"kills_while_reading", kills_while(Activity::reading)},
+                           {"kills_while_filling", kills_while(Activity::filling)},
+                           {"kills_while_evicting", kills_while(Activity::evicting)},
+                           {"kills_while_computing", kills_while(Activity::computing)},
+                           {"kills_while_removing", kills_while(Activity::removing)},
                            {"killed_taking", totals.killed_taking},
                            {"died_with_receiver", totals.died_with_receiver},
                            {"topic_deliveries", shared_.topic_deliveries},
                            {"catalog_reads", shared_.catalog_reads},
+                           {"cache_hits", shared_.cache_hits},
+                           {"cache_evictions", shared_.cache_evictions},
+                           {"cache_rejections", shared_.cache_rejections},
+                           {"cache_takeovers", shared_.cache_takeovers},
                            {"stops", shared_.stops},
                            {"stops_in_windows", shared_.stops_in_windows},
                            {"forks", shared_.forks},

@@ -28,8 +28,9 @@ class WorkerThread {
   WorkerThread(Storm& storm, const Domain& domain, const Routes& routes, const RouteUser& user)
       : storm_(storm), domain_(domain), user_(user) {
     for (const std::unique_ptr<Route>& route : routes) {
-      if (route->is_sender(storm.role_of(user.worker))) outputs_.push_back(route.get());
-      if (route->is_receiver(storm.role_of(user.worker))) inputs_.push_back(route.get());
+      const Role role = storm.role_of(user.worker);
+      if (route->is_sender(role)) outputs_.insert(outputs_.end(), route->weight(), route.get());
+      if (route->is_receiver(role)) inputs_.insert(inputs_.end(), route->weight(), route.get());
     }
   }
 
@@ -91,7 +92,7 @@ class WorkerThread {
     if (user_.random.one_in(2000)) fork_while_holding();
     if (user_.random.one_in(10000)) trim();
     if (user_.random.one_in(10000)) reserve();
-    if (user_.random.one_in(2000)) grow_scratch_queue();
+    if (!storm_.options.cache_only && user_.random.one_in(2000)) grow_scratch_queue();
   }
 
   // Forks a child that checks its inherited tensors after the parent has dropped them or died.

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// Timeouts, and the options of a domain and a topic.
+// Timeouts, and the options of a domain, a topic and a cache.
 #pragma once
 
 #include <chrono>
@@ -24,6 +24,12 @@ enum class Backing : std::uint8_t {
 enum class TopicPolicy : std::uint8_t {
   wait,    ///< Senders wait for the slowest subscriber, so every subscriber gets every message.
   latest,  ///< Only the latest message is kept, so a slow subscriber skips and nobody waits.
+};
+
+/// What a full cache does with a new value.
+enum class CachePolicy : std::uint8_t {
+  lru,   ///< It evicts values that have not been used for long, to make room.
+  keep,  ///< It keeps what it has, and does not take the new value.
 };
 
 /// The options of `Domain::open`. `backing` and `capacity` matter only to the process that creates

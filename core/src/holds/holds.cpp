@@ -75,6 +75,16 @@ Hold add_hold_while(const Context& context, std::uint32_t slot, HoldWord holder,
   }
 }
 
+// Adds a hold for the caller, and keeps it only if `is_kept()` is still true afterwards.
+template <typename IsKept>
+Hold copy_hold_while(const Context& context, std::uint32_t slot, IsKept is_kept) {
+  const Hold hold = add_hold_while(context, slot, context.self, is_kept);
+  critical_window();
+  if (hold.word == nullptr || is_kept()) return hold;
+  hold.release();
+  return {};
+}
+
 }  // namespace
 
 Hold add_hold(const Context& context, std::uint32_t slot, HoldWord holder) {
@@ -82,12 +92,11 @@ Hold add_hold(const Context& context, std::uint32_t slot, HoldWord holder) {
 }
 
 Hold copy_hold(const Context& context, std::uint32_t slot, HoldWord source) {
-  const auto is_kept = [&] { return !is_stale(context.region, source); };
-  const Hold hold = add_hold_while(context, slot, context.self, is_kept);
-  critical_window();
-  if (hold.word == nullptr || is_kept()) return hold;
-  hold.release();
-  return {};
+  return copy_hold_while(context, slot, [&] { return !is_stale(context.region, source); });
+}
+
+Hold copy_hold(const Context& context, Hold source, HoldWord holder) {
+  return copy_hold_while(context, source.slot, [&] { return source.word->load() == holder; });
 }
 
 Hold add_hold(Transaction& transaction, std::uint32_t slot) {

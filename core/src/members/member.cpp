@@ -2,7 +2,11 @@
 // A member's allocation and tracking of storages, and what happens to its holds in a fork.
 #include "tensorlease/core/member.hpp"
 
+#include <algorithm>
+#include <bit>
+
 #include "memory/allocator.hpp"
+#include "memory/headroom.hpp"
 #include "memory/registry.hpp"
 #include "tensorlease/core/cleanup.hpp"
 #include "tensorlease/core/text.hpp"
@@ -11,22 +15,8 @@ namespace tensorlease::detail {
 
 namespace {
 
-// These two functions are out of line, so that the hot paths that rarely call them stay short.
-
-// Adds a page of local holds. If that throws, `hold` is released.
-template <typename Page>
-[[gnu::noinline]] void add_page(std::vector<std::unique_ptr<Page>>& pages, std::size_t index,
-                                Hold hold) {
-  try {
-    pages.resize(std::max(pages.size(), index + 1));
-    pages[index] = std::make_unique<Page>();
-  } catch (...) {
-    hold.release();
-    throw;
-  }
-}
-
-// If the lock's holder is stopped, a later sweep ends the named object.
+// If the lock's holder is stopped, a later sweep ends the named object. This function and
+// `make_room_for` are out of line, so that the hot paths that rarely call them stay short.
 [[gnu::noinline]] void end_object_if_unheld(const Context& context,
                                             std::uint32_t control) noexcept {
   ignore_errors([&] {
@@ -71,8 +61,22 @@ Storage Member::allocate(const Context& own, std::uint64_t size) {
   return track(allocator_->allocate(own, size), Footprint(size).bytes);
 }
 
-inline LocalHold& Member::local_of(std::uint32_t slot) noexcept {
-  return (*locals_[slot / locals_per_page])[slot % locals_per_page].latest();
+inline LocalHold*& Member::local_of(std::uint32_t slot) noexcept {
+  return (*pages_[slot / slots_per_page])[slot % slots_per_page];
+}
+
+// Makes sure that the hold's slot has a page, and that a `LocalHold` is unused. If that throws,
+// the hold is released.
+[[gnu::noinline]] void Member::make_room_for(Hold hold) {
+  const std::size_t page = hold.slot / slots_per_page;
+  try {
+    pages_.resize(std::max(pages_.size(), page + 1));
+    if (!pages_[page]) pages_[page] = std::make_unique<LocalPage>();
+    if (first_unused_ == nullptr) first_unused_ = &locals_.emplace_back();
+  } catch (...) {
+    hold.release();
+    throw;
+  }
 }
 
 Storage Member::track(Hold hold, std::uint64_t footprint) {
@@ -81,18 +85,20 @@ Storage Member::track(Hold hold, std::uint64_t footprint) {
 }
 
 Storage Member::track_locked(Hold hold, std::uint64_t footprint) {
-  const std::size_t page = hold.slot / locals_per_page;
-  if (page >= locals_.size() || !locals_[page]) [[unlikely]] {
-    add_page(locals_, page, hold);
+  const std::size_t page = hold.slot / slots_per_page;
+  if (page >= pages_.size() || !pages_[page] || first_unused_ == nullptr) [[unlikely]] {
+    make_room_for(hold);
   }
 
-  LocalHold& local = local_of(hold.slot);
+  LocalHold*& known = local_of(hold.slot);
   // Relaxed: the mutex orders the changes to and from zero, and no other change matters here.
-  if (local.handles.load(std::memory_order_relaxed) != 0) {
-    local.handles.fetch_add(1, std::memory_order_relaxed);
+  if (known != nullptr) {
+    known->handles.fetch_add(1, std::memory_order_relaxed);
     hold.release();
-    return StorageAccess::wrap(local);
+    return StorageAccess::wrap(*known);
   }
+  known = std::exchange(first_unused_, first_unused_->next_unused);
+  LocalHold& local = *known;
   const StorageRecord& record = region_.storages[hold.slot];
   local.member = this;
   local.hold = hold;
@@ -114,6 +120,8 @@ void Member::drop(LocalHold& local) noexcept {
     std::unique_lock lock(member.mutex_);
     // Acquire and release: pairs with Storage::release in other threads.
     if (local.handles.fetch_sub(1, std::memory_order_acq_rel) != 1) return;
+    if (!std::exchange(local.is_inherited, false)) member.local_of(local.hold.slot) = nullptr;
+    local.next_unused = std::exchange(member.first_unused_, &local);
     if (--member.held_count_ == 0) owner = std::move(member.keep_alive_);
     if (!member.self_) return;
     // Relaxed: the thread that set the field has dropped a handle since.
@@ -174,17 +182,29 @@ Hold Member::allocate_block(std::uint64_t size) {
 
 Storage Member::find(StorageId id) {
   const std::lock_guard lock(mutex_);
-  LocalHold& local = local_of(id.slot);
-  if (local.handles.load() == 0 || local.generation != id.generation) return {};
-  local.handles.fetch_add(1);
-  return StorageAccess::wrap(local);
+  LocalHold* local = local_of(id.slot);
+  if (local == nullptr || local->generation != id.generation) return {};
+  local->handles.fetch_add(1);
+  return StorageAccess::wrap(*local);
 }
 
 void LocalHold::check_not_inherited() const {
-  if (!successor) return;
+  if (!is_inherited) return;
   throw DeviceError(
       "this forked process cannot use a GPU tensor that it inherited; send it the tensor, and "
       "start it with spawn or forkserver");
+}
+
+std::uint64_t Member::spare_bytes(std::uint64_t size) const {
+  // A heap can have millions of small holes, which would take too long to add up under the lock.
+  // A small heap counts smaller holes, since the rest of one arena is a large part of that heap.
+  const std::uint64_t smallest_hole = std::clamp<std::uint64_t>(
+      std::bit_floor(region_.capacity() / 4096), cache_line, smallest_large_size);
+  const std::uint64_t free = measure_free_space(context(), smallest_hole).total;
+  return std::min({spare_part(free, region_.capacity(), size),
+                   spare_part(region_.room_in_backing().value_or(max_capacity),
+                              region_.size_of_backing().value_or(0), size),
+                   find_spare_memory(size)});
 }
 
 void Member::reserve(std::uint64_t size) { allocator_->reserve(context(), size); }
@@ -213,12 +233,8 @@ void Member::note_fork_failure(const std::exception& error) noexcept {
 
 template <typename Visit>
 void Member::for_each_held(Visit visit) {
-  for (const std::unique_ptr<LocalPage>& page : locals_) {
-    if (!page) continue;
-    for (LocalHold& first : *page) {
-      LocalHold& local = first.latest();
-      if (local.handles.load(std::memory_order_relaxed) != 0) visit(local);
-    }
+  for (LocalHold& local : locals_) {
+    if (local.handles.load(std::memory_order_relaxed) != 0 && !local.is_inherited) visit(local);
   }
 }
 
@@ -269,14 +285,15 @@ void Member::after_fork_in_child() noexcept {
         fork_failure_.data());
   }
   self_ = liveness_ ? liveness_->word() : HoldWord();
-  for_each_held([](LocalHold& local) {
+  for_each_held([this](LocalHold& local) {
     local.hold.word = local.child_word;
     local.footprint = 0;
     local.device_use.store(nullptr);
     if (local.data != nullptr) return;
     static constinit SharedWord unused_word;
     local.hold.word = &unused_word;
-    local.successor = std::make_unique<LocalHold>();
+    local.is_inherited = true;
+    local_of(local.hold.slot) = nullptr;
   });
   limbo_.clear();
   device_limbo_.clear();

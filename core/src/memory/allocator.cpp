@@ -47,9 +47,9 @@ std::string describe_room(const Context& context) {
 
 }  // namespace
 
-FreeSpace measure_free_space(const Context& context) {
+FreeSpace measure_free_space(const Context& context, std::uint64_t smallest_hole) {
   FreeSpace space;
-  for_each_free_extent(Transaction(context), cache_line, [&space](const Extent& extent) {
+  for_each_free_extent(Transaction(context), smallest_hole, [&space](const Extent& extent) {
     space.total += extent.size;
     space.largest = std::max(space.largest, extent.size.get());
   });

@@ -173,6 +173,19 @@ std::optional<std::string> find_memory_shortage(const Growth& growth, const std:
   return shortage_in(Memory(root), growth);
 }
 
+std::uint64_t spare_part(std::uint64_t free, std::uint64_t whole, std::uint64_t size) noexcept {
+  return std::max(saturating_subtract(free, whole / 4), saturating_subtract(free, 8 * size) / 9);
+}
+
+std::uint64_t find_spare_memory(std::uint64_t size, const std::string& root) {
+  const Memory memory(root);
+  std::uint64_t spare = spare_part(memory.available.value_or(max_capacity), memory.total, size);
+  for (const auto& [limit, room] : memory.cgroups) {
+    spare = std::min(spare, spare_part(room, limit, size));
+  }
+  return spare;
+}
+
 Pressure find_memory_pressure(const Growth& domain, const std::string& root) {
   const Memory memory(root);
   if (shortage_in(memory, domain)) return Pressure::severe;

@@ -41,6 +41,13 @@ struct Growth {
 /// have room. Page cache counts as room, and a figure that cannot be read causes no refusal.
 std::optional<std::string> find_memory_shortage(const Growth& growth, const std::string& root = "");
 
+/// Returns how much of `free` an optional use of memory may add to the `size` that it has. It
+/// leaves a quarter of the `whole`, or eight times its new size if that is less.
+std::uint64_t spare_part(std::uint64_t free, std::uint64_t whole, std::uint64_t size) noexcept;
+/// Returns the least `spare_part` of the cgroups and the machine. Page cache counts as free, and
+/// swap does not.
+std::uint64_t find_spare_memory(std::uint64_t size, const std::string& root = "");
+
 /// How short memory is.
 enum class Pressure : std::uint8_t {
   none,

@@ -20,9 +20,6 @@ void reserve_records(const Region& region);
 /// if no slot is left. The storage's pages may not be committed yet.
 Hold create_storage(Transaction& transaction, Fit fit, std::uint64_t size);
 
-/// If nothing holds the storage, frees it, commits the transaction and returns true.
-bool collect_slot(Transaction& transaction, std::uint32_t slot) noexcept;
-
 /// Frees the unheld storages among the next `budget` slots. Returns whether another live member
 /// had produced any of them.
 bool collect_some(const Context& context, std::uint64_t budget);

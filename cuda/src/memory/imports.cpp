@@ -80,7 +80,7 @@ CUdeviceptr ImportCache::open_handle(const BlockRef& block) {
     if (retries == overlap_retries) driver().open_memory.fail(CUDA_ERROR_ALREADY_MAPPED);
     // The exporter has freed a block that is still open here, and has reused its address. The old
     // import is idle, or will be as soon as this process's streams are seen to be done with it.
-    Cache::evict(false, [&block](const ImportedBlock& other) {
+    ResourceCache::evict(false, [&block](const ImportedBlock& other) {
       return other.block_.exporter == block.exporter && other.ipc_address_ != 0;
     });
     std::this_thread::sleep_for(std::chrono::milliseconds(retries));

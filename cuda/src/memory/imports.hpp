@@ -8,8 +8,8 @@
 #include <utility>
 
 #include "driver/vmm.hpp"
-#include "memory/cache.hpp"
 #include "memory/records.hpp"
+#include "memory/resource_cache.hpp"
 #include "tensorlease/ipc/domain_state.hpp"
 
 namespace tensorlease::detail {
@@ -43,15 +43,17 @@ class ImportedBlock {
 
 /// The imports of one member, by exporter and block number. Unlike addresses and pids, those keys
 /// are never reused.
-class ImportCache : public Cache<std::pair<std::uint64_t, std::uint32_t>, ImportedBlock> {
+class ImportCache : public ResourceCache<std::pair<std::uint64_t, std::uint32_t>, ImportedBlock> {
  public:
   explicit ImportCache(DomainState& domain) noexcept
-      : Cache(std::chrono::seconds(10)), domain_(domain) {}
+      : ResourceCache(std::chrono::seconds(10)), domain_(domain) {}
 
   /// Returns the import of a block in which the caller holds a storage. Throws `ProducerGone` if
   /// the block has ended with its exporter.
   std::shared_ptr<ImportedBlock> open(const Gpu& gpu, const BlockRef& block);
-  void evict(bool all_idle) { Cache::evict(all_idle, std::mem_fn(&ImportedBlock::is_unwanted)); }
+  void evict(bool all_idle) {
+    ResourceCache::evict(all_idle, std::mem_fn(&ImportedBlock::is_unwanted));
+  }
 
  private:
   CUdeviceptr open_handle(const BlockRef& block);

@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "driver/driver.hpp"
-#include "memory/cache.hpp"
+#include "memory/resource_cache.hpp"
 #include "tensorlease/core/member.hpp"
 
 namespace tensorlease::detail {
@@ -48,9 +48,11 @@ class PinnedMapping : boost::noncopyable {
 };
 
 /// The pinned mappings of one member, by device, first chunk and last chunk.
-class PinCache : public Cache<std::tuple<int, std::uint64_t, std::uint64_t>, PinnedMapping> {
+class PinCache
+    : public ResourceCache<std::tuple<int, std::uint64_t, std::uint64_t>, PinnedMapping> {
  public:
-  explicit PinCache(Member& member) noexcept : Cache(std::chrono::seconds(5)), member_(member) {}
+  explicit PinCache(Member& member) noexcept
+      : ResourceCache(std::chrono::seconds(5)), member_(member) {}
 
   /// Returns a mapping that covers `size` bytes of a storage that the caller holds.
   std::shared_ptr<PinnedMapping> pin(const Gpu& gpu, const void* data, std::uint64_t size);

@@ -49,7 +49,19 @@ void wait_at_exit() {
   }
 }
 
+bool is_dead(const Member& member, FencePoint point) noexcept {
+  if (point.is_from(member.self())) return false;
+  const HoldWord sender = member_with_id(member.region(), point.sender_id());
+  return !sender || !point.is_from(sender) || reap_if_dead(member.region(), sender);
+}
+
 }  // namespace
+
+// The point may pass just before its sender ends, so it is checked again after the death is seen.
+void fail_if_sender_died(const Member& member, Fence& fence, FencePoint point) noexcept {
+  if (fence.has_passed(point) || !is_dead(member, point)) return;
+  if (!fence.has_passed(point)) fence.failed.store(1);
+}
 
 Fences::Fences(Member& member, PinCache& pins)
     : member_(member),
@@ -78,15 +90,8 @@ CUdeviceptr Fences::counter_address(FenceUser& user) {
   return user.mapping ? user.mapping->on_device(&user.fence.passed) : 0;
 }
 
-bool Fences::is_dead(FencePoint point) const noexcept {
-  if (point.is_from(member_.self())) return false;
-  const HoldWord sender = member_with_id(member_.region(), point.sender_id());
-  return !sender || !point.is_from(sender) || reap_if_dead(member_.region(), sender);
-}
-
 bool Fences::has_passed(Fence& fence, FencePoint point) const {
-  // The point may pass just before its sender ends, so it is checked again after the death is seen.
-  if (!fence.has_passed(point) && is_dead(point) && !fence.has_passed(point)) fence.failed.store(1);
+  fail_if_sender_died(member_, fence, point);
   // `failed` is set before `unblock_streams` raises `passed`, so it must be read after `passed`.
   const bool passed = fence.has_passed(point);
   if (fence.failed.load() != 0) {
@@ -123,7 +128,7 @@ bool Fences::order(FenceUser& user, CUstream stream, FencePoint point) {
 bool Fences::wait(Fence& fence, const Gpu& gpu, FencePoint point, Timeout timeout) {
   for (PeerDeadline deadline(timeout); !has_passed(fence, point);) {
     // The event of a dead process may seem complete.
-    if (event_is_complete(fence, gpu, point) && !is_dead(point)) {
+    if (event_is_complete(fence, gpu, point) && !is_dead(member_, point)) {
       advance(fence, point);
       continue;
     }
@@ -248,7 +253,7 @@ void Fences::poll(const FenceUser& user, WatchedFence& watch, bool probe) {
       advance(fence, pending.point);
     }
     if (!probe || fence.has_passed(pending.point)) continue;
-    bool lost = is_dead(pending.point);
+    bool lost = is_dead(member_, pending.point);
     if (pending.point.is_from(member_.self()) &&
         Clock::now() - pending.since > context_check_delay) {
       pending.since = Clock::now();

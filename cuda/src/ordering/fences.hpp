@@ -40,6 +40,9 @@ struct FenceUser {
   bool watched = false;
 };
 
+/// Marks the fence as failed if the sender of `point` has died before the point passed.
+void fail_if_sender_died(const Member& member, Fence& fence, FencePoint point) noexcept;
+
 /// Adds fence points, waits for them and watches their senders, for one member. This class is
 /// thread-safe.
 class Fences {
@@ -84,7 +87,6 @@ class Fences {
 
   CUdeviceptr counter_address(FenceUser& user);
   [[nodiscard]] bool has_passed(Fence& fence, FencePoint point) const;
-  [[nodiscard]] bool is_dead(FencePoint point) const noexcept;
   bool event_is_complete(const Fence& fence, const Gpu& gpu, FencePoint point);
   void signal(FenceUser& user, CUstream stream, CUdeviceptr counter);
   void watch(FenceUser& user, FencePoint point, std::optional<StreamEvent> event = std::nullopt);
@@ -97,7 +99,7 @@ class Fences {
   PinCache& pins_;
   std::atomic<bool> use_counters_;
   // The key is the sender and the event's handle.
-  Cache<std::pair<std::uint64_t, std::array<std::uint64_t, 8>>, CUevent_st> events_{
+  ResourceCache<std::pair<std::uint64_t, std::array<std::uint64_t, 8>>, CUevent_st> events_{
       std::chrono::seconds(2)};
   RateLimiter probes_{BackgroundThread::idle_period / 2};
   std::mutex mutex_;

@@ -9,6 +9,7 @@
 #include <string_view>
 #include <utility>
 
+#include "tensorlease/cache.hpp"
 #include "tensorlease/catalog.hpp"
 #include "tensorlease/dtype.hpp"
 #include "tensorlease/export.hpp"
@@ -66,7 +67,7 @@ class TENSORLEASE_API Domain {
   /// Returns a contiguous copy of a host tensor of this or another domain.
   [[nodiscard]] Tensor copy(const Tensor& tensor) const;
 
-  /// Opens or creates a queue. The name of a queue, a topic or a scope has 1 to 200 bytes.
+  /// Opens or creates a queue. The name of a queue, topic, cache or scope has 1 to 200 bytes.
   [[nodiscard]] Queue queue(std::string_view name, const QueueOptions& options = {}) const;
   /// Opens a queue, or returns nothing if the queue does not exist.
   [[nodiscard]] std::optional<Queue> find_queue(std::string_view name) const;
@@ -78,6 +79,11 @@ class TENSORLEASE_API Domain {
   [[nodiscard]] Topic topic(std::string_view name, const TopicOptions& options = {}) const;
   [[nodiscard]] std::optional<Topic> find_topic(std::string_view name) const;
   bool remove_topic(std::string_view name) const;  // NOLINT(modernize-use-nodiscard)
+
+  /// These three calls do the same for caches.
+  [[nodiscard]] Cache cache(std::string_view name, const CacheOptions& options = {}) const;
+  [[nodiscard]] std::optional<Cache> find_cache(std::string_view name) const;
+  bool remove_cache(std::string_view name) const;  // NOLINT(modernize-use-nodiscard)
 
   /// Returns a handle to the domain's catalog.
   [[nodiscard]] Catalog catalog() const;
@@ -100,9 +106,9 @@ class TENSORLEASE_API Domain {
   /// idle seconds, or after up to 10 minutes once the domain has needed it again after a pause.
   std::size_t trim() const;  // NOLINT(modernize-use-nodiscard)
   [[nodiscard]] Stats stats() const;
-  /// Waits until no member, message, catalog entry or ticket holds a storage, and throws
-  /// `LeakError` if a storage is still held after `timeout`. This call is meant for tests. Open
-  /// queues, topics and scopes do not count as leaks.
+  /// Waits until no member, message, catalog entry, cached value or ticket holds a storage, and
+  /// throws `LeakError` if a storage is still held after `timeout`. This call is meant for tests.
+  /// Open queues, topics, caches and scopes do not count as leaks.
   void check_no_leaks(Timeout timeout = std::chrono::seconds(1)) const;
 
   friend bool operator==(const Domain&, const Domain&) noexcept = default;

@@ -64,6 +64,27 @@ struct EntryStats {
   Usage device_held = {};
 };
 
+/// A cache. The counts cover all members, since the cache was created.
+struct CacheStats {
+  /// Returns the share of lookups that were hits, or 0 before the first lookup.
+  [[nodiscard]] double hit_rate() const noexcept {
+    return hits == 0 ? 0 : static_cast<double>(hits) / static_cast<double>(hits + misses);
+  }
+
+  std::string name;
+  CachePolicy policy = CachePolicy::lru;
+  std::uint64_t capacity = 0;
+  /// What counts against the capacity: the host and GPU memory of the values, keys and records.
+  std::uint64_t bytes = 0;
+  std::uint64_t entries = 0;
+  std::uint64_t hits = 0;  ///< This includes calls that waited for another's result.
+  std::uint64_t misses = 0;
+  std::uint64_t evictions = 0;
+  std::uint64_t rejections = 0;  ///< The values that were not kept, for lack of room.
+  Usage held = {};               ///< The storages that the values hold.
+  Usage device_held = {};
+};
+
 struct ScopeStats {
   std::string name;  ///< The name is empty for the domain's own scope.
   std::uint64_t tickets = 0;
@@ -90,6 +111,7 @@ struct Stats {
   std::vector<ScopeStats> scopes;
   std::vector<TopicStats> topics;
   std::vector<EntryStats> catalog;
+  std::vector<CacheStats> caches = {};
 };
 
 }  // namespace tensorlease

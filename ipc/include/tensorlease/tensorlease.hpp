@@ -4,6 +4,7 @@
 
 #include <chrono>
 
+#include "tensorlease/cache.hpp"
 #include "tensorlease/catalog.hpp"
 #include "tensorlease/domain.hpp"
 #include "tensorlease/dtype.hpp"

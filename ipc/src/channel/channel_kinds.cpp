@@ -1,18 +1,23 @@
 // SPDX-License-Identifier: Apache-2.0
-// Repairs the channels of every kind after a member's death.
+// What is the same for the channels of every kind: their lifetime, and repair after a death.
 #include "tensorlease/ipc/channel_kinds.hpp"
 
-#include "tensorlease/core/transaction.hpp"
+#include "tensorlease/core/text.hpp"
 
 namespace tensorlease::detail {
+
+void check_same_lifetime(std::optional<bool> wanted, bool temporary) {
+  if (!wanted || *wanted == temporary) return;
+  throw InvalidArgument(cat("it exists, and is ", temporary ? "" : "not ", "temporary"));
+}
 
 void repair_channels(const Context& context) {
   const Table<ObjectRecord>& objects = context.region.objects;
   for (std::uint32_t id = 1; id < objects.used(); ++id) {
     if (objects[id].kind == ObjectKind::unused || objects[id].kind == ObjectKind::scope) continue;
-    const Transaction keeps_channel_from_ending(context);
+    Transaction transaction(context);
     for_each_channel_kind([&](const auto& kind) {
-      if (objects[id].kind == kind.id) kind.repair(context, id);
+      if (objects[id].kind == kind.id) kind.repair(transaction, id);
     });
   }
 }

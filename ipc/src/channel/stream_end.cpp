@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "tensorlease/core/text.hpp"
+#include "tensorlease/ipc/channel_kinds.hpp"
 
 namespace tensorlease::detail {
 
@@ -45,9 +46,7 @@ void check_same_stream_options(const QueueOptions& wanted, std::size_t capacity,
     throw InvalidArgument(
         cat("it exists with ", senders, " senders declared, not ", *wanted.senders));
   }
-  if (wanted.temporary && *wanted.temporary != temporary) {
-    throw InvalidArgument(cat("it exists, and is ", temporary ? "" : "not ", "temporary"));
-  }
+  check_same_lifetime(wanted.temporary, temporary);
 }
 
 StreamEnd::~StreamEnd() {

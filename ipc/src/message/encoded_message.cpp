@@ -150,6 +150,28 @@ Message decode_message(MessageScratch& scratch, const MessageView& view, Storage
   return message;
 }
 
+// Builds a message whose holds stay where they are. `copy(hold)` returns a new hold on the same
+// storage, or an empty hold if the message has been released.
+template <typename Copy>
+std::optional<Message> copy_and_decode(Member& member, MessageScratch& scratch, MessageView view,
+                                       Copy copy) {
+  const auto storage_at = [&](std::uint32_t index) {
+    const Hold hold = copy(view.hold(member.region(), index));
+    return hold.word != nullptr ? member.adopt(hold) : Storage();
+  };
+  Storage spill;
+  if (view.is_spilled()) {
+    spill = storage_at(0);
+    if (!spill) return std::nullopt;
+    view = MessageView(spill.data());
+  }
+  const Finally drop_handles([&storages = scratch.storages] { storages.clear(); });
+  for (std::uint32_t index = 0; index < view.header.hold_count; ++index) {
+    if (!scratch.storages.emplace_back(storage_at(index))) return std::nullopt;
+  }
+  return decode_message(scratch, view, std::move(spill));
+}
+
 }  // namespace
 
 ScratchLease::ScratchLease() : scratch(take_scratch()) {}
@@ -208,12 +230,13 @@ void OutgoingMessage::hold_also(const Context& context, const Storage& storage) 
   scratch_.holds.push_back(add_hold(context, storage.id().slot, context.self));
 }
 
-inline void OutgoingMessage::hand_over(HoldWord holder) noexcept {
-  for (const Hold& hold : scratch_.holds) {
-    hold.hand_over(holder);
+const MessageBytes& OutgoingMessage::bytes() const noexcept { return scratch_.bytes; }
+
+void OutgoingMessage::hand_over(HoldWord holder) noexcept {
+  for (std::vector<Hold>& holds = scratch_.holds; !holds.empty(); holds.pop_back()) {
+    holds.back().hand_over(holder);
     critical_window();
   }
-  scratch_.holds.clear();
 }
 
 void OutgoingMessage::place(MessageBytes& cell, HoldWord holder) noexcept {
@@ -229,6 +252,27 @@ void OutgoingMessage::place(SharedMessage& cell, HoldWord holder) noexcept {
     cell.words[at / sizeof(std::uint64_t)].store(load<std::uint64_t>(&scratch_.bytes[at]),
                                                  std::memory_order_release);
   }
+}
+
+HoldList::HoldList(const Region& region, const MessageBytes& bytes, HoldWord holder) noexcept
+    : region_(region), start_(bytes.data()) {
+  if (const MessageView view(start_); view.is_spilled()) {
+    spill_ = view.hold(region, 0);
+    if (spill_.word->load() != holder) return;
+    start_ = region.heap + region.storages[spill_.slot].offset;
+    size_ = 1;
+  }
+  size_ += MessageView(start_).header.hold_count;
+}
+
+HoldWord HoldList::holder_of(const Region& region, const MessageBytes& bytes) noexcept {
+  const MessageView view(bytes.data());
+  return view.header.hold_count == 0 ? HoldWord() : view.hold(region, 0).word->load();
+}
+
+Hold HoldList::operator[](std::uint32_t index) const noexcept {
+  const bool is_spill = spill_.word != nullptr && index + 1 == size_;
+  return is_spill ? spill_ : MessageView(start_).hold(region_, index);
 }
 
 void IncomingMessage::take(const MessageBytes& cell) noexcept {
@@ -281,23 +325,18 @@ std::optional<Message> copy_message(Member& member, const Context& context,
   for (const auto& word : cell.words) at = store(at, word.load(std::memory_order_acquire));
   critical_window();
   if (is_stale(context.region, holder)) return std::nullopt;
+  return copy_and_decode(member, scratch, MessageView(scratch.bytes.data()),
+                         [&](Hold source) { return copy_hold(context, source.slot, holder); });
+}
 
-  MessageView view(scratch.bytes.data());
-  const auto copy = [&](std::uint32_t index) {
-    const Hold hold = copy_hold(context, view.hold(context.region, index).slot, holder);
-    return hold.word != nullptr ? member.adopt(hold) : Storage();
-  };
-  Storage spill;
-  if (view.is_spilled()) {
-    spill = copy(0);
-    if (!spill) return std::nullopt;
-    view = MessageView(spill.data());
-  }
-  const Finally drop_handles([&storages = scratch.storages] { storages.clear(); });
-  for (std::uint32_t index = 0; index < view.header.hold_count; ++index) {
-    if (!scratch.storages.emplace_back(copy(index))) return std::nullopt;
-  }
-  return decode_message(scratch, view, std::move(spill));
+std::optional<Message> copy_message(Member& member, const Context& context,
+                                    const MessageBytes& bytes, HoldWord holder) {
+  const ScratchLease lease;
+  return copy_and_decode(member, lease.scratch, MessageView(bytes.data()), [&](Hold source) {
+    // In a large domain, the storage's record is a cache miss that can overlap the slot's.
+    __builtin_prefetch(&context.region.storages[source.slot]);
+    return copy_hold(context, source, holder);
+  });
 }
 
 }  // namespace tensorlease::detail

@@ -52,14 +52,37 @@ class OutgoingMessage : boost::noncopyable {
   void place(MessageBytes& cell, HoldWord holder) noexcept;
   void place(SharedMessage& cell, HoldWord holder) noexcept;
 
+  /// These three are for a caller that stores the encoded message itself. It is the first `size()`
+  /// of the bytes. The holds are handed over in the opposite order to that of a `HoldList`.
+  [[nodiscard]] const MessageBytes& bytes() const noexcept;
+  [[nodiscard]] std::size_t size() const noexcept { return size_; }
+  void hand_over(HoldWord holder) noexcept;
+
  private:
   explicit OutgoingMessage(const Context& context) : context_(context) {}
-  void hand_over(HoldWord holder) noexcept;
 
   Context context_;
   ScratchLease lease_;
   MessageScratch& scratch_ = lease_.scratch;
   std::size_t size_ = 0;
+};
+
+/// The holds of an encoded message. The spill's hold comes last, since the spill lists the others.
+class HoldList {
+ public:
+  /// The list is empty if the message is spilled and `holder` does not have the spill.
+  HoldList(const Region& region, const MessageBytes& bytes, HoldWord holder) noexcept;
+  /// Returns who has a message's holds, or an empty word if the message has none.
+  static HoldWord holder_of(const Region& region, const MessageBytes& bytes) noexcept;
+
+  [[nodiscard]] std::uint32_t size() const noexcept { return size_; }
+  [[nodiscard]] Hold operator[](std::uint32_t index) const noexcept;
+
+ private:
+  const Region& region_;
+  const std::byte* start_;
+  Hold spill_;
+  std::uint32_t size_ = 0;
 };
 
 /// A message that a receiver takes out of a queue's cell. It is decoded after the cell is free.
@@ -83,5 +106,8 @@ class IncomingMessage {
 /// before it overwrites `cell`.
 std::optional<Message> copy_message(Member& member, const Context& context,
                                     const SharedMessage& cell, HoldWord holder);
+/// Does the same from a private copy of the bytes, for holds that `holder` releases one by one.
+std::optional<Message> copy_message(Member& member, const Context& context,
+                                    const MessageBytes& bytes, HoldWord holder);
 
 }  // namespace tensorlease::detail

@@ -26,8 +26,8 @@ void check_range(const QueueOptions& options) {
   check_sender_count(options.senders);
 }
 
-void repair(const Context& context, std::uint32_t object_id) {
-  Ring(context.region, object_id).repair_all(context.self);
+void repair(Transaction& transaction, std::uint32_t object_id) {
+  Ring(transaction.region, object_id).repair_all(transaction.self);
 }
 
 std::optional<QueueStats> read_stats(const Region& region, std::uint32_t object_id) {

@@ -19,10 +19,6 @@ namespace {
 
 using Kind = HoldWord::Kind;
 
-// The serials above this limit are left for the queues and scopes that reuse the named object's
-// record.
-constexpr std::uint64_t last_serial = (std::uint64_t{1} << HoldWord::serial_bits) / 8 * 7;
-
 std::uint64_t subscriber_slots_offset(std::uint32_t cells) noexcept {
   return cells * sizeof(SharedMessage);
 }
@@ -64,9 +60,9 @@ ObjectSpec Log::spec(const Region& region, const LogConfig& config) {
           .format_body = format_body};
 }
 
-void Log::repair(const Context& context, std::uint32_t object_id) {
-  const Log log(context.region, object_id);
-  static_cast<void>(log.spin_or_repair(context.self));
+void Log::repair(Transaction& transaction, std::uint32_t object_id) {
+  const Log log(transaction.region, object_id);
+  static_cast<void>(log.spin_or_repair(transaction.self));
   log.release();
 }
 

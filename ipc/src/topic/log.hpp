@@ -72,7 +72,7 @@ class Log {
   static ObjectSpec spec(const Region& region, const LogConfig& config);
   /// Repairs after a dead writer, and releases what only dead subscribers had yet to read. This is
   /// the `ChannelKind::repair` of topics and catalog entries.
-  static void repair(const Context& context, std::uint32_t object_id);
+  static void repair(Transaction& transaction, std::uint32_t object_id);
 
   [[nodiscard]] LogBody& body() const noexcept { return body_; }
   [[nodiscard]] std::span<SharedWord> senders() const noexcept;

@@ -31,6 +31,12 @@ struct PyCatalog {
   Catalog catalog;
 };
 
+/// The contents of a `tensorlease.Cache`.
+struct PyCache {
+  Domain domain;
+  Cache cache;
+};
+
 /// The contents of a `tensorlease.Scope`.
 struct PyScope {
   Domain domain;
@@ -69,6 +75,7 @@ void bind_transfers(nb::module_& module);
 void bind_queue(nb::module_& module);
 void bind_topic(nb::module_& module);
 void bind_catalog(nb::module_& module);
+void bind_cache(nb::module_& module);
 void bind_domain(nb::module_& module);
 void bind_allocation(nb::module_& module);
 void bind_stacking(nb::module_& module);

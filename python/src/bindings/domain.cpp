@@ -9,6 +9,7 @@
 #include "arrays/copy.hpp"
 #include "arrays/small_batches.hpp"
 #include "bindings/bindings.hpp"
+#include "bindings/stats.hpp"
 #include "gil.hpp"
 #include "tensorlease/ipc/queue_hint.hpp"
 #include "tensorlease/ipc/stats_fields.hpp"
@@ -167,6 +168,19 @@ PyTopic open_topic(const Domain& self, nb::handle name, std::optional<std::strin
   return {self, may_wait([&, key = parse_name(name)] { return self.topic(key, options); })};
 }
 
+PyCache open_cache(const Domain& self, nb::handle name, nb::handle capacity,
+                   std::optional<std::string_view> policy, std::optional<bool> temporary) {
+  CacheOptions options{.temporary = temporary};
+  if (policy) {
+    options.policy = policy == "keep" ? CachePolicy::keep : CachePolicy::lru;
+    if (*policy != detail::enum_name(*options.policy)) {
+      throw InvalidArgument("the policy is '" + std::string(*policy) + "', not 'lru' or 'keep'");
+    }
+  }
+  if (!capacity.is_none()) options.capacity = parse_count(capacity, "the capacity");
+  return {self, may_wait([&, key = parse_name(name)] { return self.cache(key, options); })};
+}
+
 PyCatalog open_catalog(const Domain& self) { return {self, self.catalog()}; }
 
 PyScope open_scope(const Domain& self, nb::handle name) {
@@ -189,31 +203,6 @@ nb::object redeem_ticket(const nb::bytes& ticket, std::optional<double> timeout)
 void check_no_leaks(const Domain& self, double timeout) {
   nb::module_::import_("gc").attr("collect")();
   without_gil([&, limit = to_timeout(timeout)] { self.check_no_leaks(limit); });
-}
-
-// Converts a struct of statistics, or one of its fields. A struct becomes the class of the same
-// name in `types`. Its fields are passed by name, so a class with other fields raises `TypeError`.
-template <typename Value>
-nb::object convert_stats(nb::handle types, const Value& value) {
-  if constexpr (detail::StatsStruct<Value>) {
-    nb::dict fields;
-    detail::for_each_field(value, [&](const char* name, const auto& field) {
-      fields[name] = convert_stats(types, field);
-    });
-    return types.attr(detail::struct_name(value))(**fields);
-  } else if constexpr (std::is_enum_v<Value>) {
-    return nb::str(detail::enum_name(value));
-  } else if constexpr (std::is_same_v<Value, std::string>) {
-    return decode_name(value);
-  } else if constexpr (std::is_same_v<Value, std::uint64_t>) {
-    return value == detail::no_limit ? nb::none() : nb::cast(value);
-  } else if constexpr (std::is_integral_v<Value>) {
-    return nb::cast(value);
-  } else {
-    nb::list items;
-    for (const auto& item : value) items.append(convert_stats(types, item));
-    return items;
-  }
 }
 
 void reserve(const Domain& self, nb::handle bytes) {
@@ -249,6 +238,10 @@ void bind_domain(nb::module_& module) {
            "capacity"_a = nb::none(), "senders"_a = nb::none(), "temporary"_a = nb::none())
       .def("find_topic", find<PyTopic, &Domain::find_topic>, "name"_a)
       .def("remove_topic", by_name<&Domain::remove_topic>, "name"_a)
+      .def("cache", open_cache, "name"_a, "capacity"_a = nb::none(), nb::kw_only(),
+           "policy"_a = nb::none(), "temporary"_a = nb::none())
+      .def("find_cache", find<PyCache, &Domain::find_cache>, "name"_a)
+      .def("remove_cache", by_name<&Domain::remove_cache>, "name"_a)
       .def("catalog", open_catalog)
       .def("scope", open_scope, "name"_a)
       .def("_ticket", make_ticket, "array"_a, "scope"_a.none())

@@ -69,6 +69,7 @@ NB_MODULE(_native, module) {
   python::bind_queue(module);
   python::bind_topic(module);
   python::bind_catalog(module);
+  python::bind_cache(module);
   python::bind_domain(module);
   python::bind_allocation(module);
   python::bind_stacking(module);

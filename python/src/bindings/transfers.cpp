@@ -53,6 +53,7 @@ void bind_transfers(nb::module_& module) {
   }};
   const nb::class_<CallBySubscript> type(module, "_CallBySubscript", nb::type_slots(slots.data()));
   module.attr("_call") = CallBySubscript();
+  module.def("_park_this_thread_at_exit", park_this_thread_at_exit);
   module.def("_send_again", [] { may_wait(detail::Redelivery::send_again); });
 }
 

@@ -51,7 +51,15 @@ std::optional<ArrayTable::Added> ArrayTable::add(nb::handle object,
   return Added{*index, place.is_bytes};
 }
 
+void ArrayTable::spend(std::uint64_t bytes) {
+  if (budget_ == nullptr) return;
+  budget_->is_exceeded |= bytes > budget_->bytes;
+  if (budget_->is_exceeded) throw OutOfMemory("the cache has no room for the value");
+  budget_->bytes -= bytes;
+}
+
 std::uint32_t ArrayTable::add_bytes(std::string_view bytes) {
+  spend(bytes.size());
   const WithoutGil unlocked(should_release_gil(bytes.size()));
   return tensors_.add(
       domain().copy(bytes.data(), {static_cast<std::int64_t>(bytes.size())}, uint8));
@@ -65,7 +73,8 @@ std::string_view ArrayTable::move_into(Message& message) {
 
 std::optional<ArrayTable::Place> ArrayTable::add_by_policy(nb::handle array, Library library,
                                                            bool named) {
-  if (library == Library::tensorlease) {
+  const bool may_refer = budget_ == nullptr || !budget_->copies_shared;
+  if (library == Library::tensorlease && may_refer) {
     if (std::optional<Place> own = add_own(array); own || sharing_ == Sharing::in_place) return own;
   } else if (sharing_ != Sharing::copy) {
     if (has_own_reducer(library)) return std::nullopt;
@@ -74,7 +83,9 @@ std::optional<ArrayTable::Place> ArrayTable::add_by_policy(nb::handle array, Lib
   }
   const std::optional<PlainArray> source = plain_elements(array, library);
   if (!source) return std::nullopt;
-  if (std::optional<Place> shared = add_reference(array, library, *source)) return shared;
+  if (may_refer) {
+    if (std::optional<Place> shared = add_reference(array, library, *source)) return shared;
+  }
   return add_copy(array, library, *source, named && !source->is_bytes);
 }
 
@@ -279,6 +290,7 @@ std::optional<ArrayTable::Place> ArrayTable::find_copy(const Elements& elements,
 
 ArrayTable::Place ArrayTable::copy(nb::handle array, const Elements& elements,
                                    const Compaction& plan, std::size_t alignment) {
+  spend(plan.bytes);
   if (elements.device) return {tensors_.add(copy_array(domain(), array, nb::none()))};
   const nb::object owner = should_release_gil(plan.bytes) ? owner_of_elements(array) : nb::object();
   return {none, tensors_.compact(elements.data, plan, alignment)};

@@ -35,6 +35,16 @@ enum class Sharing : std::uint8_t {
   snapshot,
 };
 
+/// Limits what the copy policy copies for one message, so that a value which a cache has no room
+/// for is not copied in vain.
+struct CopyBudget {
+  /// A copy that would take more than is left here throws `OutOfMemory`, and sets `is_exceeded`.
+  std::uint64_t bytes = 0;
+  /// Whether arrays that are in the domain already are copied like any others.
+  bool copies_shared = false;
+  bool is_exceeded = false;
+};
+
 /// Collects the arrays of an object that is being encoded, and writes their manifest.
 class ArrayTable {
  public:
@@ -51,8 +61,9 @@ class ArrayTable {
   };
 
   /// With a `handover`, a drop-in's policy claims private blocks instead of copying them.
-  ArrayTable(const Domain& domain, Sharing sharing, Handover* handover = nullptr) noexcept
-      : tensors_(domain, handover), sharing_(sharing) {}
+  ArrayTable(const Domain& domain, Sharing sharing, Handover* handover = nullptr,
+             CopyBudget* budget = nullptr) noexcept
+      : tensors_(domain, handover), sharing_(sharing), budget_(budget) {}
 
   /// Adds an array, or returns nothing if `object` must be pickled. A C++ receiver finds the array
   /// under `name`, unless it is sent as raw bytes. Only the copy policy takes names. They must be
@@ -85,6 +96,7 @@ class ArrayTable {
   };
 
   std::optional<Place> add_by_policy(nb::handle array, Library library, bool named);
+  void spend(std::uint64_t bytes);
   bool has_own_reducer(Library library);
   std::optional<Place> add_own(nb::handle array);
   std::optional<Place> add_in_place(nb::handle tensor);
@@ -101,6 +113,7 @@ class ArrayTable {
 
   TensorList tensors_;
   Sharing sharing_;
+  CopyBudget* budget_;
   bool expects_names_ = false;
   // These are the answers of `has_own_reducer`, for torch and for numpy.
   std::array<std::optional<bool>, 2> has_own_reducer_;

@@ -60,8 +60,8 @@ std::string payload_of(nb::handle message) {
 }
 
 // Encodes a `tensorlease.Message`, whose tensors and payload are sent without any framing.
-Message encode_bare(nb::handle object, const Domain& domain) {
-  ArrayTable table(domain, Sharing::copy);
+Message encode_bare(nb::handle object, const Domain& domain, CopyBudget* budget) {
+  ArrayTable table(domain, Sharing::copy, nullptr, budget);
   for_each_item(object, [&table](const nb::object& key, const nb::object& value) {
     if (PyUnicode_Check(key.ptr()) == 0) {
       throw nb::type_error(("the keys of a Message are strings, not " + type_name_of(key)).c_str());
@@ -94,9 +94,9 @@ nb::object decode_bare(const Message& message, Writability writability) {
 }  // namespace
 
 Message encode(nb::handle object, const Domain& domain, Sharing sharing, PendingTickets* tickets,
-               Handover* handover) {
-  if (object.type().is(callbacks::message_type.get())) return encode_bare(object, domain);
-  ArrayTable table(domain, sharing, handover);
+               Handover* handover, CopyBudget* budget) {
+  if (object.type().is(callbacks::message_type.get())) return encode_bare(object, domain, budget);
+  ArrayTable table(domain, sharing, handover, budget);
   // The reducer of a Python subclass of dict may still change its arrays, so they are named last.
   const bool has_names = sharing == Sharing::copy;
   const bool names_last = has_names && PyDict_Check(object.ptr()) != 0 &&

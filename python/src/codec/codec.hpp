@@ -32,7 +32,8 @@ struct PendingTickets {
 
 /// Encodes `object` as a message of `domain`.
 Message encode(nb::handle object, const Domain& domain, Sharing sharing,
-               PendingTickets* tickets = nullptr, Handover* handover = nullptr);
+               PendingTickets* tickets = nullptr, Handover* handover = nullptr,
+               CopyBudget* budget = nullptr);
 
 /// Decodes a message. A message that `encode` did not make becomes a `tensorlease.Message`. If this
 /// throws, the same message can be decoded again.

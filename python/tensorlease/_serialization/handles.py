@@ -10,7 +10,7 @@ from operator import methodcaller
 
 from tensorlease import _native
 from tensorlease._errors import DomainError
-from tensorlease._native import Catalog, Domain, Queue, Scope, Tensor, Topic
+from tensorlease._native import Cache, Catalog, Domain, Queue, Scope, Tensor, Topic
 from tensorlease._serialization import cross_domain, transport
 from tensorlease._serialization.transport import Reduction
 
@@ -38,13 +38,13 @@ def _join_domain(name: str, is_default: bool) -> Domain:
     return domain
 
 
-def _reduce_channel(channel: Queue | Topic) -> Reduction:
+def _reduce_channel(channel: Queue | Topic | Cache) -> Reduction:
     _keep_for_child(channel)
     return _find_channel, (channel.domain, type(channel).__name__.lower(), channel.name)
 
 
-def _find_channel(domain: Domain, kind: str, name: str) -> Queue | Topic:
-    found: Queue | Topic | None = getattr(domain, f"find_{kind}")(name)
+def _find_channel(domain: Domain, kind: str, name: str) -> Queue | Topic | Cache:
+    found: Queue | Topic | Cache | None = getattr(domain, f"find_{kind}")(name)
     if found is None:
         raise DomainError(f"{kind} {name!r} ended before it reached this process")
     return found
@@ -89,6 +89,7 @@ def register_reducers() -> None:
     """Makes the handles picklable. Only the pickler of `multiprocessing` may issue tickets."""
     Domain.__reduce__ = _reduce_domain  # type: ignore[method-assign,assignment]
     Queue.__reduce__ = Topic.__reduce__ = _reduce_channel  # type: ignore[method-assign,assignment]
+    Cache.__reduce__ = _reduce_channel  # type: ignore[method-assign,assignment]
     Catalog.__reduce__ = _reduce_catalog  # type: ignore[method-assign,assignment]
     Scope.__reduce__ = _reduce_scope  # type: ignore[method-assign,assignment]
     ForkingPickler.register(Tensor, _reduce_tensor)

@@ -4,8 +4,8 @@
 The native module takes the plain arrays out of the pickle. For everything else there are three
 policies:
 
-- `COPY`, for native queues, topics and the catalog. A tensor is reduced to plain tensors, whose
-  elements are copied.
+- `COPY`, for native queues, topics, caches and the catalog. A tensor is reduced to plain tensors,
+  whose elements are copied.
 - `IN_PLACE`, for `tensorlease.multiprocessing`. A tensor's storage is moved into the domain. The
   same reducers can serve `multiprocessing`'s own pickler, so that a queue, a pipe and the arguments
   of a process all treat an object alike.

@@ -141,6 +141,16 @@ TEST_F(Headroom, IsUnderPressureBeforeItRunsOut) {
   }
 }
 
+TEST_F(Headroom, HasToSpareWhatLeavesAQuarterFree) {
+  write_machine(8 * gib, 0);
+  write_job(300 * mib, 100 * mib);
+  EXPECT_EQ(find_spare_memory(mib, root.path()), (512 - 200 - 128) * mib);
+  // On a busy machine, a small cache may still grow to an eighth of what it leaves free.
+  write_machine(900 * mib, 8 * gib);
+  EXPECT_EQ(find_spare_memory(0, root.path()), 100 * mib);
+  EXPECT_EQ(find_spare_memory(200 * mib, root.path()), 0U);
+}
+
 TEST_F(Headroom, EndsWithTheMachinesMemoryAndSwap) {
   write_machine(gib, gib);
   EXPECT_EQ(shortage({.bytes = 1792 * mib}), "");

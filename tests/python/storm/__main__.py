@@ -12,11 +12,11 @@ import time
 import torch
 
 import tensorlease
-from storm import catalog, loaders, pools, queues
+from storm import caches, catalog, loaders, pools, queues
 from storm.ledger import FAULTS, Faults
 from storm.supervisor import BecomeActor, Supervisor
 
-SCENES = queues.SCENES | catalog.SCENES | pools.SCENES | loaders.SCENES
+SCENES = queues.SCENES | catalog.SCENES | caches.SCENES | pools.SCENES | loaders.SCENES
 _FAULTS_SHOWN = 3
 
 
@@ -31,13 +31,17 @@ def _parse():
     return parser.parse_args()
 
 
+def _channels_and_other_members(stats):
+    return [*stats.queues, *stats.topics, *stats.caches, *stats.members[1:]]
+
+
 def _check_leaks(domain, faults, patience):
     try:
         domain.check_no_leaks(patience)
     except tensorlease.LeakError as error:
         faults.add("leaked", str(error))
     deadline = time.monotonic() + patience
-    while left := [*(stats := domain.stats()).queues, *stats.topics, *stats.members[1:]]:
+    while left := _channels_and_other_members(domain.stats()):
         if time.monotonic() > deadline:
             faults.add("leaked", str(left))
             return

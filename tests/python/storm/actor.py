@@ -8,6 +8,7 @@ import random
 import signal
 import sys
 import threading
+import time
 import traceback
 import warnings
 
@@ -40,7 +41,7 @@ class Actor:
     outcome.
     """
 
-    _SHOULD_RUN, _PROGRESS, _RAISED, _DEATHS, _WORKER_DEATHS, _READY = range(6)
+    _SHOULD_RUN, _PROGRESS, _RAISED, _DEATHS, _WORKER_DEATHS, _READY, _LIVE_PID = range(7)
 
     def __init__(self, name, body, *, killable=True, interruptible=True, killable_workers=False):
         self.name, self._body = name, body
@@ -49,7 +50,7 @@ class Actor:
             interruptible,
             killable_workers,
         )
-        self._words = shared_words(6)
+        self._words = shared_words(7)
         self._words[self._SHOULD_RUN] = True
         self.workers = shared_words(WORKERS)
         self.armed = False
@@ -58,6 +59,7 @@ class Actor:
 
     should_run = property(lambda self: self._words[self._SHOULD_RUN])
     is_ready = property(lambda self: self._words[self._READY] == self.pid)
+    live_pid = property(lambda self: self._words[self._LIVE_PID])
     progress = property(lambda self: self._words[self._PROGRESS])
     raised = property(lambda self: self._words[self._RAISED])
     deaths = property(lambda self: self._words[self._DEATHS])
@@ -69,8 +71,14 @@ class Actor:
     def ask_to_stop(self):
         self._words[self._SHOULD_RUN] = False
 
+    def note_start(self, pid):
+        self.pid = self._words[self._LIVE_PID] = pid
+
     def count_death(self, of_worker=False):
+        """Counts a death. An actor's own is counted beforehand, so `live_pid` is never stale."""
         self._words[self._WORKER_DEATHS if of_worker else self._DEATHS] += 1
+        if not of_worker:
+            self._words[self._LIVE_PID] = 0
 
     def retry(self, function):
         """Calls `function` with handlers armed, until one call is not interrupted."""
@@ -111,8 +119,9 @@ class Actor:
             return
         thread = threading.Thread(target=self._run, daemon=True)
         thread.start()
-        while thread.is_alive() and signal.sigtimedwait([EXIT_SIGNAL], 0.05) is None:
-            pass
+        # `sigtimedwait` would report a signal that never came, if a stop outlasted its timeout.
+        while thread.is_alive() and EXIT_SIGNAL not in signal.sigpending():
+            time.sleep(0.002)
         self._is_exiting = True
 
     _is_exiting = False

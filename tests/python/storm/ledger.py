@@ -8,7 +8,7 @@ import tempfile
 
 import numpy as np
 
-FAULTS = "corrupt", "repeated", "lost", "leaked", "wedged", "crashed"
+FAULTS = "corrupt", "repeated", "lost", "leaked", "wedged", "miscounted", "crashed"
 MOST_MESSAGES = 1 << 26
 
 

@@ -79,7 +79,7 @@ class Supervisor:
             raise BecomeActor(lambda: actor.run(self._faults, seed))
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         os.setpgid(pid, pid)
-        actor.pid = pid
+        actor.note_start(pid)
 
     def _pause(self):
         time.sleep(self._random.uniform(0, _LONGEST_PAUSE))

@@ -34,6 +34,8 @@ class DeviceBackend {
   /// and waits for the copy.
   virtual Tensor copy(Member& member, std::span<const std::byte> bytes, int device,
                       void* stream) const = 0;
+  /// Returns whether a member's death has made a device storage unusable. This needs no device.
+  [[nodiscard]] virtual bool is_lost(const LocalHold& /*local*/) const noexcept { return false; }
 
  protected:
   ~DeviceBackend() = default;

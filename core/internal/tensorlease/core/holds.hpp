@@ -94,6 +94,9 @@ Hold add_hold(Transaction& transaction, std::uint32_t slot);
 /// stale by the end. In that case the slot may belong to another storage, which has had an extra
 /// hold for a moment; that is harmless.
 Hold copy_hold(const Context& context, std::uint32_t slot, HoldWord source);
+/// Does the same for a hold that ends when its word is overwritten. No later hold may have the word
+/// `holder`.
+Hold copy_hold(const Context& context, Hold source, HoldWord holder);
 
 /// Returns whether one pass over the words finds no hold, and clears stale words on the way. A true
 /// result is only a hint until the caller has CASed the slot's state from the value that it read
@@ -113,6 +116,9 @@ RecycleResult try_recycle(const Context& context, std::uint32_t index,
 /// If the slot is unheld, starts a generation that nobody refers to, frees the slot's overflow
 /// blocks and returns true.
 bool try_retire(Transaction& transaction, std::uint32_t index) noexcept;
+
+/// If nothing holds the storage, frees it, commits the transaction and returns true.
+bool collect_slot(Transaction& transaction, std::uint32_t slot) noexcept;
 
 /// Releases every hold whose word equals `word`. Nobody else may be using those holds.
 void release_all(const Region& region, HoldWord word) noexcept;

@@ -5,6 +5,7 @@
 #include <array>
 #include <atomic>
 #include <cstdint>
+#include <deque>
 #include <memory>
 #include <mutex>
 #include <vector>
@@ -33,14 +34,14 @@ struct FreeSpace {
   std::uint64_t largest = 0;
 };
 
-/// Measures the heap's free space under the cold lock.
-FreeSpace measure_free_space(const Context& context);
+/// Measures the heap's free space under the cold lock, leaving out holes below `smallest_hole`.
+FreeSpace measure_free_space(const Context& context, std::uint64_t smallest_hole = cache_line);
 
 /// How often each member's background thread calls `Member::sweep`.
 inline constexpr std::chrono::milliseconds sweep_period{250};
 
-/// The state that all of a process's handles to one storage share. Each slot has one `LocalHold`,
-/// at a fixed address.
+/// The state that all of a process's handles to one storage share. It has a fixed address, and
+/// serves another storage after the last of those handles is gone.
 struct LocalHold {
   /// The count changes to or from zero only under the member's mutex. While it is zero, that mutex
   /// guards the other fields.
@@ -57,11 +58,9 @@ struct LocalHold {
   std::atomic<DeviceUse*> device_use{nullptr};
   /// This is set in a forked child for a device storage whose handles it inherited. Those handles
   /// hold nothing, so that the child keeps no GPU memory from its producer. The child's later holds
-  /// on the slot use the successor.
-  std::unique_ptr<LocalHold> successor;
-
-  /// Returns the last record in the chain of successors, which is the one that the slot uses now.
-  LocalHold& latest() noexcept { return successor ? successor->latest() : *this; }
+  /// on the slot use another `LocalHold`.
+  bool is_inherited = false;
+  LocalHold* next_unused = nullptr;
 
   /// Throws `DeviceError` if the handle was inherited and so holds nothing. For a device storage,
   /// call this and `fence_writes` before a message or a ticket gets a hold on the storage.
@@ -140,6 +139,9 @@ class Member final : private ForkObserver {
     device_states_[State::device_type].store(state);
   }
 
+  /// Returns how many bytes a cache of `size` bytes can add, and still leave the job room in the
+  /// heap, /dev/shm, its cgroups and the machine. This takes the cold lock and makes system calls.
+  [[nodiscard]] std::uint64_t spare_bytes(std::uint64_t size) const;
   /// Commits `size` free bytes, which then stay committed while they are idle.
   void reserve(std::uint64_t size);
   /// Gives back all the memory that nobody holds, and returns how many bytes that was.
@@ -148,12 +150,13 @@ class Member final : private ForkObserver {
   void sweep() noexcept;
 
  private:
-  static constexpr std::size_t locals_per_page = 512;
-  using LocalPage = std::array<LocalHold, locals_per_page>;
+  static constexpr std::size_t slots_per_page = 512;
+  using LocalPage = std::array<LocalHold*, slots_per_page>;
 
   Storage track(Hold hold, std::uint64_t footprint);
   Storage track_locked(Hold hold, std::uint64_t footprint);
-  LocalHold& local_of(std::uint32_t slot) noexcept;
+  void make_room_for(Hold hold);
+  LocalHold*& local_of(std::uint32_t slot) noexcept;
   void defer_release(LocalHold& local, std::unique_lock<SpinLock>& lock) noexcept;
   template <typename Visit>
   void for_each_held(Visit visit);
@@ -174,7 +177,11 @@ class Member final : private ForkObserver {
   std::array<std::atomic<DeviceState*>, max_device_types> device_states_{};
 
   SpinLock mutex_;
-  std::vector<std::unique_ptr<LocalPage>> locals_;
+  // A process may read millions of storages in turn, so a slot that it does not hold costs it only
+  // a null pointer.
+  std::vector<std::unique_ptr<LocalPage>> pages_;
+  std::deque<LocalHold> locals_;
+  LocalHold* first_unused_ = nullptr;
   std::uint64_t held_count_ = 0;
   std::shared_ptr<void> keep_alive_;  // This has the owner while any storage is held.
   Limbo limbo_;

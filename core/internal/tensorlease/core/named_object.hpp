@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0
-// Named objects: the queues, topics, catalog entries and scopes, which hold storages on no member's
-// behalf.
+// Named objects: the queues, topics, catalog entries, caches and scopes, which hold storages on no
+// member's behalf.
 //
 // A member that has a named object open holds the object's control storage, which is an ordinary
 // storage. So, by the rules of any storage, the object passes to a forked child, and ends with its
@@ -20,6 +20,9 @@
 namespace tensorlease::detail {
 
 inline constexpr std::uint32_t domain_scope = 0;
+/// A log or a cache refuses messages from this serial on. The rest are left for the queues and
+/// scopes that reuse the named object's record.
+inline constexpr std::uint64_t last_serial = (std::uint64_t{1} << HoldWord::serial_bits) / 8 * 7;
 
 /// A named object that this process has open. It stays open while `control` is held.
 struct OpenObject {

@@ -12,8 +12,8 @@
 namespace tensorlease::detail {
 
 /// Holds the domain's cold lock, and makes the changes under that lock all or nothing. The cold
-/// lock guards the heap, the overflow blocks and the names of objects, none of which a hot path
-/// changes.
+/// lock guards the heap, the overflow blocks, the names of objects and the tables of caches, none
+/// of which a hand-off or a hit changes.
 ///
 /// Each `set` first writes the old value to a journal in the file. Changes that were not committed
 /// are undone by the destructor or, if this process dies, by the next member to take the lock. Do

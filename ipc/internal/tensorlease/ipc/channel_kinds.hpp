@@ -10,7 +10,7 @@
 #include <optional>
 #include <vector>
 
-#include "tensorlease/core/region.hpp"
+#include "tensorlease/core/transaction.hpp"
 #include "tensorlease/stats.hpp"
 
 namespace tensorlease::detail {
@@ -25,9 +25,9 @@ struct ChannelKind {
   const char* noun;
   /// The field of `Stats` that lists such channels.
   std::vector<ChannelStats> Stats::*list;
-  /// Finishes or undoes what dead members left half done in a channel. The caller holds the cold
-  /// lock (see transaction.hpp), so the channel cannot end meanwhile.
-  void (*repair)(const Context& context, std::uint32_t object_id);
+  /// Finishes or undoes what dead members left half done in a channel. The transaction has the
+  /// cold lock, so the channel cannot end meanwhile.
+  void (*repair)(Transaction& transaction, std::uint32_t object_id);
   /// Returns a channel's statistics without those three fields, or nothing to leave the channel
   /// out. The caller holds no lock, so the channel may end meanwhile and its memory may be reused.
   std::optional<ChannelStats> (*read_stats)(const Region& region, std::uint32_t object_id);
@@ -37,6 +37,7 @@ struct ChannelKind {
 extern const ChannelKind<QueueStats> queue_kind;
 extern const ChannelKind<TopicStats> topic_kind;
 extern const ChannelKind<EntryStats> catalog_entry_kind;
+extern const ChannelKind<CacheStats> cache_kind;
 
 /// The record of a data loader is a named object too, but no channel. See loader_record.hpp.
 inline constexpr ObjectKind loader_record_kind{64};
@@ -47,10 +48,15 @@ void for_each_channel_kind(Visit visit) {
   visit(queue_kind);
   visit(topic_kind);
   visit(catalog_entry_kind);
+  visit(cache_kind);
 }
 
 /// What the limit on named objects counts, in the words of its error message.
-inline constexpr const char* object_kind_names = "queues, topics, catalog entries and scopes";
+inline constexpr const char* object_kind_names =
+    "queues, topics, catalog entries, caches and scopes";
+
+/// Throws `InvalidArgument` if the option `temporary` differs from what an existing channel has.
+void check_same_lifetime(std::optional<bool> wanted, bool temporary);
 
 /// Calls `repair` for every channel of the domain.
 void repair_channels(const Context& context);

@@ -39,10 +39,12 @@ TENSORLEASE_FIELDS(SubscriberStats, pid, unread)
 TENSORLEASE_FIELDS(TopicStats, name, policy, capacity, depth, sent, closed, held, device_held,
                    subscribers)
 TENSORLEASE_FIELDS(EntryStats, name, version, held, device_held)
+TENSORLEASE_FIELDS(CacheStats, name, policy, capacity, bytes, entries, hits, misses, evictions,
+                   rejections, held, device_held)
 TENSORLEASE_FIELDS(ScopeStats, name, tickets, held, device_held)
 TENSORLEASE_FIELDS(Stats, name, backing, capacity, committed_bytes, registry_bytes, held, limbo,
                    device_held, device_limbo, device_mapped, members, queues, topics, catalog,
-                   scopes)
+                   scopes, caches)
 TENSORLEASE_FIELDS(LoaderStats, id, dataset, pid, workers, batches, dataset_time, collation_time,
                    wait_time, trainer_time, start_time, bytes_copied, slowest_time, slowest_index,
                    slowest_key)
@@ -66,6 +68,9 @@ constexpr const char* enum_name(Backing backing) noexcept {
 }
 constexpr const char* enum_name(TopicPolicy policy) noexcept {
   return policy == TopicPolicy::wait ? "wait" : "latest";
+}
+constexpr const char* enum_name(CachePolicy policy) noexcept {
+  return policy == CachePolicy::lru ? "lru" : "keep";
 }
 
 }  // namespace tensorlease::detail

@@ -20,12 +20,12 @@ inline constexpr auto match_none = [](const auto& /*anything*/) { return false; 
 /// Keeps at most one open value for each key. A value is idle while only the cache refers to it.
 /// This class is thread-safe, and opening or closing a value delays only the users of its key.
 template <typename Key, typename Value>
-class Cache {
+class ResourceCache {
  public:
   /// Only `evict` enforces this limit, so more values can be idle between its calls.
   static constexpr std::size_t max_idle_entries = 256;
 
-  explicit Cache(Timeout max_idle) noexcept : max_idle_(max_idle) {}
+  explicit ResourceCache(Timeout max_idle) noexcept : max_idle_(max_idle) {}
 
   /// Returns the value for `key`, or else the value of a key for which `also_serves` is true, or
   /// else a new value from `open`.
