@@ -45,7 +45,7 @@ Ledger* map_ledger() {
 void Actor::Unmap::operator()(Ledger* ledger) const noexcept { munmap(ledger, sizeof(Ledger)); }
 
 Actor::Actor(std::uint64_t capacity, const QueueOptions& options,
-             const std::optional<TopicOptions>& topic)
+             const std::optional<TopicOptions>& topic, const std::optional<CacheOptions>& cache)
     : ledger_(map_ledger()) {
   std::array<int, 2> ends{};
   require(pipe(ends.data()) == 0, "cannot make a pipe");
@@ -63,6 +63,8 @@ Actor::Actor(std::uint64_t capacity, const QueueOptions& options,
   scope_ = open_object(member(), member().context(), ObjectKind::scope, "main", {}).control;
   if (topic) topic_ = DomainState::handle_to(domain_).topic("main", *topic);
   keeps_latest_ = topic && topic->policy == TopicPolicy::latest;
+  if (cache) cache_ = DomainState::handle_to(domain_).cache("main", *cache);
+  cache_may_fill_ = cache && cache->capacity < capacity;
   forget_entry();
 
   // A thread caches the last message that it encoded. Replays must not depend on which message that
@@ -241,6 +243,7 @@ void Actor::check_held() const {
 
 void Actor::check_deliveries() {
   check_logs();
+  if (cache_) check_cache();
   receive_all();
   while (redeem()) {
   }
@@ -263,6 +266,7 @@ void Actor::finish() {
   drop_all();
   close_extras();
   end_logs();
+  if (cache_) end_cache();
   queue_.reset();
   scope_ = {};
   remove_object(member(), queue_kind.id, "main");

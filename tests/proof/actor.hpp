@@ -14,12 +14,16 @@
 
 #include "proof/history.hpp"
 #include "queue/queue_state.hpp"
+#include "tensorlease/ipc/cache_lookup.hpp"
 #include "tensorlease/ipc/domain_state.hpp"
 
 namespace tensorlease::test {
 
 /// A message with this much payload does not fit in a cell.
 inline constexpr std::size_t spilling_payload = 1000;
+/// Scenarios name a cache's keys by the numbers below this. The keys share a bucket until the table
+/// grows.
+inline constexpr std::size_t cache_keys = 3;
 
 /// Records what all the actors of a domain have done. The actors share the ledger outside the
 /// domain, and only one actor runs at a time.
@@ -34,6 +38,14 @@ struct Ledger {
     std::array<char, 256> ticket;
   };
 
+  struct Key {
+    History history;
+    /// This is the process that is computing the key, or died there.
+    pid_t computer;
+    /// This is true from the return of the call that computed the key, until a removal begins.
+    bool is_computed;
+  };
+
   std::uint64_t marks;
   std::size_t count;
   std::array<Delivery, 128> deliveries;
@@ -42,19 +54,24 @@ struct Ledger {
   bool stream_ended;
   /// This is the topic's history if there is a topic, and otherwise the catalog entry's.
   History history;
+  std::array<Key, cache_keys> keys;
+  /// This counts the further keys that were put to make the cache's tables grow.
+  std::size_t fillers;
 };
 
 /// An actor is a member with no background thread, so nothing happens in its domain but what a test
 /// does. A forked copy of an actor is a separate member. Its checks throw `Violation`.
 class Actor {
  public:
-  /// Creates a domain with a queue, a scope and perhaps a topic.
+  /// Creates a domain with a queue, a scope, and perhaps a topic or a cache.
   Actor(std::uint64_t capacity, const QueueOptions& options,
-        const std::optional<TopicOptions>& topic = {});
+        const std::optional<TopicOptions>& topic = {},
+        const std::optional<CacheOptions>& cache = {});
 
   [[nodiscard]] detail::Member& member() const noexcept { return domain_->member(); }
   [[nodiscard]] detail::QueueState& queue() { return queue_.value(); }
   [[nodiscard]] const Topic& topic() const { return topic_.value(); }
+  [[nodiscard]] const Cache& cache() const { return cache_.value(); }
   [[nodiscard]] bool has_log() const noexcept { return topic_ || !ledger_->history.is_empty(); }
 
   /// Holds `count` more tensors.
@@ -88,6 +105,22 @@ class Actor {
   /// is.
   void forget_entry();
 
+  /// Puts every held tensor in the cache, and returns whether they are kept.
+  bool put(std::size_t key, std::size_t payload = 8);
+  /// Reads a key and holds its tensors. This must not wait for another member.
+  void look_up(std::size_t key);
+  /// Reads a key, or else computes it from every held tensor. This throws `TimeoutError` at once if
+  /// a live member is computing the key. `meanwhile` runs inside the computation.
+  void get_or_compute(
+      std::size_t key, const std::function<void()>& meanwhile = [] {});
+  /// Claims a missing key as `get_or_compute` does, and keeps the claim until `abandon_claim`.
+  void claim(std::size_t key);
+  void abandon_claim();
+  void remove_key(std::size_t key);
+  void clear_cache();
+  /// Puts further keys, which must stay, until the cache has that many.
+  void add_fillers(std::size_t entries);
+
   /// Issues a ticket for the newest tensor.
   void issue();
   /// Issues a ticket for the newest tensor, in a scope that only this actor has open.
@@ -115,8 +148,8 @@ class Actor {
   /// Allocates every byte that is available, overwrites it, and drops it.
   void overwrite_free_memory() const;
   void check_held() const;
-  /// Takes every waiting message and ticket, checks them against the ledger, and then uses every
-  /// cell twice.
+  /// Takes every waiting message, ticket and cached value, checks them against the ledger, and then
+  /// checks that every channel still works.
   void check_deliveries();
   /// Ends the children of `fork_checking_child`, and drops everything.
   void finish();
@@ -135,6 +168,13 @@ class Actor {
   std::size_t hold(const Message& message);
   void check_logs();
   void end_logs();
+  /// Runs `store(message)`, which returns whether the key has that message afterwards.
+  bool record_put(std::size_t key, std::size_t payload,
+                  const std::function<bool(const Message&)>& store);
+  void check_value(std::size_t key, const std::optional<Message>& value, History::Moment began);
+  void begin_computing(std::size_t key);
+  void check_cache();
+  void end_cache();
   void issue_in(const Storage& scope, bool promised);
   void arrived(std::size_t delivery);
 
@@ -151,6 +191,10 @@ class Actor {
   History::Reader reader_;
   bool subscription_ended_ = false;
   std::optional<Catalog> catalog_;
+  std::optional<Cache> cache_;
+  bool cache_may_fill_ = false;
+  std::optional<detail::CacheLookup> claim_;
+  Ledger::Key* claimed_ = nullptr;
   Storage scope_;
   Storage own_scope_;
   std::vector<Marked> held_;

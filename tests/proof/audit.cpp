@@ -7,9 +7,9 @@
 
 #include <array>
 #include <set>
-#include <vector>
 
 #include "memory/heap.hpp"
+#include "proof/record_checker.hpp"
 #include "queue/ring.hpp"
 #include "tensorlease/core/holds.hpp"
 #include "topic/log.hpp"
@@ -19,38 +19,6 @@ namespace tensorlease::test {
 using namespace detail;
 
 namespace {
-
-// Checks that each record of a table is found exactly once.
-class RecordChecker {
- public:
-  RecordChecker(const char* what, std::uint32_t used) : what_(what), found_(used) {}
-
-  void found(std::uint32_t index) {
-    require(index != 0 && index < found_.size(), what_, " ", index, " is outside its table");
-    require(!found_[index], what_, " ", index, " is reached twice");
-    found_[index] = true;
-  }
-  /// Calls `visit` with each index on a list.
-  template <typename Record, typename Link, typename Visit>
-  void follow(std::uint32_t first, const Table<Record>& table, Link Record::*link, Visit visit) {
-    for (std::uint32_t index = first; index != 0; index = table[index].*link) {
-      found(index);
-      visit(index);
-    }
-  }
-  /// Checks that every record not found yet is on the table's list of unused records.
-  template <typename Record, typename Link>
-  void finish(const Table<Record>& table, Link Record::*link) {
-    follow(table.state->first_unused, table, link, [](std::uint32_t) {});
-    for (std::uint32_t index = 1; index < found_.size(); ++index) {
-      require(found_[index], what_, " ", index, " is neither in use nor listed as unused");
-    }
-  }
-
- private:
-  const char* what_;
-  std::vector<bool> found_;
-};
 
 void audit_free_lists(const Region& region, std::set<std::uint32_t> unlisted) {
   for (std::uint32_t id = 0; id < pool_count; ++id) {
@@ -292,6 +260,8 @@ void audit_recovered(const Context& context) {
   const Region& region = context.region;
   std::set<std::uint64_t> waiting = audit_cells(region);
   audit_logs(region, waiting);
+  waiting.merge(audit_caches(region));
+  require(!has_claim(region), "a claim is left");
   for (std::uint32_t slot = 1; slot < region.slots.used(); ++slot) {
     for_each_hold(region, slot, [&](HoldWord word) {
       require(region.storages[slot].kind != StorageKind::unused, "unused slot ", slot, " is held");

@@ -12,8 +12,10 @@
 #include <algorithm>
 #include <ctime>
 #include <iostream>
+#include <map>
 #include <sstream>
 
+#include "cache/cache_state.hpp"
 #include "proof/audit.hpp"
 #include "proof/tracee.hpp"
 #include "topic/log.hpp"
@@ -77,7 +79,7 @@ class SteppingMode {
 class Run {
  public:
   explicit Run(const Scenario& scenario)
-      : survivor_(scenario.chunks * chunk_size, scenario.queue, scenario.topic),
+      : survivor_(scenario.chunks * chunk_size, scenario.queue, scenario.topic, scenario.cache),
         victim({region().base(), Geometry(region().capacity()).file_size}, [&] {
           Actor& actor = survivor_;
           scenario.prepare(actor);
@@ -110,7 +112,7 @@ class Run {
     audit_to_the_end();
   }
 
-  [[nodiscard]] bool has_log() const { return survivor_.has_log(); }
+  [[nodiscard]] Actor& survivor() { return survivor_; }
 
   void race(const Script& rival) {
     try {
@@ -122,6 +124,7 @@ class Run {
 
   /// Finishes a run whose victim has acted, and still holds what it got.
   void let_victim_finish() {
+    survivor_.abandon_claim();
     survivor_.overwrite_free_memory();
     audit_recovered(context());
     victim.run_to_exit();
@@ -134,7 +137,7 @@ class Run {
   [[nodiscard]] Context context() const { return survivor_.member().context(); }
 
   [[nodiscard]] bool victim_may_delay() const {
-    return region().header->lock.load() || has_writer(region()) ||
+    return region().header->lock.load() || has_writer(region()) || has_claim(region()) ||
            std::ranges::any_of(region().chunks, [](Chunk& chunk) {
              return chunk.state.load().kind() == HoldWord::Kind::member;
            });
@@ -181,6 +184,43 @@ bool only_spins(std::span<const Step> steps, std::size_t index) {
            steps[other].detail == steps[index].detail;
   };
   return rereads(index - 2) && rereads(index - 1) && rereads(index) && rereads(index + 1);
+}
+
+// Leaves out steps of a cache's scenario, which would otherwise take several times as long:
+//
+// - the filling of a journal entry, which counts only once the journal's length covers it;
+// - reads by the lock's holder of what only a lock's holder writes, or of a hint for eviction;
+// - all but the first, middle and last passes of a long loop over a cache's table.
+void thin_out(std::vector<Step>& steps, const Actor& actor) {
+  constexpr std::uint32_t long_loop = 32;
+  const CacheTable& table = CacheAccess::state_of(actor.cache()).table();
+  const Region& region = table.region;
+  std::map<std::uint64_t, std::uint32_t> last_pass;
+  for (const Step& step : steps) last_pass[step.address] = step.earlier_hits;
+
+  std::vector<Step> kept;
+  bool has_lock = false;
+  for (const Step& step : steps) {
+    const auto touches = [&](const auto& field) {
+      return step.kind != Step::Kind::system_call &&
+             step.detail - region.offset_of(&field) < sizeof field;
+    };
+    const bool in_heap =
+        step.kind != Step::Kind::system_call && step.detail >= region.offset_of(region.heap);
+    // A CAS of the lock may fail, but only the lock's holder goes on to the journal.
+    if (touches(region.header->lock)) has_lock = false;
+    if (touches(region.header->journal)) has_lock = true;
+    if (touches(region.header->journal.undo)) continue;
+    if (has_lock && step.kind == Step::Kind::read && (in_heap || touches(table.body)) &&
+        !touches(table.control.claims)) {
+      continue;
+    }
+    const std::uint32_t last = last_pass[step.address];
+    const std::uint32_t pass = step.earlier_hits;
+    if (in_heap && last >= long_loop && pass != 0 && pass != last / 2 && pass != last) continue;
+    kept.push_back(step);
+  }
+  steps = std::move(kept);
 }
 
 std::string describe(const Step* step) {
@@ -234,7 +274,9 @@ void explore(const Scenario& scenario) {
   const Recording recording = [&] {
     Run run(scenario);
     Recording steps = run.victim.record();
-    has_log = run.has_log();
+    has_log = run.survivor().has_log();
+    if (scenario.cache) thin_out(steps.steps, run.survivor());
+    scenario.confirm(run.survivor());
     run.let_victim_finish();
     return steps;
   }();

@@ -17,10 +17,14 @@ struct Scenario {
   std::uint64_t chunks = 1;
   QueueOptions queue = {.capacity = 3};
   std::optional<TopicOptions> topic = {};
+  std::optional<CacheOptions> cache = {};
   Script prepare = [](Actor&) {};  ///< The victim runs this.
   Script arrange = [](Actor&) {};  ///< The survivor runs this.
   Script act = {};                 ///< The victim runs this, and is interrupted.
   Script rival = {};               ///< The survivor runs this while the victim is stopped.
+  /// The survivor runs this once, after an act without interruption, to check that the act took the
+  /// path that the scenario is for.
+  Script confirm = [](Actor&) {};
 };
 
 /// Kills the victim around each of its writes and system calls. Then stops it before each step that

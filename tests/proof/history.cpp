@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// This file implements the checks of what a read from a topic or a catalog entry may return.
+// This file implements the checks of what a read from a topic, a catalog or a cache may return.
 #include "proof/history.hpp"
 
 #include <algorithm>
@@ -22,6 +22,11 @@ void History::end_write(std::size_t id, bool accepted) {
   if (accepted) write.returned = now();
 }
 
+void History::end_uncertain_write(std::size_t id) {
+  writes_.at(id).is_uncertain = true;
+  end_write(id, true);
+}
+
 void History::note_version(std::size_t id, std::uint64_t version, Moment began) {
   for (const Write& other : writes_) {
     if (other.version == 0) continue;
@@ -36,7 +41,7 @@ void History::note_version(std::size_t id, std::uint64_t version, Moment began) 
 
 bool History::may_be_latest(const Write& write, Moment moment) const {
   return std::ranges::none_of(writes_, [&](const Write& later) {
-    return ended_before(later, moment) && ended_before(write, later.began);
+    return !later.is_uncertain && ended_before(later, moment) && ended_before(write, later.began);
   });
 }
 

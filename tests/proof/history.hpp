@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0
-// Records when each call on one topic or catalog entry began and returned, and checks what a read
-// may therefore return. Calls that overlap, or whose member died in them, may take effect in either
-// order. Each check throws `Violation`.
+// Records when each call on one topic, catalog entry or cache key began and returned, and checks
+// what a read may therefore return. Calls that overlap, or whose member died in them, may take
+// effect in either order. Each check throws `Violation`.
 #pragma once
 
 #include <array>
@@ -34,6 +34,8 @@ class History {
   /// Records the start of a send, a publication or a removal, and returns its id.
   std::size_t begin_write(bool removes = false);
   void end_write(std::size_t id, bool accepted);
+  /// Ends a write that may or may not have taken effect, such as an eviction.
+  void end_uncertain_write(std::size_t id);
   /// Records that a publication returned this version, or that a read which began at `began` did.
   void note_version(std::size_t id, std::uint64_t version, Moment began);
 
@@ -43,8 +45,8 @@ class History {
   /// Checks a read of a `latest` topic: it is not stale, is no repeat, and is empty only if no
   /// message is new.
   void check_latest(Reader& reader, Found found, Moment began);
-  /// Checks a read of a catalog entry: it is not stale, and is empty only if the entry may have
-  /// been removed.
+  /// Checks a read of a catalog entry or a cache key: it is not stale, and is empty only if the
+  /// entry may have been removed.
   void check_entry(Found found, Moment began);
 
  private:
@@ -53,6 +55,7 @@ class History {
     Moment returned;  // This is 0 unless the write was accepted.
     bool removes;
     bool refused;
+    bool is_uncertain;
     bool was_read;
     std::size_t successor;  // This is the next write's id plus 1, or 0 if that is not known.
     std::uint64_t version;
@@ -60,7 +63,7 @@ class History {
   };
 
   // This write stands for the empty initial state.
-  static constexpr Write before_all{0, 1, true, false, false, 0, 0, 0};
+  static constexpr Write before_all{0, 1, true, false, false, false, 0, 0, 0};
 
   static bool ended_before(const Write& write, Moment moment) noexcept {
     return write.returned != 0 && write.returned < moment;
