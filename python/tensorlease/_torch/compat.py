@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Every private name of torch, torchdata and CPython that the package uses.
+"""Every private name of torch, torchdata, Pillow and CPython that the package uses.
 
 A name is private if any part of its path starts with an underscore. Other modules get a private
 function, class or module as `compat.ALIAS`, and may use the private members that `MEMBERS` lists.
@@ -113,6 +113,10 @@ MEMBERS = {
     "multiprocessing.queues:SimpleQueue": "_reader _rlock _writer",
     "_thread:RLock": "_at_fork_reinit",
 }
+
+# The private members of Pillow's images that `CachedDataset` uses. Pillow is optional and no
+# drop-in needs it, so `fit` leaves these to the tests of that class.
+PILLOW_MEMBERS = "_exif _fp _new _size"
 
 # The package works without these members and aliases, which some versions or builds lack.
 OPTIONAL = {

@@ -20,6 +20,7 @@ from tensorlease._torch import compat, fit, tensors
 
 NEWEST = "2.16"
 DECLARED = {name for names in compat.MEMBERS.values() for name in names.split()}
+DECLARED |= set(compat.PILLOW_MEMBERS.split())
 # These names start with an underscore but are documented, or they belong to numpy.
 ALLOWED = {"_exit", "_thread", "_typeshed", "_asdict", "_fields", "_replace", "_ARRAY_API"}
 

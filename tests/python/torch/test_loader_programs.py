@@ -4,6 +4,7 @@
 import gzip
 import json
 import random
+import re
 import runpy
 import struct
 import sys
@@ -29,15 +30,36 @@ def run(monkeypatch, capsys):
     return run
 
 
-def test_the_example_has_equal_losses_with_both_loaders(run, tmp_path):
+@pytest.fixture
+def random_images(tmp_path):
+    """Gives a folder with files in the format of Fashion-MNIST."""
     rng = random.Random(0)
     images = struct.pack(">4I", 0x803, 200, 28, 28) + rng.randbytes(200 * 28 * 28)
     labels = struct.pack(">2I", 0x801, 200) + bytes(rng.choices(range(10), k=200))
     (tmp_path / "train-images-idx3-ubyte.gz").write_bytes(gzip.compress(images))
     (tmp_path / "train-labels-idx1-ubyte.gz").write_bytes(gzip.compress(labels))
-    *epochs, verdict = run(EXAMPLE, "--epochs=2", "--data", tmp_path).splitlines()
+    return tmp_path
+
+
+def test_the_example_has_equal_losses_with_both_loaders(run, random_images):
+    *epochs, verdict = run(EXAMPLE, "--epochs=2", "--data", random_images).splitlines()
     assert [line.split()[0] for line in epochs] == ["torch"] * 2 + ["tensorlease"] * 2
     assert "equal" in verdict
+
+
+@pytest.mark.frameworks
+def test_the_example_has_equal_losses_with_and_without_the_cache(run, random_images):
+    *lines, verdict = run(EXAMPLE, "--cache", "--epochs=2", "--data", random_images).splitlines()
+    rows = [
+        re.fullmatch(r"(\w+) +(\w+) +epoch (\d)  loss [\d.]+  [\d.]+ s", line) for line in lines
+    ]
+    assert [row.groups() for row in rows] == [
+        (loader, mode, epoch)
+        for loader in ("torch", "tensorlease")
+        for mode in ("uncached", "cached")
+        for epoch in "12"
+    ]
+    assert verdict == "The losses are equal, to the last bit."
 
 
 def test_the_example_says_what_data_it_lacks(run, tmp_path):
