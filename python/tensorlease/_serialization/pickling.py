@@ -123,6 +123,15 @@ def _load_by_program(data: bytes) -> Any:
     return ForkingPickler.loads(data)
 
 
+def with_attributes(reduction: tuple[Any, ...], attributes: dict[str, object]) -> tuple[Any, ...]:
+    """Adds attributes to a reduction that has no state. They bypass the class's `__setstate__`."""
+    return *reduction[:2], attributes, None, None, _set_attributes
+
+
+def _set_attributes(obj: object, attributes: dict[str, object]) -> None:
+    vars(obj).update(attributes)
+
+
 def dump(
     obj: object, sink: _PickleSink, domain: Domain, policy: int, channel: str | None
 ) -> SendContext:

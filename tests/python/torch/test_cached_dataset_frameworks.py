@@ -7,6 +7,7 @@ import pickle
 import random
 import re
 import sys
+import threading
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -86,6 +87,27 @@ def test_palettes_transparency_exif_and_attributes_are_kept_at_any_depth():
         assert first.convert("RGBA") == alpha.copy().convert("RGBA")
         assert second.convert("RGBA") == keyed.copy().convert("RGBA")
         assert ImageOps.exif_transpose(second).size == SMALL[::-1]
+
+
+def test_an_image_in_an_attribute_is_kept_like_any_other():
+    photo, mask = noise("RGB", LARGE), noise("P")
+    mask.putpalette(random.Random(1).randbytes(1024), "RGBA")
+    photo.layers, mask.photo = {"mask": mask}, photo
+    for result, same_mask in miss_and_hit(lambda: (photo, mask)):
+        assert result == photo and result.layers["mask"] is same_mask and same_mask.photo is result
+        assert same_mask.convert("RGBA") == mask.copy().convert("RGBA")
+
+
+@pytest.mark.parametrize("value", [{"label": 3, "function": lambda: 0}, [threading.Lock()]])
+@pytest.mark.parametrize(("kind", "name"), [(None, "meta"), (None, "_meta"), ("PNG", "meta")])
+def test_an_attribute_that_cannot_be_pickled_is_refused(kind, name, value):
+    image, file = noise("L"), io.BytesIO()
+    if kind:
+        image.save(file, kind)
+        image = Image.open(file)
+    setattr(image, name, value)
+    with pytest.raises(TypeError, match="sample 0 of list, because it cannot be pickled"):
+        CachedDataset([image])[0]
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "GIF", "TIFF", "WEBP", "BMP", "PPM"])

@@ -8,12 +8,13 @@ and most attributes. Pillow is optional, so it is imported only when an image is
 import functools
 import importlib
 import io
+import mmap
 import pickle
 import sys
 from collections.abc import Callable
 from typing import Any
 
-from tensorlease._serialization.transport import Reduction
+from tensorlease._serialization import pickling
 from tensorlease.torch._cache import planes
 
 
@@ -33,7 +34,7 @@ def _basic_attributes() -> frozenset[str]:
     return frozenset(vars(_pillow().Image())) - {"_exif"}
 
 
-def reduce(image: Any, wrap_pixels: Callable[[bytes], object]) -> Reduction:
+def reduce(image: Any, wrap_pixels: Callable[[bytes], object]) -> tuple[Any, ...]:
     """Reduces an image to its current frame.
 
     The result of `wrap_pixels` must unpickle as a buffer and a list. The image may add its
@@ -54,41 +55,68 @@ def reduce(image: Any, wrap_pixels: Callable[[bytes], object]) -> Reduction:
     arguments = pixels, mode, size, palette, image.info
 
     attributes = {
-        name: _without_files(value, files)
-        for name, value in vars(image).items()
+        name: _portable_attribute(image, name, files)
+        for name in vars(image)
         if name not in _basic_attributes()
     }
     if type(image) is _pillow().Image and attributes == {"_exif": None}:
         return _rebuild, arguments
     if attributes.get("is_animated", may_be_animated):
         attributes["seek"] = functools.partial(_seek, image.tell())
-    return _rebuild, (*arguments, type(image), attributes)
+    # The attributes are set last, so that they may refer to the image.
+    return pickling.with_attributes((_rebuild, (*arguments, type(image))), attributes)
 
 
 class _FileDropper(pickle.Pickler):
-    """Pickles None in place of each file, but keeps the `BytesIO`s that are not among `files`."""
+    """Copies a value without the files and buffers from which an image was decoded.
 
-    def __init__(self, output: io.BytesIO, files: tuple[object, ...]) -> None:
-        super().__init__(output)
-        self._files = files
+    The copy has the same images as the value, and the `BytesIO`s that are not among `files`.
+    """
+
+    def __init__(self, files: tuple[object, ...], pixels_type: type) -> None:
+        self._output = io.BytesIO()
+        super().__init__(self._output)
+        self._files, self._dropped_types = files, (io.IOBase, mmap.mmap, pixels_type)
+        self._images: list[object] = []
+
+    def persistent_id(self, obj: object) -> int | None:
+        if not is_image(obj):
+            return None
+        self._images.append(obj)
+        return len(self._images) - 1
 
     def reducer_override(self, obj: object) -> Any:
-        is_file = issubclass(type(obj), io.IOBase) and type(obj) is not io.BytesIO
-        if is_file or any(obj is file for file in self._files):
+        is_dropped = issubclass(type(obj), self._dropped_types) and type(obj) is not io.BytesIO
+        if is_dropped or any(obj is file for file in self._files):
             return type(None), ()
         return NotImplemented
 
+    def copy(self, value: object) -> object:
+        self.dump(value)
+        return _ImageFinder(self._output.getvalue(), self._images).load()
 
-def _without_files(value: object, files: tuple[object, ...]) -> object:
-    """Returns a copy of an attribute, or None for what cannot be pickled, such as a decoder."""
+
+class _ImageFinder(pickle.Unpickler):
+    def __init__(self, data: bytes, images: list[object]) -> None:
+        super().__init__(io.BytesIO(data))
+        self._images = images
+
+    def persistent_load(self, pid: int) -> object:
+        return self._images[pid]
+
+
+def _portable_attribute(image: Any, name: str, files: tuple[object, ...]) -> object:
+    """Returns a copy of an attribute without files. This raises what pickle does."""
+    value = vars(image)[name]
     if value is None or type(value) in (bool, int, str, bytes):
         return value
-    output = io.BytesIO()
     try:
-        _FileDropper(output, files).dump(value)
-    except (pickle.PicklingError, TypeError, AttributeError):
-        return None
-    return pickle.loads(output.getvalue())
+        return _FileDropper(files, type(image.im)).copy(value)
+    except TypeError:
+        # The plug-in that opened a file keeps its native decoder in a private attribute.
+        if image.format is not None and name.startswith("_"):
+            return None
+        raise
 
 
 def _seek(cached_frame: int, frame: int) -> None:
@@ -106,7 +134,6 @@ def _rebuild(
     palette: tuple[bytes, str] | None,
     info: dict[Any, Any],
     kind: Any = None,
-    attributes: dict[str, object] | None = None,
 ) -> Any:
     """Returns an image that never writes to the buffer of `pixels`."""
     pillow, (buffer, pending) = _pillow(), pixels
@@ -118,7 +145,7 @@ def _rebuild(
         image.putpalette(*palette)
     image.info = info
     if kind is not None:
-        state = vars(image) | (attributes or {})
+        state = vars(image)
         image = object.__new__(kind)
         vars(image).update(state)
     if is_planar:

@@ -99,11 +99,7 @@ def _with_attributes(reduction: Any, array: object) -> Any:
     """Adds an array's attributes to a reduction that has no state."""
     if reduction is NotImplemented or not getattr(array, "__dict__", None):
         return reduction
-    return *reduction[:2], vars(array), None, None, _set_attributes
-
-
-def _set_attributes(array: object, attributes: dict[str, object]) -> None:
-    vars(array).update(attributes)
+    return pickling.with_attributes(reduction, vars(array))
 
 
 def pack(sample: object, domain: Domain) -> Packed:
@@ -132,9 +128,3 @@ def unpack(packed: Packed, transform: Callable[[Any], Any] | None) -> Any:
     finally:
         for pixels in pending:
             pixels.finish()
-
-
-def copy(packed: Packed) -> Packed:
-    """Returns a packed form whose arrays nobody else has."""
-    data, parts = packed
-    return data, [part if type(part) is tuple else _copy(part) for part in parts]
