@@ -352,7 +352,8 @@ class Cache:
         of other callers, calls its function at once and keeps nothing.
 
         Raises `DeadlineError`, which names the process that computes, after waiting for `timeout`
-        seconds. Also raises whatever the function, or pickling its result, raises.
+        seconds. Also raises whatever the function, or pickling or unpickling its result, raises,
+        and then keeps nothing.
         """
     def remove(self, key: _Key) -> bool:
         """Removes a key's value, and returns whether it had one. Readers keep what they have."""

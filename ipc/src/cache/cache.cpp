@@ -116,9 +116,9 @@ void CacheAccess::reject(const Cache& cache, const CacheKey& key) {
 
 CacheLookup::~CacheLookup() { CacheAccess::state_of(cache_).release(claim_); }
 
-std::optional<Message> CacheLookup::get_or_claim(Timeout timeout, IfFull if_full) {
+std::optional<Message> CacheLookup::get_or_claim(Timeout timeout, IfClaimed if_claimed) {
   return on_key("get", cache_, key_, [&](CacheState& state, const HashedKey& hashed) {
-    return state.get_or_claim(hashed, timeout, if_full, claim_);
+    return state.get_or_claim(hashed, timeout, if_claimed, claim_);
   });
 }
 

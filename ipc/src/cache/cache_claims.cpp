@@ -52,18 +52,22 @@ ClaimWait::~ClaimWait() {
 ClaimAttempt try_claim(const CacheTable& table, const Transaction& transaction,
                        std::uint64_t hash) {
   using Result = ClaimAttempt::Result;
-  const std::uint32_t used = table.body.claims_used;
-  std::uint32_t free = used;
-  for (std::uint32_t index = 0; index < used; ++index) {
+  for (std::uint32_t index = 0; index < table.body.claims_used; ++index) {
     const CacheClaim& claim = table.control.claims[index];
     const HoldWord owner = claim.owner.load();
-    if (!is_live(table.region, owner)) {
-      free = std::min(free, index);
-    } else if (claim.hash.load() == hash) {
+    if (is_live(table.region, owner) && claim.hash.load() == hash) {
       const bool is_circular = leads_to_caller(table, transaction, index);
       return {is_circular ? Result::circular : Result::busy, {index, owner}};
     }
   }
+  return add_claim(table, transaction, hash);
+}
+
+ClaimAttempt add_claim(const CacheTable& table, const Transaction& transaction,
+                       std::uint64_t hash) {
+  const std::uint32_t used = table.body.claims_used;
+  std::uint32_t free = 0;
+  while (free < used && is_live(table.region, table.control.claims[free].owner.load())) ++free;
   if (free == table.control.claims.size()) {
     throw LimitError(cat(free, " keys are being computed, which is the limit"));
   }
@@ -81,7 +85,7 @@ ClaimAttempt try_claim(const CacheTable& table, const Transaction& transaction,
   claim.is_outdated.overwrite(false);
   claim.owner.store(transaction.self);
   critical_window();
-  return {Result::taken, {free, transaction.self}};
+  return {ClaimAttempt::Result::taken, {free, transaction.self}};
 }
 
 void outdate_claims(const CacheTable& table, const Transaction& /*transaction*/,

@@ -1,12 +1,13 @@
 // SPDX-License-Identifier: Apache-2.0
 // The claims by which one thread of all members computes a missing key, while the others wait.
 //
-// A claim is taken under the cold lock, and only while the key has no value and no live claim. Its
-// owner puts the value first, and then releases the claim with no lock. A claim names its owner, so
-// it needs no repair: whoever waits for it finds the owner dead, and frees it.
+// A claim is taken under the cold lock, and only while the key has no value. Its owner puts the
+// value first, and then releases the claim with no lock. A claim names its owner, so it needs no
+// repair: whoever waits for it finds the owner dead, and frees it.
 //
-// A put, a removal or a clearing marks the key's claim as outdated, and its result is then not
-// kept. That result may come from the very data whose change the caller is announcing.
+// A put, a removal or a clearing marks the key's claims as outdated, and their results are then not
+// kept. Such a result may come from the very data whose change the caller is announcing. So a
+// caller that gives up waiting takes a second claim on the key, if it wants its own result kept.
 //
 // A computation may ask for other keys. While its thread waits, its claims name the claim that it
 // waits for. A thread whose wait would close a cycle of those computes without a claim instead.
@@ -55,7 +56,9 @@ class ClaimWait : boost::noncopyable {
 /// Takes the claim on a key, or returns the claim that is in the way. Throws `LimitError` if every
 /// claim is in use.
 ClaimAttempt try_claim(const CacheTable& table, const Transaction& transaction, std::uint64_t hash);
-/// Outdates the claim on `hash`, or without a hash every claim.
+/// Takes a claim on a key, whatever other claims the key has. Throws as `try_claim` does.
+ClaimAttempt add_claim(const CacheTable& table, const Transaction& transaction, std::uint64_t hash);
+/// Outdates the claims on `hash`, or without a hash every claim.
 void outdate_claims(const CacheTable& table, const Transaction& transaction,
                     std::optional<std::uint64_t> hash) noexcept;
 /// Returns whether this member has the claim, and the claim is not outdated.

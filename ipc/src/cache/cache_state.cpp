@@ -154,10 +154,11 @@ bool CacheState::contains(const HashedKey& key) const {
 }
 
 std::optional<Message> CacheState::get_or_claim(const HashedKey& key, Timeout timeout,
-                                                IfFull if_full, ClaimRef& claim) {
+                                                IfClaimed if_claimed, ClaimRef& claim) {
   using Result = ClaimAttempt::Result;
   const CallDeadline deadline(timeout);
-  while (true) {
+  const bool must_wait = if_claimed == IfClaimed::wait;
+  for (bool is_late = false;;) {
     if (std::optional<Message> value = read(key)) {
       count_lookup(true);
       return value;
@@ -167,10 +168,11 @@ std::optional<Message> CacheState::get_or_claim(const HashedKey& key, Timeout ti
     {
       Transaction transaction(member_.context());
       if (CacheWriter(table_, transaction).contains(key)) continue;
-      attempt = try_claim(table_, transaction, key.hash);
+      attempt = is_late ? add_claim(table_, transaction, key.hash)
+                        : try_claim(table_, transaction, key.hash);
       if (attempt.result == Result::busy) wait.emplace(table_, transaction, attempt.ref);
     }
-    if (!wait || (if_full == IfFull::compute_at_once && is_full())) {
+    if (!wait || (!must_wait && is_full())) {
       if (attempt.result == Result::taken) claim = attempt.ref;
       count_lookup(false);
       return std::nullopt;
@@ -178,7 +180,8 @@ std::optional<Message> CacheState::get_or_claim(const HashedKey& key, Timeout ti
     const auto has_ended = [&] {
       return has_claim_ended(table_, attempt.ref, key.hash) || wait->is_cancelled();
     };
-    if (!waiter_.wait(table_.body.claim_released, CallDeadline::left(), has_ended)) {
+    is_late = !waiter_.wait(table_.body.claim_released, CallDeadline::left(), has_ended);
+    if (is_late && must_wait) {
       throw TimeoutError(cat("waited ", format_duration(std::max(timeout, Timeout{0}).count()),
                              " for ", describe_member(table_.region, attempt.ref.owner.id()),
                              ", which is computing it"));

@@ -36,9 +36,9 @@ class CacheState : boost::noncopyable {
   /// Returns a key's value, and counts nothing.
   std::optional<Message> read(const HashedKey& key);
   [[nodiscard]] bool contains(const HashedKey& key) const;
-  /// Returns a key's value, or else nothing once the caller is to compute it. Unless the caller is
-  /// to compute beside the claim's owner, `claim` is then set, and must go to `release`.
-  std::optional<Message> get_or_claim(const HashedKey& key, Timeout timeout, IfFull if_full,
+  /// Returns a key's value, or else nothing once the caller is to compute it. If the result may be
+  /// kept, `claim` is then set, and must go to `release`.
+  std::optional<Message> get_or_claim(const HashedKey& key, Timeout timeout, IfClaimed if_claimed,
                                       ClaimRef& claim);
   void release(ClaimRef claim) const noexcept;
 

@@ -94,6 +94,7 @@ nb::object get_or_compute(const PyCache& self, nb::handle key, nb::handle functi
         ("get_or_compute needs a function to call, not " + type_name_of(function)).c_str());
   }
   std::optional<Message> value;
+  bool is_computed = false;
   {
     CacheLookup lookup(self.cache, parsed);
     value = may_wait([&, limit = to_timeout(timeout)] { return lookup.get_or_claim(limit); });
@@ -101,19 +102,27 @@ nb::object get_or_compute(const PyCache& self, nb::handle key, nb::handle functi
       nb::object computed = function();
       value = offer(lookup, computed, self.domain, false);
       if (!value) return computed;
+      is_computed = true;
     }
   }
-  return decode(*value, Writability::read_only);
+  try {
+    return decode(*value, Writability::read_only);
+  } catch (const std::exception&) {
+    // A result that cannot be unpickled would make every later call with this key fail.
+    if (is_computed) may_wait([&] { return self.cache.remove(parsed); });
+    throw;
+  }
 }
 
 // This is `get_or_compute` for `CachedDataset`, whose samples may lie in buffers that are used
-// again. It keeps a copy even of shared arrays, if memory allows, and returns what was computed.
+// again. It keeps a copy even of shared arrays, if memory allows, and returns what was computed. It
+// computes too if another caller has not finished by the timeout.
 nb::object get_or_keep_copy(const PyCache& self, nb::handle key, nb::handle compute,
                             std::optional<double> timeout) {
   const CacheKey parsed = parse_key(key);
   CacheLookup lookup(self.cache, parsed);
   const std::optional<Message> value = may_wait([&, limit = to_timeout(timeout)] {
-    return lookup.get_or_claim(limit, detail::IfFull::compute_at_once);
+    return lookup.get_or_claim(limit, detail::IfClaimed::wait_or_compute);
   });
   if (value) return decode(*value, Writability::read_only);
   nb::object computed = compute();

@@ -169,6 +169,17 @@ def test_a_failure_leaves_the_key_to_others_while_its_traceback_lives(cache, fun
     assert cache.get(1) == "child" and kept.traceback
 
 
+class UnloadableError(Exception):
+    def __init__(self, first, _second):
+        super().__init__(first)
+
+
+def test_a_result_that_cannot_be_unpickled_is_not_kept(cache):
+    with pytest.raises(TypeError, match="_second"):
+        cache.get_or_compute("key", lambda: UnloadableError(1, 2))
+    assert cache.get_or_compute("key", lambda: 1) == 1
+
+
 def test_a_child_that_returns_from_the_function_leaves_the_claim_to_its_parent(cache):
     def fork_and_fail():
         if (pid := os.fork()) == 0:

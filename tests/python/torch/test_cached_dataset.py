@@ -428,8 +428,30 @@ def test_a_rank_that_stops_or_dies_while_it_loads_wedges_nobody(name, monkeypatc
     monkeypatch.setattr(store, "_WAIT_SECONDS", 0.05)
     stopped = start(rank, lambda: os.kill(os.getpid(), signal.SIGSTOP))
     wait_for_stop(stopped)
-    assert cached[0] == 0 and len(cached.cache) == 2
+    assert cached[0] == 0 and len(cached.cache) == 2 and counts(cached) == (0, 4)
     kill(stopped)
+
+
+@pytest.mark.parametrize("forget", [tensorlease.Cache.clear, lambda cache: cache.remove(0)])
+def test_a_reader_that_gave_up_waiting_keeps_no_outdated_sample(name, monkeypatch, forget):
+    def rank():
+        CachedDataset(Mapped(lambda _: os.kill(os.getpid(), signal.SIGSTOP), 1), name=name)[0]
+
+    def load(_index):
+        sample = versions.pop(0)
+        if sample == "old":
+            forget(cached.cache)
+        return sample
+
+    versions = ["old", "new"]
+    cached = CachedDataset(Mapped(load, 1), name=name)
+    monkeypatch.setattr(store, "_WAIT_SECONDS", 0.05)
+    stopped = start(rank)
+    wait_for_stop(stopped)
+    assert [cached[0], cached[0], cached[0]] == ["old", "new", "new"]
+    os.kill(stopped.pid, signal.SIGCONT)
+    finish(stopped)
+    assert cached[0] == "new"
 
 
 def test_a_rank_that_stops_while_it_stores_delays_only_one_miss(name, monkeypatch):

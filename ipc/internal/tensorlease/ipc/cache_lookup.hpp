@@ -20,9 +20,13 @@ struct ClaimRef {
   HoldWord owner;
 };
 
-/// What a caller does about another's claim on its key, if the cache has no room for a value of the
-/// average size. Waiting for a result that will not be kept makes the callers compute in turn.
-enum class IfFull : std::uint8_t { wait, compute_at_once };
+/// What a caller does about another's claim on its key.
+enum class IfClaimed : std::uint8_t {
+  wait,  ///< It waits, and throws `TimeoutError` at its timeout.
+  /// It takes a second claim at its timeout. If the cache has no room for a value of the average
+  /// size, it computes at once without a claim, because the callers would otherwise take turns.
+  wait_or_compute,
+};
 
 struct TENSORLEASE_API CacheAccess {
   static CacheState& state_of(const Cache& cache) noexcept { return *cache.state_; }
@@ -44,7 +48,7 @@ class TENSORLEASE_API CacheLookup : boost::noncopyable {
   ~CacheLookup();
 
   /// Returns the key's value, or nothing once the caller is to compute it. Call this once.
-  std::optional<Message> get_or_claim(Timeout timeout, IfFull if_full = IfFull::wait);
+  std::optional<Message> get_or_claim(Timeout timeout, IfClaimed if_claimed = IfClaimed::wait);
   /// Returns the most bytes that the computed value may take, to have a chance of being kept.
   [[nodiscard]] std::uint64_t room() const;
   /// Puts the computed value, unless the key has been put or removed meanwhile. Returns the value

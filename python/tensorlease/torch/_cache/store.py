@@ -21,7 +21,6 @@ from tensorlease._errors import (
 )
 from tensorlease._native import Cache, Domain
 from tensorlease._serialization import transport
-from tensorlease.torch._cache import samples
 from tensorlease.torch._cache.samples import Packed
 
 # A process waits this long for another that is loading the same sample, or has stopped.
@@ -71,25 +70,15 @@ class Store:
         except _UNAVAILABLE as error:
             if loaded and loaded[-1] is None:
                 raise
-            is_late = isinstance(error, DeadlineError)
+            if isinstance(error, DeadlineError):
+                self._read_only_until = time.monotonic() + _READ_ONLY_SECONDS
         packed: Packed = loaded[-1] if loaded else load(index)
-        # Storing the sample saves later epochs from waiting for the same stopped process.
-        if is_late and (loaded or not self._write(key, packed)):
-            self._read_only_until = time.monotonic() + _READ_ONLY_SECONDS
         return packed
 
     def _read(self, key: int | bytes) -> Any:
         with contextlib.suppress(*_UNAVAILABLE):
             return self.cache.get(key)
         return None
-
-    def _write(self, key: int | bytes, packed: Packed) -> bool:
-        """Returns false if a stopped process was in the way."""
-        try:
-            self.cache.put(key, samples.copy(packed))
-        except _UNAVAILABLE as error:
-            return not isinstance(error, DeadlineError)
-        return True
 
 
 def _find(handle: bytes) -> Cache | None:
