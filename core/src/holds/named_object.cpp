@@ -6,6 +6,7 @@
 
 #include "memory/registry.hpp"
 #include "tensorlease/core/text.hpp"
+#include "tensorlease/core/tsan_annotations.hpp"
 
 namespace tensorlease::detail {
 
@@ -128,6 +129,7 @@ void attach_to_object(Transaction& transaction, const Storage& storage, std::uin
   const std::uint64_t serial = region.objects[id].next_serial.fetch_add(1);
   transaction.set(record.owner, HoldWord(HoldWord::Kind::object, id, serial));
   transaction.set(record.kind, StorageKind::attached);
+  annotate_heap_release();
 }
 
 void format_objects(Transaction& transaction) {

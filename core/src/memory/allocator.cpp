@@ -5,6 +5,7 @@
 #include "memory/registry.hpp"
 #include "memory/retention.hpp"
 #include "tensorlease/core/text.hpp"
+#include "tensorlease/core/tsan_annotations.hpp"
 
 namespace tensorlease::detail {
 
@@ -57,7 +58,9 @@ FreeSpace measure_free_space(const Context& context, std::uint64_t smallest_hole
 }
 
 Hold Allocator::allocate(const Context& context, std::uint64_t size) {
-  return find_room(context, size, "allocate");
+  const Hold hold = find_room(context, size, "allocate");
+  annotate_heap_acquire();
+  return hold;
 }
 
 // A storage keeps the range while its pages are committed and marked. If this member dies, that

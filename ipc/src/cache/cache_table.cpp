@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "tensorlease/core/tsan_annotations.hpp"
+
 namespace tensorlease::detail {
 
 namespace {
@@ -70,6 +72,7 @@ CacheTable::CacheTable(const Region& domain_region, std::uint32_t id) noexcept
 
 std::span<CacheLink> CacheTable::buckets(std::uint32_t level) const noexcept {
   if (level == 0) return control.buckets;
+  annotate_heap_acquire();
   return {reinterpret_cast<CacheLink*>(region.base() + control.level_offsets[level]),
           std::size_t{CacheControl::first_buckets} << level};
 }

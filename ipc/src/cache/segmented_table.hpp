@@ -9,6 +9,7 @@
 #include "cache/cache_layout.hpp"
 #include "tensorlease/core/named_object.hpp"
 #include "tensorlease/core/text.hpp"
+#include "tensorlease/core/tsan_annotations.hpp"
 
 namespace tensorlease::detail {
 
@@ -23,6 +24,7 @@ class SegmentedTable {
       : base_(region.base()), state_(state) {}
 
   Record& operator[](std::uint32_t index) const noexcept {
+    annotate_heap_acquire();
     const std::uint32_t shift = std::bit_width(index | (smallest_segment * 16)) - 5;
     const std::uint32_t segment = (index >> shift) + 16 * (shift - smallest_shift);
     return reinterpret_cast<Record*>(base_ + state_.offsets[segment])[index & ((1U << shift) - 1)];

@@ -12,6 +12,7 @@
 #include "tensorlease/core/membership.hpp"
 #include "tensorlease/core/region.hpp"
 #include "tensorlease/core/transaction.hpp"
+#include "tensorlease/core/tsan_annotations.hpp"
 #include "tensorlease/storage.hpp"
 
 namespace tensorlease::detail {
@@ -23,7 +24,10 @@ struct Hold {
 
   // Release: pairs with the loads in `is_unheld`, so that a holder's reads and writes of the
   // storage come before its reuse.
-  void hand_over(HoldWord next) const noexcept { word->store(next, std::memory_order_release); }
+  void hand_over(HoldWord next) const noexcept {
+    annotate_heap_release();
+    word->store(next, std::memory_order_release);
+  }
   void release() const noexcept { hand_over(HoldWord()); }
 };
 
