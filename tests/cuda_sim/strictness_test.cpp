@@ -95,6 +95,7 @@ GPU_TEST(SimulatedMemory, IsPoisonedAndReusedUnderANewId) {
 
 TEST(SimulatedMemory, CannotBeTakenFromQueuedWork) {
   const auto use = [](CUdeviceptr address) {
+    sim::set("blocking_free", 0);
     sim::pause();
     fill(address, 1, 0, nullptr);
     return address;
@@ -109,6 +110,7 @@ TEST(SimulatedMemory, CannotBeTakenFromQueuedWork) {
     const SharedPages pages;
     const Memory memory(block);
     CU(cuMemHostRegister(pages.data, block, 0));
+    sim::set("blocking_free", 0);
     sim::pause();
     CU(cuMemcpyHtoDAsync(memory.get(), pages.data, block, nullptr));
     cuMemHostUnregister(pages.data);

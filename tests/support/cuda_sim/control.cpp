@@ -76,11 +76,16 @@ void read_environment() {
 
 __attribute__((constructor)) void on_load() {
   read_environment();
-  ::pthread_atfork([] { driver.mutex.lock(); }, [] { driver.mutex.unlock(); },
-                   [] {
-                     driver.forked = driver.initialised;
-                     driver.mutex.unlock();
-                   });
+  ::pthread_atfork(
+      [] {
+        driver.mutex.lock();
+        hold_address_space();
+      },
+      [] { driver.mutex.unlock(); },
+      [] {
+        driver.forked = driver.initialised;
+        driver.mutex.unlock();
+      });
 }
 
 }  // namespace
@@ -117,8 +122,12 @@ void admit(Call& call, Needs needs) {
   if (needs == Needs::nothing) return;
   expect(driver.initialised && !driver.forked, CUDA_ERROR_NOT_INITIALIZED);
   expect(!in_host_function, CUDA_ERROR_NOT_PERMITTED);
-  if (needs >= Needs::no_fault) expect(driver.sticky == CUDA_SUCCESS, driver.sticky);
+  if (needs >= Needs::no_fault) {
+    wait_for_driver_lock();
+    expect(driver.sticky == CUDA_SUCCESS, driver.sticky);
+  }
   if (needs == Needs::context) current_device();
+  refuse_if_unsafe_in_capture(call.name);
 }
 
 #pragma GCC visibility push(default)

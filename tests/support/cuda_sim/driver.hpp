@@ -1,9 +1,10 @@
 // SPDX-License-Identifier: Apache-2.0
 // This file has the simulated driver's state, and the wrapper through which every call enters.
 //
-// One mutex guards everything. Calls hold it, and so does queued work while it runs. Processes
-// share nothing but anonymous files, which a peer opens through /proc or receives as descriptors,
-// so unrelated runs never meet and nothing outlives its users.
+// One mutex guards everything. Calls hold it, and so does queued work while it runs. A call that
+// waits gives the mutex up, but one that drains the device keeps other calls out. Processes share
+// nothing but anonymous files, which a peer opens through /proc or receives as descriptors, so
+// unrelated runs never meet and nothing outlives its users.
 #pragma once
 
 #pragma GCC visibility push(default)
@@ -46,6 +47,7 @@ struct Driver {
   Switches switches;
   bool initialised = false;
   bool forked = false;
+  bool draining = false;  // This stands for the lock that a real driver holds while it drains.
   CUresult sticky = CUDA_SUCCESS;
   pid_t pid = 0;
   std::uint64_t last_id = 0;
@@ -83,6 +85,10 @@ bool alive(pid_t pid);
 /// Returns a descriptor for the file that another process has open as `fd`, or -1.
 int open_theirs(pid_t pid, int fd);
 
+/// Makes this process's address space last until its forked children have closed the descriptor
+/// that stands for /dev/nvidia-uvm. It is called before each fork.
+void hold_address_space();
+
 int device_of(CUdevice ordinal);
 int device_of(CUcontext context);
 /// Returns a device's ordinal, or -1 for a hidden device.
@@ -109,7 +115,8 @@ Call& call_named(std::string_view name);
 /// These values say what a call requires. Each value includes the values before it.
 enum class Needs { nothing, init, no_fault, context };
 
-/// Counts a call, and refuses it if a failure is due or its needs are not met.
+/// Counts a call, and refuses it if a failure is due, its needs are not met, or a capture forbids
+/// it. A call that needs a working device first waits until no other call is draining the device.
 void admit(Call& call, Needs needs);
 
 /// Runs the body of the calling function, which returns nothing for success.

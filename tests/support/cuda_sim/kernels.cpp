@@ -28,6 +28,7 @@ struct Module {
 struct Function {
   Kernel kernel;
   CUmodule module;
+  bool is_loaded = false;
 };
 
 std::map<CUmodule, Module>& modules() { return lasting<std::map<CUmodule, Module>>(); }
@@ -186,11 +187,13 @@ CUresult cuLaunchKernel(CUfunction handle, unsigned grid_x, unsigned grid_y, uns
                         unsigned block_x, unsigned block_y, unsigned block_z,
                         unsigned /*shared_bytes*/, CUstream on, void** parameters, void** extra) {
   return api(Needs::context, [&] {
-    const Function& function = find(functions(), handle);
+    Function& function = find(functions(), handle);
     const auto stream = find_stream(on);
     expect(find(modules(), function.module).device == stream->device, CUDA_ERROR_INVALID_HANDLE);
     expect(grid_x > 0 && grid_y == 1 && grid_z == 1 && parameters != nullptr && extra == nullptr);
     expect(block_x > 0 && block_x <= 1024 && block_y == 1 && block_z == 1);
+    if (!function.is_loaded && driver.switches.lazy_loading != 0) drain_under_lock();
+    function.is_loaded = true;
     threads = std::uint64_t{grid_x} * block_x;
     if (function.kernel(*stream, parameters)) return;
     enqueue(*stream, {[] {

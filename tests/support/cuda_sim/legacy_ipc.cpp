@@ -183,7 +183,7 @@ CUresult cuIpcOpenMemHandle(CUdeviceptr* address, CUipcMemHandle bytes, unsigned
 
 CUresult cuIpcCloseMemHandle(CUdeviceptr address) {
   return api(Needs::context, [&] {
-    if (driver.switches.blocking_free != 0) finish_all();
+    if (driver.switches.blocking_free != 0) drain_under_lock();
     Import& import = out(find_import([&](const Import& it) { return it.address() == address; }));
     expect(import.device == current_device(), CUDA_ERROR_INVALID_CONTEXT);
     cuda_sim::close(import);

@@ -89,7 +89,7 @@ const Range& allocation_at(CUdeviceptr base, std::initializer_list<Kind> kinds) 
 
 void free_now(CUdeviceptr base, std::initializer_list<Kind> kinds, const char* call) {
   if (base == 0) return;
-  if (driver.switches.blocking_free != 0) finish_all();
+  if (driver.switches.blocking_free != 0) drain_under_lock();
   const Range& range = allocation_at(base, kinds);
   require_unused(range, call);
   deallocate(range);

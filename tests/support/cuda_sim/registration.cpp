@@ -15,6 +15,7 @@
 #include <cstring>
 
 #include "support/cuda_sim/memory.hpp"
+#include "support/cuda_sim/streams.hpp"
 
 namespace cuda_sim {
 namespace {
@@ -109,6 +110,7 @@ using namespace cuda_sim;
 CUresult cuMemHostRegister(void* pointer, size_t size, unsigned flags) {
   return api(Needs::context, [&] {
     const auto base = reinterpret_cast<CUdeviceptr>(pointer);
+    wait_for_host_functions();
     expect(pointer != nullptr && size > 0 && flags < 16 && !is_device_address(base));
     expect(!overlaps_a_range(base, size), CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED);
     const bool read_only = (flags & CU_MEMHOSTREGISTER_READ_ONLY) != 0;
@@ -136,6 +138,7 @@ CUresult cuMemHostUnregister(void* pointer) {
   return api(Needs::context, [&] {
     const auto base = reinterpret_cast<CUdeviceptr>(pointer);
     expect(registrations().contains(base), CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED);
+    if (driver.switches.blocking_free != 0) drain_under_lock();
     const Range& range = existing_range_at(base);
     const CUdeviceptr alias = range.link;
     require_unused(range, "cuMemHostUnregister");

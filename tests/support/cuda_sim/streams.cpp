@@ -27,9 +27,19 @@ struct Engine {
   sem_t has_work{};
   sem_t has_host_function{};
   bool asleep = false;
+  int captures = 0;
 };
 
 Engine& engine() { return lasting<Engine>(); }
+
+thread_local CUstreamCaptureMode thread_capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+
+// The headers call these "potentially unsafe", and name only some of them.
+constexpr std::array<std::string_view, 16> unsafe_in_capture{
+    "cuEventQuery",        "cuEventSynchronize", "cuIpcCloseMemHandle", "cuIpcOpenEventHandle",
+    "cuIpcOpenMemHandle",  "cuMemAlloc",         "cuMemAllocHost",      "cuMemAllocManaged",
+    "cuMemFree",           "cuMemFreeHost",      "cuMemHostAlloc",      "cuMemHostRegister",
+    "cuMemHostUnregister", "cuMemcpy",           "cuStreamQuery",       "cuStreamSynchronize"};
 
 template <typename Function>
 void unlocked(Function function) {
@@ -220,10 +230,35 @@ void finish(Stream& stream) {
   wait_until(reaches_its_end(stream));
 }
 
-void finish_all() {
+void drain_under_lock() {
   const auto stream = std::make_shared<Stream>(0, Stream::Kind::non_blocking);
   follow(*stream, [](const Stream&) { return true; });
+  driver.draining = true;
+  const std::shared_ptr<void> unlock(nullptr, [](void*) { driver.draining = false; });
   finish(*stream);
+}
+
+void wait_for_driver_lock() {
+  for (int round = 0; driver.draining;) back_off(round++);
+}
+
+void wait_for_host_functions() {
+  make_progress();
+  wait_until([] { return engine().host_functions.empty(); });
+}
+
+void refuse_if_unsafe_in_capture(std::string_view call) {
+  if (engine().captures == 0 || thread_capture_mode == CU_STREAM_CAPTURE_MODE_RELAXED ||
+      std::ranges::count(unsafe_in_capture, call) == 0) {
+    return;
+  }
+  for (const auto& [handle, stream] : engine().created) {
+    const bool forbids = stream->capturer == std::this_thread::get_id()
+                             ? stream->capture_mode != CU_STREAM_CAPTURE_MODE_RELAXED
+                             : stream->capture_mode == CU_STREAM_CAPTURE_MODE_GLOBAL &&
+                                   thread_capture_mode == CU_STREAM_CAPTURE_MODE_GLOBAL;
+    if (forbids) refuse_if_capturing(*stream);
+  }
 }
 
 bool is_in_use(const Range& range) {
@@ -311,12 +346,15 @@ CUresult cuStreamAddCallback(CUstream stream, CUstreamCallback function, void* d
 
 // Only a capture's effect on other calls is simulated: captured work is dropped.
 
-CUresult cuStreamBeginCapture(CUstream handle, CUstreamCaptureMode /*mode*/) {
+CUresult cuStreamBeginCapture(CUstream handle, CUstreamCaptureMode mode) {
   return api(Needs::no_fault, [&] {
     const auto stream = find_stream(handle);
     expect(stream->kind != Stream::Kind::legacy, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
     expect(stream->capture == CU_STREAM_CAPTURE_STATUS_NONE, CUDA_ERROR_ILLEGAL_STATE);
     stream->capture = CU_STREAM_CAPTURE_STATUS_ACTIVE;
+    stream->capture_mode = mode;
+    stream->capturer = std::this_thread::get_id();
+    ++engine().captures;
   });
 }
 
@@ -327,6 +365,7 @@ CUresult cuStreamEndCapture(CUstream handle, CUgraph* graph) {
     out(graph) = nullptr;
     stream->capture = CU_STREAM_CAPTURE_STATUS_NONE;
     expect(was != CU_STREAM_CAPTURE_STATUS_NONE, CUDA_ERROR_ILLEGAL_STATE);
+    --engine().captures;
     expect(was == CU_STREAM_CAPTURE_STATUS_ACTIVE, CUDA_ERROR_STREAM_CAPTURE_INVALIDATED);
     *graph = new_handle<CUgraph>();
   });
@@ -337,8 +376,7 @@ CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
 }
 
 CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
-  thread_local CUstreamCaptureMode current = CU_STREAM_CAPTURE_MODE_GLOBAL;
-  return api(Needs::init, [&] { std::swap(out(mode), current); });
+  return api(Needs::init, [&] { std::swap(out(mode), thread_capture_mode); });
 }
 
 CUresult cuGraphDestroy(CUgraph graph) {

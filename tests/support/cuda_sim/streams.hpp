@@ -7,6 +7,7 @@
 #include <deque>
 #include <functional>
 #include <memory>
+#include <thread>
 #include <vector>
 
 #include "support/cuda_sim/driver.hpp"
@@ -31,6 +32,8 @@ struct Stream : std::enable_shared_from_this<Stream> {
   Kind kind;
   std::uint64_t id = new_id();
   CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
+  CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+  std::thread::id capturer;
   std::deque<Work> queue;
   std::uint64_t done = 0;
 };
@@ -51,8 +54,13 @@ void make_progress();
 void wait_until(const std::function<bool()>& condition);
 /// Waits for what is now queued.
 void finish(Stream& stream);
-/// Waits for what is now queued on every device.
-void finish_all();
+/// Waits for what is now queued on every device, and keeps the calls of other threads waiting.
+void drain_under_lock();
+void wait_for_driver_lock();
+/// Waits for the host functions that are running or ready to run.
+void wait_for_host_functions();
+/// Refuses a call that the capture modes forbid on this thread, and invalidates those captures.
+void refuse_if_unsafe_in_capture(std::string_view call);
 bool is_in_use(const Range& range);
 
 }  // namespace cuda_sim

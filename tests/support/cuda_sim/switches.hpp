@@ -16,7 +16,8 @@
   X(register_shared, 1) /* 0: shared mappings cannot be registered */                        \
   /* Streams. */                                                                             \
   X(paused, 0)                                                                               \
-  X(blocking_free, 0)   /* 1: free and close wait for all queued work, and do not abort */   \
+  X(blocking_free, 1)   /* 0: free, close and unregister abort instead of waiting */         \
+  X(lazy_loading, 1)    /* 0: a kernel's first launch does not wait for queued work */       \
   X(host_ends_waits, 1) /* 0: a value wait sees only what this process's streams write */    \
   X(late_writes_ms, 0)  /* a dead process's queued writes land this late; set it in both */  \
   X(stall_write_ms, 0)  /* the next 32-bit value write takes this long to be queued */       \
@@ -28,6 +29,8 @@
   X(reexport_vmm, 0)     /* 1: imported VMM memory can be exported again */                  \
   X(chunk_buffer_ids, 1) /* 0: all the chunks in a reservation have one buffer ID */         \
   X(replaced_pages, 0)   /* 1: a registration whose pages were replaced does not abort */    \
+  /* After a process's death. */                                                             \
+  X(uvm_holds_memory, 1) /* 0: its address space ends even if a forked child lives */        \
   /* After an exporter's death. */                                                           \
   X(legacy_survives, 1)   /* 0: its legacy imports read as poison */                         \
   X(vmm_survives, 1)      /* 0: its VMM mappings read as poison, and imports fail */         \

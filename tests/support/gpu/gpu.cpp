@@ -33,6 +33,14 @@ thread_local CUdevice chosen = 0;
 
 Kit& kit() { return kits.at(chosen); }
 
+template <typename... Args>
+void launch(CUfunction kernel, std::size_t threads, CUstream stream, Args... args) {
+  const auto width = static_cast<unsigned>(std::clamp<std::size_t>(threads, 1, 256));
+  const auto blocks = static_cast<unsigned>(std::clamp<std::size_t>(threads / width, 1, 1024));
+  std::array<void*, sizeof...(Args)> parameters{&args...};
+  CU(cuLaunchKernel(kernel, blocks, 1, 1, width, 1, 1, 0, stream, parameters.data(), nullptr));
+}
+
 void prepare(Kit& kit) {
   CUmodule module = nullptr;
   CU(cuModuleLoadData(&module, kernels_ptx));
@@ -47,15 +55,13 @@ void prepare(Kit& kit) {
   CU(cuMemAlloc(&kit.checker_counts, std::size_t{2} << 20));
   kit.results = kit.checker_counts + bytes;
   CU(cuMemsetD8Async(kit.checker_counts, 0, bytes, CU_STREAM_PER_THREAD));
+  // A kernel's first launch waits for all queued work, so it must not come behind a gate.
+  const std::size_t none = 0;
+  launch(kit.fill, 1, CU_STREAM_PER_THREAD, kit.results, none, 0U);
+  launch(kit.check, 1, CU_STREAM_PER_THREAD, kit.results, none, 0U, kit.results);
+  launch(kit.sum, 1, CU_STREAM_PER_THREAD, kit.results, none, kit.results);
+  launch(kit.hold, 1, CU_STREAM_PER_THREAD, CUdeviceptr{0}, none);
   CU(cuStreamSynchronize(CU_STREAM_PER_THREAD));
-}
-
-template <typename... Args>
-void launch(CUfunction kernel, std::size_t threads, CUstream stream, Args... args) {
-  const auto width = static_cast<unsigned>(std::clamp<std::size_t>(threads, 1, 256));
-  const auto blocks = static_cast<unsigned>(std::clamp<std::size_t>(threads / width, 1, 1024));
-  std::array<void*, sizeof...(Args)> parameters{&args...};
-  CU(cuLaunchKernel(kernel, blocks, 1, 1, width, 1, 1, 0, stream, parameters.data(), nullptr));
 }
 
 CUdeviceptr zeroed_result(CUstream stream) {
