@@ -5,9 +5,14 @@ import ctypes as c
 import functools
 import threading
 
+import tensorlease
+
 _DELETER = c.CFUNCTYPE(None, c.c_void_p)
-_HOST_FUNCTION = _DELETER
 _NON_BLOCKING = _ATTACH_GLOBAL = 1
+_PORTABLE_AND_MAPPED = 3
+_WAIT_FOR_EQUAL = 1
+_MOST_GATES = 1024
+_LONGEST_HOLD_UP = 30
 CUDA = 2
 
 
@@ -62,12 +67,40 @@ def new_stream():
     return _make("cuStreamCreate", _NON_BLOCKING)
 
 
+@functools.cache
+def _gate_flags():
+    """Allocating may wait for a stream that is held up, so all the flags are allocated at once."""
+    start = _make("cuMemHostAlloc", 4 * _MOST_GATES, _PORTABLE_AND_MAPPED)
+    return iter(range(start, start + 4 * _MOST_GATES, 4))
+
+
+class _Gate:
+    """A wait for a value. A host function would also stall calls such as `cuMemHostRegister`."""
+
+    def __init__(self, stream):
+        self._flag = c.c_uint32.from_address(address := next(_gate_flags()))
+        self._flag.value = 0
+        call("cuStreamWaitValue32_v2", stream, address, 1, _WAIT_FOR_EQUAL)
+        self._deadline = threading.Timer(_LONGEST_HOLD_UP, self.set)
+        self._deadline.daemon = True
+        self._deadline.start()
+
+    def set(self):
+        self._flag.value = 1
+        self._deadline.cancel()
+
+    def is_set(self):
+        return self._flag.value == 1
+
+
 def hold_up(stream):
-    """Blocks `stream` until the `threading.Event` that this function returns is set."""
-    gate = threading.Event()
-    _kept.append(_HOST_FUNCTION(lambda _: gate.wait(30) and None))
-    call("cuLaunchHostFunc", stream, _kept[-1], 0)
-    return gate
+    """Blocks `stream` until `set()` is called on the result, or for 30 s at most."""
+    return _Gate(stream)
+
+
+def warm_up(tensor):
+    """Sends a GPU tensor once, so that sending it again behind a gate registers no memory."""
+    assert tensorlease.redeem(tensor.domain.ticket(tensor)).wait(_LONGEST_HOLD_UP)
 
 
 class Array:

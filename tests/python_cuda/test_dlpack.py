@@ -9,7 +9,7 @@ import time
 import uuid
 
 import pytest
-from driver import Array, hold_up
+from driver import Array, hold_up, warm_up
 from support import WAIT_LIMIT, finish, kill, run, start, wait_until
 
 import tensorlease
@@ -80,6 +80,7 @@ def test_a_consumers_stream_waits_for_the_producers(domain, queue, cue):
     def produce():
         tensor = domain.empty(SIZE, "uint8", device="cuda:0")
         array = Array.from_dlpack(tensor)
+        warm_up(tensor)
         gate = hold_up(array.stream)
         queue.put(tensorlease.from_dlpack(array.fill(3)))
         cue.get(timeout=WAIT_LIMIT)

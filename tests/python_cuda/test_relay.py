@@ -8,7 +8,7 @@ import uuid
 
 import numpy as np
 import pytest
-from driver import Array, hold_up
+from driver import Array, hold_up, warm_up
 from support import WAIT_LIMIT
 
 import tensorlease
@@ -36,6 +36,7 @@ def test_a_gpu_tensor_arrives_on_a_gpu_if_there_is_one(tmp_path, monkeypatch, vi
         with relay(queue := near.queue("queue"), src=0):
             tensor = near.empty(SIZE, "uint8", device="cuda")
             array = Array.from_dlpack(tensor)
+            warm_up(tensor)
             gate = hold_up(array.stream)
             array.fill(7)
             queue.put({"gpu": tensor, "same": tensorlease.from_dlpack(array), "host": b"text"})
