@@ -1,9 +1,9 @@
 # SPDX-License-Identifier: Apache-2.0
 # This library is the simulated driver. It is never installed, and only with-gpu puts it on the
 # library path.
-add_library(cuda_sim SHARED address_space.cpp control.cpp copies.cpp devices.cpp events.cpp
-  kernels.cpp legacy_ipc.cpp memory.cpp nvml.cpp registration.cpp streams.cpp symbols.cpp view.cpp
-  vmm.cpp)
+add_library(cuda_sim SHARED address_space.cpp captures.cpp control.cpp copies.cpp devices.cpp
+  events.cpp graphs.cpp kernels.cpp legacy_ipc.cpp memory.cpp nvml.cpp registration.cpp streams.cpp
+  symbols.cpp unsimulated.cpp view.cpp vmm.cpp)
 target_link_libraries(cuda_sim PRIVATE tensorlease_cuda_headers Threads::Threads)
 target_compile_options(cuda_sim PRIVATE -O1)
 # The simulated driver's threads run until the process ends, so it must never be unloaded.

@@ -14,7 +14,9 @@
 
 #include <csignal>
 #include <cstdlib>
+#include <filesystem>
 #include <string>
+#include <vector>
 
 #include "support/cuda_sim/driver.hpp"
 
@@ -25,11 +27,31 @@ extern "C" int __clone(int (*body)(void*), void* stack, int flags, void* argumen
 namespace cuda_sim {
 namespace {
 
+// The helper must close its copies of the descriptors, or it would wait for itself. A kernel
+// without close_range, such as gVisor's, needs a list of them.
+bool has_close_range = true;
+const long* open_descriptors = nullptr;
+std::size_t open_count = 0;
+
+void prepare_to_close_descriptors() {
+  has_close_range = ::syscall(SYS_close_range, long{INT32_MAX}, long{INT32_MAX}, 0L) == 0;
+  if (has_close_range) return;
+  auto& list = lasting<std::vector<long>>();
+  for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd")) {
+    list.push_back(std::stol(entry.path().filename()));
+  }
+  std::erase_if(list,
+                [](long fd) { return fd == 0 || ::fcntl(static_cast<int>(fd), F_GETFD) < 0; });
+  open_descriptors = list.data();
+  open_count = list.size();
+}
+
 // The helper has the thread-local variables of the thread that started it, so it makes only raw
 // system calls, which do not fail.
 __attribute__((no_sanitize("address", "thread", "undefined"))) int wait_for_writers(void* reader) {
   ::syscall(SYS_dup3, reinterpret_cast<long>(reader), 0L, 0L);
-  ::syscall(SYS_close_range, 1L, long{INT32_MAX}, 0L);
+  if (has_close_range) ::syscall(SYS_close_range, 1L, long{INT32_MAX}, 0L);
+  for (std::size_t i = 0; i < open_count; ++i) ::syscall(SYS_close, open_descriptors[i]);
   char byte = 0;
   return static_cast<int>(::syscall(SYS_read, 0L, &byte, 1L));
 }
@@ -49,6 +71,7 @@ void hold_address_space() {
   const long reader = ::open(path.c_str(), O_RDONLY | O_CLOEXEC);
   ::unlink(path.c_str());
   ::rmdir(folder.c_str());
+  prepare_to_close_descriptors();
 
   alignas(64) static std::array<char, 64 << 10> stack;
   sigset_t all;

@@ -9,6 +9,7 @@
 #include <cstdlib>
 #include <string>
 
+#include "support/cuda_sim/captures.hpp"
 #include "support/cuda_sim/driver.hpp"
 #include "support/cuda_sim/streams.hpp"
 

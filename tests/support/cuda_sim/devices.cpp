@@ -48,6 +48,7 @@ void find_visible_devices() {
 
 int attribute(CUdevice_attribute which) {
   switch (which) {
+    case CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED:
     case CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED:
     case CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED:
       return static_cast<int>(driver.switches.vmm);

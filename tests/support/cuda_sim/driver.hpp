@@ -13,6 +13,11 @@
 #define cuDeviceGetUuid cuDeviceGetUuid_v2  // NOLINT(readability-identifier-naming)
 extern "C" CUresult cuCtxGetDevice_v2(CUdevice* device, CUcontext context);
 extern "C" CUresult cuCtxSynchronize_v2(CUcontext context);
+#undef cuEventElapsedTime
+#define cuEventElapsedTime cuEventElapsedTime_v2  // NOLINT(readability-identifier-naming)
+extern "C" CUresult cuEventElapsedTime_v2(float* milliseconds, CUevent start, CUevent end);
+#undef cuStreamGetCaptureInfo
+#define cuStreamGetCaptureInfo cuStreamGetCaptureInfo_v3  // NOLINT(readability-identifier-naming)
 #endif
 #pragma GCC visibility pop
 

@@ -3,10 +3,12 @@
 // change the wait.
 
 #include <atomic>
+#include <chrono>
 #include <cstring>
 #include <map>
 #include <utility>
 
+#include "support/cuda_sim/captures.hpp"
 #include "support/cuda_sim/memory.hpp"
 #include "support/cuda_sim/streams.hpp"
 
@@ -47,6 +49,10 @@ struct Event {
   bool interprocess = false;
   bool imported = false;
   Handle handle{};
+  // This is when the latest record completed. It is null for an event without timing.
+  std::shared_ptr<std::chrono::steady_clock::time_point> time = nullptr;
+  // This is set if the latest record was made in a capture.
+  std::optional<CapturePoint> captured = std::nullopt;
 };
 
 struct Events {
@@ -84,7 +90,7 @@ CUevent add(Event event) {
   return events().open.emplace(new_handle<CUevent>(), std::move(event)).first->first;
 }
 
-const Event& find(CUevent handle) {
+Event& find(CUevent handle) {
   expect(handle != nullptr, CUDA_ERROR_INVALID_HANDLE);
   const auto found = events().open.find(handle);
   if (found == events().open.end()) {
@@ -93,8 +99,8 @@ const Event& find(CUevent handle) {
   return found->second;
 }
 
-const Event& find_usable(CUevent handle) {
-  const Event& event = find(handle);
+Event& find_usable(CUevent handle) {
+  Event& event = find(handle);
   if (event.imported && event.records->generation != event.handle.generation) {
     diagnose("an imported event was used after process %d destroyed the original",
              event.handle.pid);
@@ -104,6 +110,7 @@ const Event& find_usable(CUevent handle) {
 
 // Returns a predicate that says whether the event's latest record, as of now, is complete.
 auto completion(const Event& event) {
+  if (event.captured) refuse_captured_event(*event.captured);
   return [records = event.records, number = event.records->latest.load(),
           exporter = event.imported ? event.handle.pid : 0] {
     if (records->is_complete(number)) return true;
@@ -113,18 +120,24 @@ auto completion(const Event& event) {
   };
 }
 
-void record(const Event& event, Stream& stream) {
+void record(Event& event, Stream& stream) {
   expect(event.device == stream.device, CUDA_ERROR_INVALID_HANDLE);
-  if (stream.capture != CU_STREAM_CAPTURE_STATUS_NONE) return;
+  event.captured = is_capturing(stream) ? std::optional(capture_point(stream)) : std::nullopt;
+  if (event.captured) return;
   const auto records = event.records;
+  const auto time = event.time;
   wait_until([&] { return !records->is_marked(records->latest + 1); });
   const std::uint64_t number = records->latest + 1;
-  if (!is_clear(stream)) {
+  const auto complete = [=] {
+    if (time) *time = std::chrono::steady_clock::now();
+    records->word(number) &= ~Records::mask(number);
+    return true;
+  };
+  if (is_clear(stream)) {
+    complete();
+  } else {
     records->word(number) |= Records::mask(number);
-    enqueue(stream, {[=] {
-              records->word(number) &= ~Records::mask(number);
-              return true;
-            }});
+    enqueue(stream, {complete});
   }
   records->latest = number;
 }
@@ -151,6 +164,9 @@ CUresult cuEventCreate(CUevent* handle, unsigned flags) {
       make_interprocess(event);
     } else {
       event.records = std::make_shared<Records>();
+    }
+    if ((flags & CU_EVENT_DISABLE_TIMING) == 0) {
+      event.time = std::make_shared<std::chrono::steady_clock::time_point>();
     }
     *handle = add(std::move(event));
   });
@@ -183,11 +199,27 @@ CUresult cuEventSynchronize(CUevent event) {
   return api(Needs::no_fault, [&] { wait_until(completion(find_usable(event))); });
 }
 
+CUresult cuEventElapsedTime(float* milliseconds, CUevent start, CUevent end) {
+  return api(Needs::no_fault, [&] {
+    for (const Event* event : {&find(start), &find(end)}) {
+      expect(event->time && event->records->latest != 0, CUDA_ERROR_INVALID_HANDLE);
+      expect(completion(*event)(), CUDA_ERROR_NOT_READY);
+    }
+    const auto elapsed = *find(end).time - *find(start).time;
+    out(milliseconds) = std::chrono::duration<float, std::milli>(elapsed).count();
+  });
+}
+
 CUresult cuStreamWaitEvent(CUstream handle, CUevent event, unsigned flags) {
   return api(Needs::no_fault, [&] {
     expect(flags <= CU_EVENT_WAIT_EXTERNAL);
     const auto stream = find_stream(handle);
-    auto is_complete = completion(find_usable(event));
+    const Event& awaited = find_usable(event);
+    if (awaited.captured) return join_capture(*stream, *awaited.captured);
+    if (is_capturing(*stream) && flags != CU_EVENT_WAIT_EXTERNAL && awaited.records->latest != 0) {
+      invalidate(*stream->capture, CUDA_ERROR_STREAM_CAPTURE_ISOLATION);
+    }
+    auto is_complete = completion(awaited);
     if (!is_complete()) enqueue(*stream, {std::move(is_complete)});
   });
 }

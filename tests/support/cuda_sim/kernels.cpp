@@ -146,7 +146,14 @@ bool number(Stream& stream, void** parameters) {
   return true;
 }
 
+// Stands for any kernel of a program that runs on the stand-in for libcudart.
+bool idle(Stream& stream, void** /*parameters*/) {
+  enqueue(stream, {[] { return true; }});
+  return true;
+}
+
 Kernel kernel_named(const std::string& name) {
+  if (name == "idle") return idle;
   if (name == "number") return number;
   if (name == "fill") return fill;
   if (name == "check") return check;

@@ -16,7 +16,13 @@ namespace {
 
 using Kind = Range::Kind;
 
+// Each of torch's expandable segments reserves more addresses than the device has memory.
+// ThreadSanitizer leaves little room for mappings, and torch does not run under it.
+#ifdef __SANITIZE_THREAD__
 constexpr std::size_t arena_size = std::size_t{64} << 30;
+#else
+constexpr std::size_t arena_size = std::size_t{512} << 30;
+#endif
 CUdeviceptr arena = 0;
 std::array<std::size_t, max_devices> used{};
 

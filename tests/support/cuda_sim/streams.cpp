@@ -11,6 +11,7 @@
 #include <map>
 #include <thread>
 
+#include "support/cuda_sim/captures.hpp"
 #include "support/cuda_sim/memory.hpp"
 
 namespace cuda_sim {
@@ -27,19 +28,12 @@ struct Engine {
   sem_t has_work{};
   sem_t has_host_function{};
   bool asleep = false;
-  int captures = 0;
 };
 
 Engine& engine() { return lasting<Engine>(); }
 
-thread_local CUstreamCaptureMode thread_capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
-
-// The headers call these "potentially unsafe", and name only some of them.
-constexpr std::array<std::string_view, 16> unsafe_in_capture{
-    "cuEventQuery",        "cuEventSynchronize", "cuIpcCloseMemHandle", "cuIpcOpenEventHandle",
-    "cuIpcOpenMemHandle",  "cuMemAlloc",         "cuMemAllocHost",      "cuMemAllocManaged",
-    "cuMemFree",           "cuMemFreeHost",      "cuMemHostAlloc",      "cuMemHostRegister",
-    "cuMemHostUnregister", "cuMemcpy",           "cuStreamQuery",       "cuStreamSynchronize"};
+// A lower number is a higher priority. Priorities do not change the order in which work runs.
+constexpr int greatest_priority = -5;
 
 template <typename Function>
 void unlocked(Function function) {
@@ -124,15 +118,12 @@ void follow(Stream& stream, Predicate chosen) {
   }
 }
 
-bool are_ordered(const Stream& one, const Stream& other) {
-  return one.device == other.device && one.kind != other.kind &&
-         one.kind != Stream::Kind::non_blocking && other.kind != Stream::Kind::non_blocking;
-}
-
-void refuse_if_capturing(Stream& stream) {
-  if (stream.capture == CU_STREAM_CAPTURE_STATUS_NONE) return;
-  stream.capture = CU_STREAM_CAPTURE_STATUS_INVALIDATED;
-  throw Refusal{CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED};
+CUstream create_stream(unsigned flags, int priority) {
+  expect(flags <= CU_STREAM_NON_BLOCKING);
+  const auto stream = std::make_shared<Stream>(
+      current_device(), flags == 0 ? Stream::Kind::blocking : Stream::Kind::non_blocking);
+  stream->priority = std::clamp(priority, greatest_priority, 0);
+  return engine().created.emplace(new_handle<CUstream>(), stream).first->first;
 }
 
 std::shared_ptr<Stream> default_stream(Streams& streams, Stream::Kind kind) {
@@ -145,7 +136,11 @@ void call_on_host(CUstream handle, const std::function<void(CUresult)>& function
                   bool after_fault) {
   enum class Phase { queued, running, done };
   const auto step = [=, phase = std::make_shared<Phase>()] {
-    if (*phase != Phase::queued) return *phase == Phase::done;
+    if (*phase == Phase::running) return false;
+    if (*phase == Phase::done) {
+      *phase = Phase::queued;  // A graph runs the step again.
+      return true;
+    }
     *phase = Phase::running;
     engine().host_functions.emplace_back([=, status = driver.sticky] {
       unlocked([&] { function(status); });
@@ -193,12 +188,15 @@ std::shared_ptr<Stream> find_stream(CUstream handle) {
 }
 
 std::shared_ptr<Stream> after_all(int device) {
-  for (const auto& [handle, stream] : engine().created) {
-    if (stream->device == device) refuse_if_capturing(*stream);
-  }
+  refuse_if_capturing_on(device);
   auto stream = std::make_shared<Stream>(device, Stream::Kind::non_blocking);
   follow(*stream, [&](const Stream& other) { return other.device == device; });
   return stream;
+}
+
+bool are_ordered(const Stream& one, const Stream& other) {
+  return one.device == other.device && one.kind != other.kind &&
+         one.kind != Stream::Kind::non_blocking && other.kind != Stream::Kind::non_blocking;
 }
 
 bool is_clear(const Stream& stream) {
@@ -208,7 +206,7 @@ bool is_clear(const Stream& stream) {
 }
 
 void enqueue(Stream& stream, Work work) {
-  if (stream.capture != CU_STREAM_CAPTURE_STATUS_NONE) return;
+  if (is_capturing(stream)) return capture_work(stream, std::move(work));
   if (stream.queue.size() > 1024) make_progress();
   follow(stream, [&](const Stream& other) { return are_ordered(stream, other); });
   append(stream, std::move(work));
@@ -247,20 +245,6 @@ void wait_for_host_functions() {
   wait_until([] { return engine().host_functions.empty(); });
 }
 
-void refuse_if_unsafe_in_capture(std::string_view call) {
-  if (engine().captures == 0 || thread_capture_mode == CU_STREAM_CAPTURE_MODE_RELAXED ||
-      std::ranges::count(unsafe_in_capture, call) == 0) {
-    return;
-  }
-  for (const auto& [handle, stream] : engine().created) {
-    const bool forbids = stream->capturer == std::this_thread::get_id()
-                             ? stream->capture_mode != CU_STREAM_CAPTURE_MODE_RELAXED
-                             : stream->capture_mode == CU_STREAM_CAPTURE_MODE_GLOBAL &&
-                                   thread_capture_mode == CU_STREAM_CAPTURE_MODE_GLOBAL;
-    if (forbids) refuse_if_capturing(*stream);
-  }
-}
-
 bool is_in_use(const Range& range) {
   for (const auto& stream : engine().busy) {
     for (const Work& work : stream->queue) {
@@ -283,17 +267,27 @@ std::int64_t count_streams(std::string_view kind) {
 using namespace cuda_sim;
 
 CUresult cuStreamCreate(CUstream* stream, unsigned flags) {
+  return api(Needs::context, [&] { out(stream) = create_stream(flags, 0); });
+}
+
+CUresult cuStreamCreateWithPriority(CUstream* stream, unsigned flags, int priority) {
+  return api(Needs::context, [&] { out(stream) = create_stream(flags, priority); });
+}
+
+CUresult cuStreamGetPriority(CUstream stream, int* priority) {
+  return api(Needs::init, [&] { out(priority) = find_stream(stream)->priority; });
+}
+
+CUresult cuCtxGetStreamPriorityRange(int* least, int* greatest) {
   return api(Needs::context, [&] {
-    expect(flags <= CU_STREAM_NON_BLOCKING);
-    out(stream) = new_handle<CUstream>();
-    engine().created[*stream] = std::make_shared<Stream>(
-        current_device(), flags == 0 ? Stream::Kind::blocking : Stream::Kind::non_blocking);
+    if (least != nullptr) *least = 0;
+    if (greatest != nullptr) *greatest = greatest_priority;
   });
 }
 
 CUresult cuStreamDestroy(CUstream stream) {
   return api(Needs::no_fault, [&] {
-    find_stream(stream);
+    abandon_capture(*find_stream(stream));
     expect(engine().created.erase(stream) == 1, CUDA_ERROR_INVALID_HANDLE);
   });
 }
@@ -342,43 +336,4 @@ CUresult cuStreamAddCallback(CUstream stream, CUstreamCallback function, void* d
     call_on_host(
         stream, [=](CUresult status) { function(stream, status, data); }, true);
   });
-}
-
-// Only a capture's effect on other calls is simulated: captured work is dropped.
-
-CUresult cuStreamBeginCapture(CUstream handle, CUstreamCaptureMode mode) {
-  return api(Needs::no_fault, [&] {
-    const auto stream = find_stream(handle);
-    expect(stream->kind != Stream::Kind::legacy, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
-    expect(stream->capture == CU_STREAM_CAPTURE_STATUS_NONE, CUDA_ERROR_ILLEGAL_STATE);
-    stream->capture = CU_STREAM_CAPTURE_STATUS_ACTIVE;
-    stream->capture_mode = mode;
-    stream->capturer = std::this_thread::get_id();
-    ++engine().captures;
-  });
-}
-
-CUresult cuStreamEndCapture(CUstream handle, CUgraph* graph) {
-  return api(Needs::no_fault, [&] {
-    const auto stream = find_stream(handle);
-    const CUstreamCaptureStatus was = stream->capture;
-    out(graph) = nullptr;
-    stream->capture = CU_STREAM_CAPTURE_STATUS_NONE;
-    expect(was != CU_STREAM_CAPTURE_STATUS_NONE, CUDA_ERROR_ILLEGAL_STATE);
-    --engine().captures;
-    expect(was == CU_STREAM_CAPTURE_STATUS_ACTIVE, CUDA_ERROR_STREAM_CAPTURE_INVALIDATED);
-    *graph = new_handle<CUgraph>();
-  });
-}
-
-CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
-  return api(Needs::init, [&] { out(status) = find_stream(stream)->capture; });
-}
-
-CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
-  return api(Needs::init, [&] { std::swap(out(mode), thread_capture_mode); });
-}
-
-CUresult cuGraphDestroy(CUgraph graph) {
-  return api(Needs::init, [&] { expect(graph != nullptr); });
 }

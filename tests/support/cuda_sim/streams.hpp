@@ -7,13 +7,13 @@
 #include <deque>
 #include <functional>
 #include <memory>
-#include <thread>
 #include <vector>
 
 #include "support/cuda_sim/driver.hpp"
 
 namespace cuda_sim {
 
+struct Capture;
 struct Range;
 
 struct Work {
@@ -31,9 +31,8 @@ struct Stream : std::enable_shared_from_this<Stream> {
   int device;
   Kind kind;
   std::uint64_t id = new_id();
-  CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
-  CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
-  std::thread::id capturer;
+  int priority = 0;
+  std::shared_ptr<Capture> capture;
   std::deque<Work> queue;
   std::uint64_t done = 0;
 };
@@ -45,6 +44,8 @@ std::shared_ptr<Stream> find_stream(CUstream handle);
 /// Returns a new stream that starts when all that is now queued on the device has run.
 std::shared_ptr<Stream> after_all(int device);
 
+/// Returns whether one of the streams is the legacy stream, and the other is a blocking stream.
+bool are_ordered(const Stream& one, const Stream& other);
 /// Returns whether work that is queued now would have nothing to wait for.
 bool is_clear(const Stream& stream);
 void enqueue(Stream& stream, Work work);
@@ -59,8 +60,6 @@ void drain_under_lock();
 void wait_for_driver_lock();
 /// Waits for the host functions that are running or ready to run.
 void wait_for_host_functions();
-/// Refuses a call that the capture modes forbid on this thread, and invalidates those captures.
-void refuse_if_unsafe_in_capture(std::string_view call);
 bool is_in_use(const Range& range);
 
 }  // namespace cuda_sim

@@ -10,6 +10,7 @@
   X(memory_mib, 4096) /* what one process may allocate on one device */                      \
   X(peer_access, 1)                                                                          \
   X(vmm, 1)                                                                                  \
+  X(fabric, 0) /* 1: fabric handles work, as on a machine with an IMEX channel */            \
   X(granularity_kib, 2048)                                                                   \
   X(max_ipc_events, 22000)                                                                   \
   X(read_only_register, 1)                                                                   \

@@ -10,6 +10,7 @@
   PLAIN(cuCtxEnablePeerAccess, 4000)                   \
   PLAIN(cuCtxGetCurrent, 4000)                         \
   PLAIN(cuCtxGetDevice, 2000)                          \
+  PLAIN(cuCtxGetStreamPriorityRange, 5050)             \
   RENAMED(cuCtxPopCurrent, 2000, 4000)                 \
   RENAMED(cuCtxPushCurrent, 2000, 4000)                \
   PLAIN(cuCtxRecordEvent, 12050)                       \
@@ -28,6 +29,7 @@
   PLAIN(cuDriverGetVersion, 2020)                      \
   PLAIN(cuEventCreate, 2000)                           \
   RENAMED(cuEventDestroy, 2000, 4000)                  \
+  RENAMED(cuEventElapsedTime, 2000, 12080)             \
   PLAIN(cuEventQuery, 2000)                            \
   PLAIN(cuEventRecord, 2000)                           \
   PLAIN(cuEventSynchronize, 2000)                      \
@@ -35,6 +37,10 @@
   PLAIN(cuGetErrorString, 6000)                        \
   RENAMED(cuGetProcAddress, 11030, 12000)              \
   PLAIN(cuGraphDestroy, 10000)                         \
+  PLAIN(cuGraphExecDestroy, 10000)                     \
+  PLAIN(cuGraphGetNodes, 10000)                        \
+  PLAIN(cuGraphInstantiateWithFlags, 11040)            \
+  PLAIN(cuGraphLaunch, 10000)                          \
   PLAIN(cuInit, 2000)                                  \
   PLAIN(cuIpcCloseMemHandle, 4010)                     \
   PLAIN(cuIpcGetEventHandle, 4010)                     \
@@ -88,10 +94,13 @@
   PLAIN(cuStreamAddCallback, 5000)                     \
   RENAMED(cuStreamBeginCapture, 10000, 10010)          \
   PLAIN(cuStreamCreate, 2000)                          \
+  PLAIN(cuStreamCreateWithPriority, 5050)              \
   RENAMED(cuStreamDestroy, 2000, 4000)                 \
   PLAIN(cuStreamEndCapture, 10000)                     \
+  RENAMED(cuStreamGetCaptureInfo, 10010, 12030)        \
   PLAIN(cuStreamGetCtx, 9020)                          \
   PLAIN(cuStreamGetId, 12000)                          \
+  PLAIN(cuStreamGetPriority, 5050)                     \
   PLAIN(cuStreamIsCapturing, 10000)                    \
   PLAIN(cuStreamQuery, 2000)                           \
   PLAIN(cuStreamSynchronize, 2000)                     \
@@ -165,6 +174,13 @@ void name_error(CUresult error, const char** text) {
   NAME(ERROR_SYSTEM_DRIVER_MISMATCH);
   NAME(ERROR_STREAM_CAPTURE_UNSUPPORTED);
   NAME(ERROR_STREAM_CAPTURE_INVALIDATED);
+  NAME(ERROR_STREAM_CAPTURE_MERGE);
+  NAME(ERROR_STREAM_CAPTURE_UNMATCHED);
+  NAME(ERROR_STREAM_CAPTURE_UNJOINED);
+  NAME(ERROR_STREAM_CAPTURE_ISOLATION);
+  NAME(ERROR_STREAM_CAPTURE_IMPLICIT);
+  NAME(ERROR_CAPTURED_EVENT);
+  NAME(ERROR_STREAM_CAPTURE_WRONG_THREAD);
   NAME(ERROR_UNKNOWN);
 #undef NAME
   expect(*text != nullptr);
@@ -180,7 +196,7 @@ Call* call_at(std::size_t index) {
 }
 
 Call& call_named(std::string_view name) {
-  if (name.ends_with("_v2")) name.remove_suffix(3);
+  if (name.ends_with("_v2") || name.ends_with("_v3")) name.remove_suffix(3);
   Call* const call = find_call(name);
   if (call == nullptr) {
     diagnose("there is no call named '%.*s'", static_cast<int>(name.size()), name.data());

@@ -1,6 +1,9 @@
 // SPDX-License-Identifier: Apache-2.0
-// Simulates virtual memory management. A shareable handle is a descriptor of the block's file.
+// Simulates virtual memory management. A shareable handle is a descriptor of the block's file, and
+// a fabric handle says where its exporter has that file open.
 #include <fcntl.h>
+
+#include <cstring>
 
 #include "support/cuda_sim/memory.hpp"
 
@@ -13,6 +16,32 @@ struct Held {
   std::shared_ptr<Block> block;
   int references = 0;
 };
+
+struct FabricHandle {
+  std::uint64_t block_id;
+  pid_t pid;
+  int fd;
+};
+static_assert(sizeof(FabricHandle) <= sizeof(CUmemFabricHandle));
+
+std::shared_ptr<Block> import_fabric(const void* bytes) {
+  expect(driver.switches.fabric != 0, CUDA_ERROR_NOT_PERMITTED);
+  expect(bytes != nullptr);
+  FabricHandle handle{};
+  std::memcpy(&handle, bytes, sizeof handle);
+  const int fd = open_theirs(handle.pid, handle.fd);
+  expect(fd >= 0, CUDA_ERROR_INVALID_HANDLE);
+  auto block = std::make_shared<Block>(fd);
+  expect(block->header().id == handle.block_id, CUDA_ERROR_INVALID_HANDLE);
+  return block;
+}
+
+std::shared_ptr<Block> import_descriptor(std::uintptr_t number) {
+  expect(number <= INT32_MAX);
+  const int copy = ::fcntl(static_cast<int>(number), F_DUPFD_CLOEXEC, 0);
+  expect(copy >= 0, CUDA_ERROR_OPERATING_SYSTEM);
+  return std::make_shared<Block>(copy);
+}
 
 std::map<Handle, Held>& handles() { return lasting<std::map<Handle, Held>>(); }
 
@@ -80,7 +109,10 @@ CUresult cuMemCreate(Handle* handle, size_t size, const CUmemAllocationProp* pro
                      unsigned long long flags) {
   return api(Needs::no_fault, [&] {
     expect(handle != nullptr && size % granularity() == 0 && size > 0 && flags == 0);
-    auto block = std::make_shared<Block>(device_for(properties), size);
+    const int device = device_for(properties);
+    const bool wants_fabric = (properties->requestedHandleTypes & CU_MEM_HANDLE_TYPE_FABRIC) != 0;
+    expect(!wants_fabric || driver.switches.fabric != 0, CUDA_ERROR_NOT_PERMITTED);
+    auto block = std::make_shared<Block>(device, size);
     block->header().handle_types = properties->requestedHandleTypes;
     *handle = hold(std::move(block));
   });
@@ -110,29 +142,36 @@ CUresult cuMemGetAllocationPropertiesFromHandle(CUmemAllocationProp* properties,
   });
 }
 
-CUresult cuMemExportToShareableHandle(void* fd, Handle handle, CUmemAllocationHandleType type,
+CUresult cuMemExportToShareableHandle(void* shared, Handle handle, CUmemAllocationHandleType type,
                                       unsigned long long flags) {
   return api(Needs::no_fault, [&] {
     const Block& block = *find(handle).block;
-    expect(fd != nullptr && flags == 0 && (block.header().handle_types & type) != 0);
-    expect(type == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, CUDA_ERROR_NOT_SUPPORTED);
+    expect(shared != nullptr && flags == 0 && (block.header().handle_types & type) != 0);
     expect(!block.imported || driver.switches.reexport_vmm != 0);
+    if (type == CU_MEM_HANDLE_TYPE_FABRIC) {
+      const FabricHandle fabric{block.header().id, driver.pid, block.file.fd};
+      std::memset(shared, 0, sizeof(CUmemFabricHandle));
+      std::memcpy(shared, &fabric, sizeof fabric);
+      return;
+    }
+    expect(type == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, CUDA_ERROR_NOT_SUPPORTED);
     // Close-on-exec is left to the caller.
     const int copy = ::fcntl(block.file.fd, F_DUPFD, 0);
     expect(copy >= 0, CUDA_ERROR_OPERATING_SYSTEM);
-    *static_cast<int*>(fd) = copy;
+    *static_cast<int*>(shared) = copy;
   });
 }
 
-CUresult cuMemImportFromShareableHandle(Handle* handle, void* fd, CUmemAllocationHandleType type) {
+CUresult cuMemImportFromShareableHandle(Handle* handle, void* shared,
+                                        CUmemAllocationHandleType type) {
   return api(Needs::no_fault, [&] {
-    expect(driver.switches.vmm != 0 && type == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
-           CUDA_ERROR_NOT_SUPPORTED);
-    const auto number = reinterpret_cast<std::uintptr_t>(fd);
-    expect(handle != nullptr && number <= INT32_MAX);
-    const int copy = ::fcntl(static_cast<int>(number), F_DUPFD_CLOEXEC, 0);
-    expect(copy >= 0, CUDA_ERROR_OPERATING_SYSTEM);
-    auto block = std::make_shared<Block>(copy);
+    const bool is_fabric = type == CU_MEM_HANDLE_TYPE_FABRIC;
+    expect(
+        driver.switches.vmm != 0 && (is_fabric || type == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR),
+        CUDA_ERROR_NOT_SUPPORTED);
+    expect(handle != nullptr);
+    auto block = is_fabric ? import_fabric(shared)
+                           : import_descriptor(reinterpret_cast<std::uintptr_t>(shared));
     expect(ordinal_of(block->header().device) >= 0, CUDA_ERROR_INVALID_DEVICE);
     expect(driver.switches.vmm_survives != 0 || alive(block->header().creator),
            static_cast<CUresult>(driver.switches.dead_open_error));
