@@ -8,6 +8,7 @@
 #include <mutex>
 #include <vector>
 
+#include "members/gpu_descriptors.hpp"
 #include "tensorlease/core/fd.hpp"
 #include "tensorlease/core/wait.hpp"
 
@@ -54,6 +55,7 @@ void notify(void (ForkObserver::*event)() noexcept) noexcept {
       [] {
         notify(&ForkObserver::after_fork_in_child);
         Fd::close_in_child();
+        drop_gpu_descriptors_in_child();
         unlock_gate();
       });
 }
