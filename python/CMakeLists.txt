@@ -17,7 +17,7 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
 tensorlease_compile_layer(_native)
 # The module links the shared library, so it can use only the internal names that the library
 # exports.
-target_include_directories(_native PRIVATE ../core/internal ../ipc/internal)
+target_include_directories(_native PRIVATE ../core/internal ../ipc/internal ../cuda/internal)
 target_include_directories(_native SYSTEM PRIVATE ../third_party)
 target_link_libraries(_native PRIVATE tensorlease::tensorlease Boost::headers ${CMAKE_DL_LIBS})
 target_compile_definitions(_native PRIVATE "TENSORLEASE_VERSION=\"${PROJECT_VERSION}\"")

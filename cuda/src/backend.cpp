@@ -29,6 +29,7 @@ class CudaBackend final : public DeviceBackend {
   [[nodiscard]] bool is_lost(const LocalHold& local) const noexcept override {
     return cuda_is_lost(local);
   }
+  void unpin_idle(Member& member) const override { cuda_unpin_idle(member); }
 };
 
 // This runs at load time, before the program's static constructors. Nothing calls it, so

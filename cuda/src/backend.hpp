@@ -6,9 +6,10 @@
 
 namespace tensorlease::detail {
 
-// These implement `DeviceBackend::data` and `is_lost`. They are defined in cuda.cpp, or without
-// CUDA in off.cpp.
+// These implement `DeviceBackend::data`, `is_lost` and `unpin_idle`. They are defined in cuda.cpp,
+// or without CUDA in off.cpp.
 std::byte* cuda_data(LocalHold& local);
 bool cuda_is_lost(const LocalHold& local) noexcept;
+void cuda_unpin_idle(Member& member);
 
 }  // namespace tensorlease::detail

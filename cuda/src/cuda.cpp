@@ -3,6 +3,8 @@
 #include "tensorlease/cuda.hpp"
 
 #include "backend.hpp"
+#include "driver/captures.hpp"
+#include "ordering/context_events.hpp"
 #include "runtime.hpp"
 #include "tensorlease/core/shape.hpp"
 #include "tensorlease/core/text.hpp"
@@ -55,6 +57,22 @@ Storage copy_to_pool(const Domain& domain, const Gpu& gpu, const void* data, std
   const ContextGuard guard(gpu);
   driver().copy_async(address_of(storage.data()), address_of(data), size, stream);
   return storage;
+}
+
+// Copies into a host storage, and waits for `stream`.
+void download(const Domain& domain, const Gpu& gpu, const std::byte* data, const Storage& target,
+              CUstream stream) {
+  // Below this size, the driver's staging costs less than keeping a whole chunk pinned.
+  constexpr std::size_t min_pinned_size = 64 << 10;
+  const auto pinned = target.size() < min_pinned_size
+                          ? nullptr
+                          : runtime_of(domain).pins.try_pin(gpu, target.data(), target.size());
+  const ContextGuard guard(gpu);
+  driver().copy_async(address_of(pinned ? pinned->on_host(target.data()) : target.data()),
+                      address_of(data), target.size(), stream);
+  // The target must not be reused while the copy may be pending, so a passing error gets a retry.
+  if (driver().synchronize_stream.attempt(stream) != CUDA_SUCCESS)
+    driver().synchronize_stream(stream);
 }
 
 // Does what `with_context` does, for an operation that may wait with this layer's locks held.
@@ -138,7 +156,8 @@ Tensor cuda::copy(const Domain& domain, const Tensor& tensor, int device, Stream
       throw InvalidArgument(cat("it is on device ", device_of(tensor), ", not ", device,
                                 "; go through cuda::to_host"));
     }
-    const std::byte* data = on_device ? source.use_on(stream) : source.pin(gpu, stream);
+    const std::byte* data = on_device ? source.use_on(stream)
+                                      : source.pin(gpu, stream, DeviceHold::Pinning::if_possible);
     const Reach reach = reach_of(tensor);
     return view_like(tensor, copy_to_pool(domain, gpu, data + tensor.byte_offset() + reach.begin,
                                           reach.end - reach.begin, stream));
@@ -161,13 +180,8 @@ Tensor cuda::to_host(const Domain& domain, const Tensor& tensor, Stream stream) 
     const Reach reach = reach_of(tensor);
     Storage storage = domain.allocate(reach.end - reach.begin);
     if (storage.size() != 0) {
-      const ContextGuard guard(gpu_at(device_of(tensor)));
-      // The target is pageable memory, so the driver makes the last step of the copy before it
-      // returns.
-      driver().copy_async(address_of(storage.data()),
-                          address_of(data + tensor.byte_offset() + reach.begin), storage.size(),
-                          stream);
-      driver().synchronize_stream(stream);
+      download(domain, gpu_at(device_of(tensor)), data + tensor.byte_offset() + reach.begin,
+               storage, stream);
       // Check the fence again, since a sender may have died while the stream waited for it.
       source.use_on(stream);
     }
@@ -196,7 +210,8 @@ void cuda::hold_for_all_streams(const Tensor& tensor) {
 
 void* cuda::pin(const Tensor& tensor, int device, Stream stream) {
   return gpu_call(cannot("pin a tensor"), [&] {
-    return hold_of(tensor, Place::host).pin(gpu_at(device), stream) + tensor.byte_offset();
+    return hold_of(tensor, Place::host).pin(gpu_at(device), stream, DeviceHold::Pinning::required) +
+           tensor.byte_offset();
   });
 }
 
@@ -219,7 +234,19 @@ bool cuda::collect(const Domain& domain, Timeout timeout) {
     return true;
   }
   return with_context(cannot("collect GPU memory"),
-                      [&] { return runtime_of(domain).collect(timeout); });
+                      [&] { return runtime_of(domain).collect({timeout}); });
+}
+
+void detail::cuda_unpin_idle(Member& member) {
+  auto* runtime = member.device_state<Runtime>();
+  if (runtime != nullptr && !is_forked_from_cuda()) runtime->pins.evict_idle();
+}
+
+cuda::CaptureGuard::CaptureGuard() { announce_capture(); }
+
+cuda::CaptureGuard::~CaptureGuard() {
+  withdraw_capture();
+  ContextEvents::catch_up();
 }
 
 }  // namespace tensorlease

@@ -2,6 +2,7 @@
 // The layer in a build without CUDA. Such a process can still receive and forward GPU tensors.
 #include "backend.hpp"
 #include "tensorlease/cuda.hpp"
+#include "tensorlease/cuda/internal_calls.hpp"
 
 namespace tensorlease {
 
@@ -17,6 +18,11 @@ namespace {
 
 std::byte* detail::cuda_data(LocalHold& /*local*/) { refuse(); }
 bool detail::cuda_is_lost(const LocalHold& /*local*/) noexcept { return false; }
+void detail::cuda_unpin_idle(Member& /*member*/) {}
+cuda::Stream detail::private_stream(int /*device*/) { refuse(); }
+void detail::give_back_device_memory(Urgency /*urgency*/) {}
+std::uint64_t detail::device_memory_give_backs() noexcept { return 0; }
+void detail::close_imports_before_free(const void* /*base*/) noexcept {}
 
 namespace cuda {
 
@@ -40,6 +46,8 @@ void* pin(const Tensor&, int, Stream) { refuse(); }
 Tensor record_event(const Domain&, int, Stream) { refuse(); }
 bool wait(const Tensor&, Timeout) { refuse(); }
 bool collect(const Domain&, Timeout) { return true; }
+CaptureGuard::CaptureGuard() = default;
+CaptureGuard::~CaptureGuard() = default;
 // NOLINTEND(performance-unnecessary-value-param)
 
 }  // namespace cuda

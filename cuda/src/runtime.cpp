@@ -1,7 +1,9 @@
 // SPDX-License-Identifier: Apache-2.0
-// Makes device storages, releases dropped holds, and runs the step of the runtime's thread.
+// Makes device storages, releases dropped holds, and runs the steps of the runtime's threads.
 #include "runtime.hpp"
 
+#include "driver/captures.hpp"
+#include "ordering/context_events.hpp"
 #include "tensorlease/core/text.hpp"
 #include "tensorlease/ipc/collect_stats.hpp"
 
@@ -14,9 +16,12 @@ using namespace std::chrono_literals;
 constexpr Timeout busy_period = 1ms;
 constexpr std::size_t unlimited_budget = std::numeric_limits<std::size_t>::max();
 // A call that adds an entry to a list also checks this many entries, so that the list stays short
-// even if the runtime's thread falls behind.
+// even if the runtime's threads fall behind.
 constexpr std::size_t small_budget = 4;
 constexpr std::uint64_t max_storage_size = std::uint64_t{1} << 50;
+
+// The fork gate guards this list, which is never destroyed.
+constinit std::vector<Runtime*>* runtimes = nullptr;
 
 }  // namespace
 
@@ -27,9 +32,24 @@ Runtime& Runtime::of(Member& member) {
   const std::lock_guard lock(creating);
   if (member.device_state<Runtime>() == nullptr) {
     note_device_use(member.region(), member.context().self);
-    member.set_device_state(new Runtime(DomainState::owner_of(member)));
+    ContextEvents::get();
+    auto* made = new Runtime(DomainState::owner_of(member));
+    member.set_device_state(made);
+    const ForkGate gate;
+    if (runtimes == nullptr) runtimes = new std::vector<Runtime*>;
+    runtimes->push_back(made);
   }
   return *member.device_state<Runtime>();
+}
+
+std::vector<Domain> Runtime::domains() {
+  std::vector<Domain> handles;
+  const ForkGate gate;
+  if (runtimes == nullptr || is_forked_from_cuda() || is_exiting()) return handles;
+  handles.reserve(runtimes->size());
+  for (const Runtime* runtime : *runtimes)
+    handles.push_back(DomainState::handle_to(runtime->domain_));
+  return handles;
 }
 
 Runtime::Runtime(std::shared_ptr<DomainState> domain)
@@ -37,8 +57,11 @@ Runtime::Runtime(std::shared_ptr<DomainState> domain)
       pins(member()),
       imports(*domain_),
       exports(*domain_),
-      fences(member(), pins),
-      thread_([this] { return step(); }, [this] { delete this; }) {}
+      fences(member(), pins, [this] { releaser_.wake(); }),
+      releaser_(BackgroundThread::Calls::driver, [this] { return release_step(); }),
+      reclaimer_(
+          BackgroundThread::Calls::driver, [this] { return reclaim_step(); },
+          [this] { delete this; }) {}
 
 Storage Runtime::allocate(const Gpu& gpu, std::uint64_t size, CUstream stream) {
   return produce(gpu, size == 0 ? BlockSlice{} : take_from_pool(gpu, size), size, stream,
@@ -62,7 +85,9 @@ BlockSlice Runtime::take_from_pool(const Gpu& gpu, std::uint64_t size) {
         if (collected) throw;
       }
       if (collected) break;
-      collect(1s);
+      for (const Domain& domain : domains()) {
+        of(DomainState::of(domain).member()).collect({1s, 1s, false});
+      }
       if (BlockSlice slice = exports.take(gpu, size); slice.block) return slice;
     }
   }
@@ -105,16 +130,18 @@ std::pair<Storage, std::uint64_t> Runtime::share(CUdeviceptr address, std::uint6
   return {std::move(storage), 0};
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): the driver was loaded when the runtime was made
 void Runtime::release_when_drained(std::unique_ptr<DeviceHold> hold) noexcept {
   ++unreleased_;
   {
     const std::lock_guard lock(dropped_mutex_);
     dropped_.push_back(std::move(hold));
   }
-  active_.store(true);
-  // Polling events costs driver calls, so without counters it is left to the runtime's thread.
+  ++drops_;
+  // Polling events costs driver calls, so without counters it is left to the releaser.
   if (fences.use_counters()) release_drained(small_budget);
-  thread_.wake();
+  releaser_.wake();
+  if (ContextEvents::needs_synchronizing()) reclaimer_.wake();
 }
 
 void Runtime::abandon(std::unique_ptr<DeviceHold> hold) noexcept {
@@ -141,21 +168,24 @@ bool Runtime::release_drained(std::size_t budget) {
   return unreleased_.load() == 0;
 }
 
-bool Runtime::free_idle(bool all_idle) {
+bool Runtime::free_idle(bool unpins) {
   exports.reclaim(unlimited_budget);
-  imports.evict(all_idle);
-  pins.evict(all_idle);
-  fences.evict(all_idle);
-  return exports.free_idle_blocks(all_idle);
+  exports.request_all_idle();
+  imports.evict_idle();
+  fences.close_idle_events();
+  if (unpins) pins.evict_idle();
+  return exports.free_closed_blocks() && !imports.is_busy() && !pins.is_busy();
 }
 
-bool Runtime::collect(Timeout timeout) {
-  for (Deadline deadline(timeout);; sleep_for(busy_period)) {
+bool Runtime::collect(const Collection& collection) {
+  Deadline receivers(collection.wait_for_receivers);
+  for (Deadline deadline(collection.timeout);; sleep_for(busy_period)) {
     const Uninterruptible takes_locks;
     reap_dead_members(member().region());
     const bool released = release_drained(unlimited_budget);
-    if (free_idle(true) && released && !imports.is_busy() && !pins.is_busy()) return true;
-    if (deadline.passed()) return false;
+    const bool expects_more = exports.expects_releases() && !receivers.passed();
+    const bool is_done = free_idle(collection.unpins) && released;
+    if ((is_done && !expects_more) || deadline.passed()) return is_done;
   }
 }
 
@@ -167,25 +197,44 @@ bool Runtime::is_alone() const noexcept {
   return true;
 }
 
-std::optional<Timeout> Runtime::step() {
-  context_events.advance();
+Timeout Runtime::release_step() {
+  const Timeout next_poll = fences.poll();
+  ContextEvents::get().poll();
   const bool released = release_drained(unlimited_budget);
-  const bool was_active = active_.exchange(false);
-  if (cleanups_.due()) {
-    const bool unowned = DomainState::is_last(domain_);
-    free_idle(unowned);
-    if (sweeps_.due() && !domain_->is_serving()) domain_->sweep();
-    if (unowned && unreleased_.load() == 0 && (!exports.needs_this_process() || is_alone())) {
-      // No handle can appear while the gate is closed. A handle that came and went since the checks
-      // above has set `active_` if it left a hold behind.
-      const ForkGate gate;
-      if (DomainState::is_last(domain_) && !active_.load() &&
-          DomainState::unlist_if_last(domain_)) {
-        return std::nullopt;
-      }
-    }
+  const std::uint64_t drops = drops_.load();
+  const bool is_idle = std::exchange(drops_at_last_step_, drops) == drops && released;
+  if (sweeps_.due() && !domain_->is_serving()) domain_->sweep();
+  return std::min(next_poll, is_idle ? BackgroundThread::idle_period : busy_period);
+}
+
+std::optional<Timeout> Runtime::reclaim_step() {
+  const CaptureExclusion no_capture;
+  if (!no_capture) return BackgroundThread::idle_period;
+  if (ContextEvents::needs_synchronizing()) ContextEvents::get().synchronize();
+  if (DomainState::is_last(domain_)) {
+    free_idle(true);
+    if (leave_if_unneeded()) return std::nullopt;
+  } else {
+    exports.reclaim(unlimited_budget);
+    exports.request_for_owners();
+    imports.evict_unwanted();
+    exports.free_closed_blocks();
   }
-  return released && !was_active ? BackgroundThread::idle_period : busy_period;
+  return BackgroundThread::idle_period;
+}
+
+bool Runtime::leave_if_unneeded() {
+  const std::uint64_t drops = drops_.load();
+  if (unreleased_.load() != 0 || (exports.needs_this_process() && !is_alone())) return false;
+  // No handle can appear while the gate is closed. A handle that came and went since the checks
+  // above has raised `drops_` if it left a hold behind.
+  const ForkGate gate;
+  if (!DomainState::is_last(domain_) || drops_.load() != drops ||
+      !DomainState::unlist_if_last(domain_)) {
+    return false;
+  }
+  std::erase(*runtimes, this);
+  return true;
 }
 
 }  // namespace tensorlease::detail

@@ -1,9 +1,12 @@
 // SPDX-License-Identifier: Apache-2.0
 // All the state that this process has for devices in one domain.
 //
-// The runtime's thread releases holds whose streams have finished, empties limbo and closes idle
-// resources. The runtime keeps the process in the domain until the last handle is gone and no other
-// member depends on this process, and then the thread destroys the runtime. A forked child never
+// The runtime has two threads beside the fences' watcher. The releaser polls, and releases the
+// holds whose streams have finished. The reclaimer does all that can wait for the GPU or run the
+// program's code: it destroys keep-alives, and closes and frees what has been asked for.
+//
+// The runtime keeps the process in the domain until the last handle is gone and no other member
+// depends on this process, and then the reclaimer destroys the runtime. A forked child never
 // touches a runtime that it inherits.
 #pragma once
 
@@ -11,7 +14,6 @@
 #include <memory>
 #include <mutex>
 
-#include "ordering/context_events.hpp"
 #include "ordering/device_hold.hpp"
 
 namespace tensorlease::detail {
@@ -28,6 +30,9 @@ class Runtime : public DeviceState {
   /// Returns a member's runtime. The first call initialises CUDA and starts the threads.
   static Runtime& of(Member& member);
 
+  /// Returns a handle to each domain in which this process has a runtime.
+  static std::vector<Domain> domains();
+
   [[nodiscard]] Member& member() const noexcept { return domain_->member(); }
 
   // These functions implement the calls in tensorlease/cuda.hpp.
@@ -36,7 +41,14 @@ class Runtime : public DeviceState {
   std::pair<Storage, std::uint64_t> share(CUdeviceptr address, std::uint64_t size, CUstream stream,
                                           const std::shared_ptr<void>& keep_alive,
                                           cuda::Owner owner);
-  bool collect(Timeout timeout);
+  /// What a call of `collect` gives back, and how long it waits.
+  struct Collection {
+    Timeout timeout;
+    /// How much of the timeout may be spent on tensors that other processes have just dropped.
+    Timeout wait_for_receivers = std::chrono::milliseconds(100);
+    bool unpins = true;
+  };
+  bool collect(const Collection& collection);
 
   /// Takes a hold whose last handle is gone, and releases it once its streams have finished.
   void release_when_drained(std::unique_ptr<DeviceHold> hold) noexcept;
@@ -48,7 +60,6 @@ class Runtime : public DeviceState {
   Exports exports;
   Fences fences;
   AddressIndex addresses;
-  ContextEvents context_events;
 
  private:
   explicit Runtime(std::shared_ptr<DomainState> domain);
@@ -59,21 +70,23 @@ class Runtime : public DeviceState {
   /// Checks up to `budget` dropped holds, in rotation, and releases those that are drained. Returns
   /// true if no hold is left.
   bool release_drained(std::size_t budget);
-  /// Frees what has been idle for long enough, or all that is idle. Returns false if some block is
-  /// not freed yet.
-  bool free_idle(bool all_idle);
-  std::optional<Timeout> step();
+  /// Frees and closes all that is idle. Returns false if some of it is not freed yet.
+  bool free_idle(bool unpins);
+  Timeout release_step();
+  std::optional<Timeout> reclaim_step();
+  bool leave_if_unneeded();
   [[nodiscard]] bool is_alone() const noexcept;
 
   std::mutex dropped_mutex_;
   std::deque<std::unique_ptr<DeviceHold>> dropped_;
   std::vector<std::unique_ptr<DeviceHold>> abandoned_;
   std::atomic<std::size_t> unreleased_{0};
-  std::atomic<bool> active_{false};  // Whether a hold was dropped since the thread's last step.
+  std::atomic<std::uint64_t> drops_{0};
+  std::uint64_t drops_at_last_step_ = 0;
 
-  RateLimiter cleanups_{BackgroundThread::idle_period / 2};
   RateLimiter sweeps_{sweep_period};
-  BackgroundThread thread_;
+  BackgroundThread releaser_;
+  BackgroundThread reclaimer_;
 };
 
 }  // namespace tensorlease::detail

@@ -1,5 +1,8 @@
 // SPDX-License-Identifier: Apache-2.0
 // Tests GPU tensors under deaths, forks and driver errors.
+#include <unistd.h>
+
+#include <csignal>
 #include <cstdlib>
 #include <filesystem>
 #include <fstream>
@@ -14,6 +17,7 @@ using gpu::Segment;
 using Death = OnGpu;
 using SimulatedDeath = OnGpu;
 using Fork = OnGpu;
+using SimulatedErrors = OnGpu;
 using SlowSimulatedErrors = OnGpu;
 
 // Counts the descriptors that wait in this process's sockets, which is the descriptor store.
@@ -181,6 +185,25 @@ TEST_F(Fork, AChildOfACudaProcessIsToldToSpawnAndHoldsUpNobody) {
   child.join();
 }
 
+// The program starts CUDA by itself, and the library has only a host tensor.
+TEST_F(Fork, AChildDoesNotKeepItsKilledParentAlive) {
+  Child user = start([](Parent& parent) {
+    gpu::use_device();
+    const pid_t child = ::fork();
+    if (child == 0) {
+      ::sleep(30);
+      ::_exit(0);
+    }
+    const Tensor tensor = filled(Domain::open(parent.arg(0)), kib, 1);
+    parent.post_and_linger(std::to_string(child));
+  });
+  const pid_t orphan = std::stoi(user.await());
+  EXPECT_EQ(domain.stats().held.storages, 1U);
+  user.kill_unreaped();
+  EXPECT_TRUE(eventually(10s, [&] { return domain.stats().held == Usage(); }));
+  EXPECT_EQ(::kill(orphan, SIGKILL), 0);
+}
+
 TEST_F(Fork, CountingDevicesLeavesCudaToTheChildren) {
   const auto count_then_fork = [](Parent& parent) {
     EXPECT_EQ(std::to_string(cuda::device_count()), parent.arg(1));
@@ -201,6 +224,44 @@ TEST(SimulatedDevices, AreCountedAsTheDriverCountsThem) {
     }
     EXPECT_EQ(sim::calls("cuInit"), 0);
   }).join();
+}
+
+TEST_F(SimulatedErrors, ThatNeedARestartFailASendersFence) {
+  for (const std::string error : {"226", "721", "810", "911"}) {
+    Child producer = start(
+        [](Parent& parent) {
+          const Side side(parent);
+          side.warm_up();
+          const gpu::Gate gate(side.stream.get());
+          side.send(side.pooled(1));
+          sim::fail("cuStreamQuery", static_cast<CUresult>(std::stoi(parent.arg(1))), 0, INT32_MAX);
+          parent.await();
+        },
+        error);
+    EXPECT_ERROR(cuda::wait(receive(), 5s), ProducerGone, "failed");
+  }
+}
+
+TEST_F(SimulatedErrors, OfRegistrationLeaveCopiesStagedAndCountersOn) {
+  for (const CUresult error : {CUDA_ERROR_OUT_OF_MEMORY, CUDA_ERROR_UNKNOWN}) {
+    start(
+        [](Parent& parent) {
+          const Side side(parent);
+          sim::fail("cuMemHostRegister", static_cast<CUresult>(std::stoi(parent.arg(1))), 0,
+                    INT32_MAX);
+          side.send(cuda::copy(side.domain, filled(side.domain, mib, 7), 0, side.stream.get()));
+          EXPECT_TRUE(is_filled(cuda::to_host(side.domain, side.receive(), side.stream.get()), 7));
+          EXPECT_ERROR(cuda::pin(filled(side.domain, kib, 1)), Error, "cuMemHostRegister");
+          sim::stop_failing();
+          EXPECT_TRUE(eventually(5s, [&] {
+            const std::int64_t events = sim::calls("cuEventRecord");
+            side.send(side.pooled(1));
+            return side.holds(side.receive(), 1) && sim::calls("cuEventRecord") == events;
+          }));
+        },
+        std::to_string(error))
+        .join();
+  }
 }
 
 // Sends and receives every kind of memory. If a driver call fails, it must throw `Error` or work.

@@ -142,8 +142,7 @@ TEST_P(Ordering, AnEventCanBeSharedOnItsOwn) {
 }
 
 TEST_P(Ordering, AProducersDeathNeverHangsAConsumer) {
-  for (const int host_ends_waits : {0, 1}) {
-    if (sim::active()) sim::set("host_ends_waits", host_ends_waits);
+  {
     Child producer = start_slow_producer();
     const Tensor tensor = receive();
     if (by_counter()) cuda::use_on(tensor, stream.get());

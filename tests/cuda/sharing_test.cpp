@@ -288,9 +288,13 @@ TEST_F(SimulatedSharing, IdleImportsAreBounded) {
   static constexpr int blocks = 300;
   Child consumer = start([](Parent& parent) {
     const Side side(parent);
-    for (int i = 0; i < blocks; ++i) cuda::use_on(side.receive(), side.stream.get());
+    for (int i = 0; i < blocks; ++i) {
+      cuda::use_on(side.receive(), side.stream.get());
+      side.stream.synchronize();
+    }
     EXPECT_EQ(sim::calls("cuIpcOpenMemHandle"), blocks);
-    EXPECT_TRUE(eventually(5s, [] { return sim::live("imports") == 256; }));
+    EXPECT_LE(sim::live("imports"), 256);
+    EXPECT_GE(sim::live("imports"), 128);
   });
   std::vector<Tensor> kept;
   for (int i = 0; i < blocks; ++i)
@@ -308,6 +312,9 @@ TEST_F(Sharing, UploadsComeStraightFromSharedMemoryAndHoldTheirSource) {
   gpu::Gate gate(stream.get());
   const Tensor uploaded =
       cuda::copy(domain, source.slice(0, 1, source.numel(), 2), 0, stream.get());
+  if (sim::active()) {
+    EXPECT_EQ(sim::calls("cuMemHostRegister"), registered);
+  }
   // A staged copy would have read the source by now.
   source.data<int>()[3] = -3;
   source = {};
@@ -318,16 +325,22 @@ TEST_F(Sharing, UploadsComeStraightFromSharedMemoryAndHoldTheirSource) {
   EXPECT_EQ(back.strides(), Dims({2}));
   EXPECT_EQ(*back.select(0, 1).data<int>(), -3);
   EXPECT_EQ(*back.select(0, back.numel() - 1).data<int>(), 3 * mib / 4 - 1);
-  if (sim::active()) {
-    EXPECT_EQ(sim::calls("cuMemHostRegister"), registered);
+}
+
+TEST_F(SimulatedSharing, DownloadsGoStraightToSharedMemory) {
+  const Tensor tensor = pooled(1, 4 * mib);
+  const std::int64_t registered = sim::calls("cuMemHostRegister");
+  for (int round = 0; round < 3; ++round) {
+    const Tensor on_host = cuda::to_host(domain, tensor, stream.get());
+    EXPECT_EQ(on_host.data<std::uint8_t>()[4 * mib - 1], gpu::pattern(1, 4 * mib - 1));
   }
+  EXPECT_EQ(sim::calls("cuMemHostRegister"), registered + 1);
 }
 
 TEST_F(Sharing, PinnedChunksAreNotGivenBackUntilTheyAreUnpinned) {
   static_cast<void>(cuda::pin(filled(domain, 8 * mib, 1), 0, stream.get()));
   EXPECT_TRUE(eventually([&] { return domain.stats().held == Usage(); }));
-  EXPECT_EQ(domain.trim(), 0U);
-  EXPECT_TRUE(cuda::collect(domain, wait_limit));
+  start([](Parent& parent) { EXPECT_EQ(Domain::open(parent.arg(0)).trim(), 0U); }).join();
   EXPECT_GE(domain.trim(), 8 * mib);
 }
 

@@ -209,7 +209,13 @@ std::uint64_t Member::spare_bytes(std::uint64_t size) const {
 
 void Member::reserve(std::uint64_t size) { allocator_->reserve(context(), size); }
 
-std::uint64_t Member::trim() { return allocator_->trim(context()); }
+std::uint64_t Member::trim() {
+  for (std::size_t type = 0; type < device_states_.size(); ++type) {
+    if (device_states_[type].load() == nullptr) continue;
+    device_backend(static_cast<DeviceType>(type)).unpin_idle(*this);
+  }
+  return allocator_->trim(context());
+}
 
 void Member::sweep() noexcept {
   // A member that cannot probe locks must leave the sweep to a member that can.

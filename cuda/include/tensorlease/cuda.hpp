@@ -81,6 +81,7 @@ enum class Owner : std::uint8_t {
 
 /// Queues on `stream` a copy of a tensor, from the host or `device`, into the pool, with the same
 /// strides. A host tensor is read straight from shared memory, and is held until the copy is done.
+/// If the driver cannot pin that memory, it stages the copy, which may wait for `stream`.
 [[nodiscard]] TENSORLEASE_API Tensor copy(const Domain& domain, const Tensor& tensor,
                                           int device = 0, Stream stream = nullptr);
 /// Queues on `stream` a copy of `size` bytes, from any address that CUDA can read, into a uint8
@@ -103,7 +104,7 @@ TENSORLEASE_API void use_on(const Message& message, Stream stream);
 /// Makes the hold on a device tensor, or on a pinned host tensor, last until the device has
 /// finished all the work that this process had queued when the last handle was dropped. Call this
 /// before handing the tensor to code that may use it on streams which were not named. It orders no
-/// stream.
+/// stream. The last drop invalidates every CUDA graph capture that has no `CaptureGuard`.
 TENSORLEASE_API void hold_for_all_streams(const Tensor& tensor);
 
 /// Returns a page-locked address of a host tensor's element zero, for asynchronous copies on
@@ -120,10 +121,24 @@ TENSORLEASE_API void hold_for_all_streams(const Tensor& tensor);
 /// Throws `ProducerGone` if a sender died first, so that the elements cannot be trusted.
 [[nodiscard]] TENSORLEASE_API bool wait(const Tensor& tensor, Timeout timeout = default_timeout);
 
-/// Does now what otherwise happens in the background: destroys the keep-alives that nobody needs,
-/// frees the pool's empty blocks, closes idle imports and unpins idle memory. It waits up to
-/// `timeout` for other processes to close idle blocks, and for this process's streams to pass
-/// dropped tensors, and returns false if they have not done so by then.
+/// Gives back all that is idle: destroys the keep-alives that nobody needs, frees the pool's empty
+/// blocks, closes imports and unpins host memory. Closing and unpinning wait for the GPU. The call
+/// waits up to `timeout` for other processes to close idle blocks, and for this process's streams
+/// to pass dropped tensors, and returns false if they have not done so by then.
 TENSORLEASE_API bool collect(const Domain& domain, Timeout timeout = std::chrono::seconds(1));
+
+/// Keep a guard alive around each CUDA graph capture during which any thread may drop or use a
+/// tensor. Dropped tensors are then released after the last guard is gone, `use_on` waits on the
+/// host instead of on a capturing stream, and a send from such a stream throws `InvalidArgument`.
+///
+/// The constructor waits for a close that is under way in the background. It does not initialise
+/// CUDA, and any thread may destroy the guard.
+class TENSORLEASE_API CaptureGuard {
+ public:
+  CaptureGuard();
+  ~CaptureGuard();
+  CaptureGuard(const CaptureGuard&) = delete;
+  CaptureGuard& operator=(const CaptureGuard&) = delete;
+};
 
 }  // namespace tensorlease::cuda

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// The loop of a background thread, and the exit handler that stops all such threads.
+// The loop of a background thread, and the exit handler that stops those which call the driver.
 #include "driver/background_thread.hpp"
 
 #include <cstdlib>
@@ -30,8 +30,8 @@ void stop_threads() {
 
 bool is_exiting() noexcept { return exiting.load(); }
 
-BackgroundThread::BackgroundThread(Step step, std::function<void()> finish)
-    : step_(std::move(step)), finish_(std::move(finish)) {
+BackgroundThread::BackgroundThread(Calls calls, Step step, std::function<void()> finish)
+    : calls_(calls), step_(std::move(step)), finish_(std::move(finish)) {
   [[maybe_unused]] static const int registered = std::atexit(stop_threads);
   const auto enter = [](void* self) -> void* {
     pthread_setname_np(pthread_self(), "tensorlease-gpu");
@@ -64,10 +64,8 @@ void BackgroundThread::wake() noexcept {
 }
 
 void BackgroundThread::run() {
-  // In any other mode, a query from this thread would invalidate a CUDA graph that another thread
-  // is capturing.
-  CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
-  driver().exchange_capture_mode.retry(&mode);
+  const bool calls_driver = calls_ == Calls::driver;
+  if (calls_driver) RelaxedCaptureMode::keep_on_this_thread();
 
   std::unique_lock lock(mutex_);
   while (!stopping_) {
@@ -75,7 +73,7 @@ void BackgroundThread::run() {
     lock.unlock();
     std::optional<Timeout> pause = idle_period;
     running_steps.fetch_add(1);
-    if (!exiting.load()) ignore_errors([&] { pause = step_(); });
+    if (!calls_driver || !exiting.load()) ignore_errors([&] { pause = step_(); });
     if (!pause) std::exchange(finish_, nullptr)();
     running_steps.fetch_sub(1);
     if (!pause) return;

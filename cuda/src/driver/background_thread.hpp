@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// The thread on which this layer polls the driver and frees idle resources.
+// The threads on which this layer polls, watches and frees.
 #pragma once
 
 #include <pthread.h>
@@ -18,7 +18,7 @@ namespace tensorlease::detail {
 /// moment.
 bool is_exiting() noexcept;
 
-/// A thread, with all signals blocked, that repeats one step until the process begins to exit.
+/// A thread, with all signals blocked, that repeats one step.
 class BackgroundThread {
  public:
   /// A step returns how long to sleep before the next step. If it returns nothing, the thread calls
@@ -27,7 +27,10 @@ class BackgroundThread {
 
   static constexpr Timeout idle_period = std::chrono::milliseconds(20);
 
-  explicit BackgroundThread(Step step, std::function<void()> finish = nullptr);
+  /// A thread that calls the driver stops when the process begins to exit.
+  enum class Calls : std::uint8_t { driver, no_driver };
+
+  BackgroundThread(Calls calls, Step step, std::function<void()> finish = nullptr);
   ~BackgroundThread();
 
   /// Ends the current sleep early if that sleep is at least `idle_period` long.
@@ -36,6 +39,7 @@ class BackgroundThread {
  private:
   void run();
 
+  const Calls calls_;
   Step step_;
   std::function<void()> finish_;
   std::mutex mutex_;

@@ -34,6 +34,14 @@ constinit std::atomic<bool> init_started{false};
 constinit std::atomic<bool> forked{false};
 constinit std::mutex loading;
 
+constinit thread_local bool is_relaxed = false;
+
+struct PrivateStream {
+  CUstream stream;
+  const PrivateStream* next;
+};
+constinit std::atomic<const PrivateStream*> private_streams{nullptr};
+
 [[gnu::constructor(101)]] void register_fork_handler() {
   pthread_atfork(nullptr, nullptr, [] { forked.store(init_started.load()); });
 }
@@ -129,7 +137,13 @@ void throw_driver_error(const char* call, CUresult result) {
 }
 
 bool is_fatal(CUresult result) noexcept {
-  return result == CUDA_ERROR_ECC_UNCORRECTABLE || result == CUDA_ERROR_ILLEGAL_ADDRESS ||
+  // The headers of CUDA 12.5 lack some of these names.
+  constexpr int contained = 226;
+  constexpr int tensor_memory_leak = 721;
+  const int code = result;
+  return code == contained || code == tensor_memory_leak ||
+         result == CUDA_ERROR_MPS_CLIENT_TERMINATED || result == CUDA_ERROR_EXTERNAL_DEVICE ||
+         result == CUDA_ERROR_ECC_UNCORRECTABLE || result == CUDA_ERROR_ILLEGAL_ADDRESS ||
          result == CUDA_ERROR_LAUNCH_TIMEOUT || result == CUDA_ERROR_CONTEXT_IS_DESTROYED ||
          result == CUDA_ERROR_ASSERT ||
          (result >= CUDA_ERROR_HARDWARE_STACK_ERROR && result <= CUDA_ERROR_LAUNCH_FAILED);
@@ -168,7 +182,42 @@ CUcontext context_of(const Gpu& gpu) {
   return context;
 }
 
-ContextGuard::ContextGuard(const Gpu& gpu) {
+CUstream create_private_stream(const Gpu& gpu) {
+  const ContextGuard guard(gpu);
+  CUstream stream = nullptr;
+  driver().create_stream(&stream, CU_STREAM_NON_BLOCKING);
+  auto* added = new PrivateStream{stream, private_streams.load()};
+  while (!private_streams.compare_exchange_weak(added->next, added)) {
+  }
+  return stream;
+}
+
+bool is_private_stream(CUstream stream) noexcept {
+  const PrivateStream* known = private_streams.load();
+  while (known != nullptr && known->stream != stream) known = known->next;
+  return known != nullptr;
+}
+
+RelaxedCaptureMode::RelaxedCaptureMode() {
+  if (is_relaxed) return;
+  CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+  driver().exchange_capture_mode(&mode);
+  previous_ = mode;
+  is_relaxed = true;
+}
+
+RelaxedCaptureMode::~RelaxedCaptureMode() {
+  if (!previous_) return;
+  loaded.load()->driver.exchange_capture_mode.retry(&*previous_);
+  is_relaxed = false;
+}
+
+void RelaxedCaptureMode::keep_on_this_thread() noexcept {
+  CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+  is_relaxed = loaded.load()->driver.exchange_capture_mode.retry(&mode);
+}
+
+CurrentContext::CurrentContext(const Gpu& gpu) {
   CUcontext wanted = context_of(gpu);
   CUcontext current = nullptr;
   driver().get_context(&current);
@@ -177,7 +226,7 @@ ContextGuard::ContextGuard(const Gpu& gpu) {
   pushed_ = true;
 }
 
-ContextGuard::~ContextGuard() {
+CurrentContext::~CurrentContext() {
   CUcontext popped = nullptr;
   if (pushed_) loaded.load()->driver.pop_context.retry(&popped);
 }

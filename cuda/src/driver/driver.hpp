@@ -6,6 +6,7 @@
 #include <cudaTypedefs.h>
 
 #include <array>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -31,6 +32,7 @@
   X(synchronize_context, cuCtxSynchronize, 2000)                       \
   X(exchange_capture_mode, cuThreadExchangeStreamCaptureMode, 10010)   \
   X(create_stream, cuStreamCreate, 2000)                               \
+  X(get_capture_status, cuStreamIsCapturing, 10000)                    \
   X(query_stream, cuStreamQuery, 2000)                                 \
   X(synchronize_stream, cuStreamSynchronize, 2000)                     \
   X(write_value, cuStreamWriteValue32, 11070)                          \
@@ -135,22 +137,51 @@ const Gpu& gpu_with(const Uuid& uuid);
 /// Returns the device's primary context, which is retained once and never released.
 CUcontext context_of(const Gpu& gpu);
 
-/// Makes a device's primary context current on this thread until the guard is destroyed.
-class ContextGuard : boost::noncopyable {
+/// Returns a new non-blocking stream of this library's own, which is never destroyed.
+CUstream create_private_stream(const Gpu& gpu);
+bool is_private_stream(CUstream stream) noexcept;
+
+/// Puts this thread in the relaxed capture mode until the object is destroyed. In any other mode, a
+/// call that allocates, registers, queries or waits invalidates a capture that is under way.
+class RelaxedCaptureMode : boost::noncopyable {
  public:
-  explicit ContextGuard(const Gpu& gpu);
-  ~ContextGuard();
+  RelaxedCaptureMode();
+  ~RelaxedCaptureMode();
+
+  /// Leaves a thread of this library in that mode for good.
+  static void keep_on_this_thread() noexcept;
+
+ private:
+  std::optional<CUstreamCaptureMode> previous_;
+};
+
+/// Makes a device's primary context current on this thread until the object is destroyed. This is
+/// enough for calls that only queue work.
+class CurrentContext : boost::noncopyable {
+ public:
+  explicit CurrentContext(const Gpu& gpu);
+  ~CurrentContext();
 
  private:
   bool pushed_ = false;
 };
 
-/// Runs `action(driver())` with a device's context current, for code that must not throw. If that
-/// throws, this function tries once more and then gives up.
-template <typename Action>
+/// Prepares this thread for any call on a device.
+class ContextGuard {
+ public:
+  explicit ContextGuard(const Gpu& gpu) : context_(gpu) {}
+
+ private:
+  CurrentContext context_;
+  RelaxedCaptureMode mode_;
+};
+
+/// Runs `action(driver())` under a `Guard`, for code that must not throw. If that throws, this
+/// function tries once more and then gives up.
+template <typename Guard = ContextGuard, typename Action>
 void try_in_context(const Gpu& gpu, Action action) noexcept {
   const auto run = [&] {
-    const ContextGuard guard(gpu);
+    const Guard guard(gpu);
     action(driver());
   };
   if (!ignore_errors(run)) ignore_errors(run);

@@ -31,9 +31,11 @@ std::shared_ptr<ExportedBlock> ExportedBlock::allocate(DomainState& domain, cons
 }
 
 std::shared_ptr<ExportedBlock> ExportedBlock::of_allocation(DomainState& domain, const Gpu& gpu,
-                                                            CUdeviceptr base, std::uint64_t size) {
+                                                            CUdeviceptr base, std::uint64_t size,
+                                                            std::uint64_t buffer_id) {
   const ContextGuard guard(gpu);
   auto block = std::make_shared<ExportedBlock>(domain, gpu);
+  block->buffer_id_ = buffer_id;
   block->publish(ImportMethod::ipc_handle, base, size);
   return block;
 }
@@ -73,6 +75,7 @@ void ExportedBlock::publish(ImportMethod method, CUdeviceptr base, std::uint64_t
   }
   hold_ = member.allocate_block(size);
   ref.record = {hold_.slot, generation_of(member.region(), hold_.slot)};
+  record().dropped_holds.store(0);
   request_close(false);
 }
 
@@ -108,6 +111,15 @@ bool ExportedBlock::is_still_mapped(CUdeviceptr address, std::uint64_t size) con
   return true;
 }
 
+bool ExportedBlock::is_freed() const {
+  if (!vmm_allocations.empty()) return !is_still_mapped(ref.base, ref.size);
+  CUpointer_attribute which = CU_POINTER_ATTRIBUTE_BUFFER_ID;
+  unsigned long long buffer_id = 0;
+  void* into = &buffer_id;
+  driver().get_pointer_attributes(1, &which, &into, ref.base);
+  return buffer_id != buffer_id_;
+}
+
 // A member imports a block only while it holds a storage in that block. So once this function has
 // returned false for a block without slices, no importer can appear.
 bool ExportedBlock::is_imported() const noexcept {
@@ -117,9 +129,18 @@ bool ExportedBlock::is_imported() const noexcept {
   return imported;
 }
 
-void ExportedBlock::request_close(bool requested) const noexcept {
-  record_at<BlockRecord>(domain_.member().region(), hold_.slot)
-      .close_requested.store(requested ? 1 : 0);
+BlockRecord& ExportedBlock::record() const noexcept {
+  return record_at<BlockRecord>(domain_.member().region(), hold_.slot);
+}
+
+bool ExportedBlock::has_dropped_holds() const noexcept {
+  return record().dropped_holds.load() != 0;
+}
+
+void ExportedBlock::request_close(bool requested) noexcept {
+  record().close_requested.store(requested ? 1 : 0);
+  close_requested_at =
+      requested ? close_requested_at.value_or(Clock::now()) : std::optional<Clock::time_point>();
 }
 
 }  // namespace tensorlease::detail

@@ -22,7 +22,8 @@ class ExportedBlock {
                                                  std::uint64_t size);
   /// Exports a whole foreign `cuMemAlloc` allocation.
   static std::shared_ptr<ExportedBlock> of_allocation(DomainState& domain, const Gpu& gpu,
-                                                      CUdeviceptr base, std::uint64_t size);
+                                                      CUdeviceptr base, std::uint64_t size,
+                                                      std::uint64_t buffer_id);
   /// Exports the foreign VMM allocations that cover a range.
   static std::shared_ptr<ExportedBlock> of_vmm_range(DomainState& domain, const Gpu& gpu,
                                                      CUdeviceptr address, std::uint64_t size);
@@ -36,10 +37,14 @@ class ExportedBlock {
   }
   /// Returns whether this block's VMM allocations are still the ones that are mapped in a range.
   [[nodiscard]] bool is_still_mapped(CUdeviceptr address, std::uint64_t size) const;
+  /// Returns whether the owner of a foreign block has freed it, or any part of it.
+  [[nodiscard]] bool is_freed() const;
   /// Returns whether another member has the block open.
   [[nodiscard]] bool is_imported() const noexcept;
+  /// Returns whether an importer has dropped a storage in the block, and is yet to release it.
+  [[nodiscard]] bool has_dropped_holds() const noexcept;
   /// Asks the importers to close the block, or withdraws that request.
-  void request_close(bool requested) const noexcept;
+  void request_close(bool requested) noexcept;
 
   const Gpu& gpu;
   BlockRef ref;
@@ -47,7 +52,8 @@ class ExportedBlock {
 
   std::uint64_t slice_count = 0;
   Clock::time_point idle_since;
-  Timeout max_idle{};  ///< How long the block stays exported without a slice.
+  std::optional<Clock::time_point> close_requested_at;
+  bool owner_frees = false;  ///< Whether the last slice was shared with `cuda::Owner::frees`.
   /// The keep-alive of the last slice. It stops the memory's owner from freeing an imported block.
   std::shared_ptr<void> last_keep_alive;
   bool is_pool = false;
@@ -55,6 +61,7 @@ class ExportedBlock {
   std::map<std::uint64_t, std::uint64_t> free;
 
  private:
+  [[nodiscard]] BlockRecord& record() const noexcept;
   /// Gives the block its number and its record in the domain.
   void publish(ImportMethod method, CUdeviceptr base, std::uint64_t size);
 
@@ -62,6 +69,7 @@ class ExportedBlock {
   Hold hold_;
   std::optional<VmmRange> range_;
   CUdeviceptr allocation_ = 0;
+  std::uint64_t buffer_id_ = 0;
   bool in_fd_store_ = false;
 };
 

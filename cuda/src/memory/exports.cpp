@@ -2,6 +2,7 @@
 // The pool's best-fit allocator, the export of foreign memory, and the freeing of idle blocks.
 #include "memory/exports.hpp"
 
+#include "memory/give_back_count.hpp"
 #include "tensorlease/core/text.hpp"
 #include "tensorlease/ipc/control_client.hpp"
 
@@ -15,10 +16,8 @@ constexpr std::uint64_t alignment = 512;
 constexpr std::uint64_t min_usual_block = std::uint64_t{32} << 20;
 constexpr std::uint64_t max_usual_block = std::uint64_t{1} << 30;
 
-// An idle block stays exported for this long, in case another tensor follows. The short time is for
-// a block whose owner is waiting to free it.
-constexpr Timeout short_idle_time = 250ms;
-constexpr Timeout long_idle_time = 2s;
+// An owner that frees waits this long for its keep-alive, in case it shares the block again.
+constexpr Timeout owner_wait = 250ms;
 
 // What the driver knows about a foreign address. The constructor throws `NotExportable` for memory
 // that cannot be shared. Each field is wide enough for the type that the driver writes into it.
@@ -78,7 +77,6 @@ BlockSlice Exports::grow(const Gpu& gpu, std::uint64_t size) {
     if (usual <= size) throw;
     block = ExportedBlock::allocate(domain_, gpu, size);
   }
-  block->max_idle = long_idle_time;
   const std::lock_guard lock(mutex_);
   blocks_.emplace(block->ref.number, block);
   if (block->ref.size > size) add_free_range(*block, size, block->ref.size - size);
@@ -111,7 +109,8 @@ std::shared_ptr<ExportedBlock> Exports::find_or_export(CUdeviceptr address, std:
   lock.unlock();
   const Gpu& gpu = gpu_at(attributes.device);
   std::shared_ptr<ExportedBlock> block =
-      has_handle ? ExportedBlock::of_allocation(domain_, gpu, attributes.base, attributes.size)
+      has_handle ? ExportedBlock::of_allocation(domain_, gpu, attributes.base, attributes.size,
+                                                attributes.buffer_id)
                  : ExportedBlock::of_vmm_range(domain_, gpu, address, size);
   if (!has_handle) serve();
   lock.lock();
@@ -130,7 +129,7 @@ BlockSlice Exports::export_foreign(CUdeviceptr address, std::uint64_t size,
   const std::lock_guard one_at_a_time(foreign_mutex_);
   std::unique_lock lock(mutex_);
   const std::shared_ptr<ExportedBlock> block = find_or_export(address, size, lock);
-  block->max_idle = owner == cuda::Owner::frees ? short_idle_time : long_idle_time;
+  block->owner_frees = owner == cuda::Owner::frees;
   old_keep_alive = std::move(block->last_keep_alive);
   BlockSlice slice = add_slice_locked(block, address - block->ref.base, size);
   slice.keep_alive = keep_alive;
@@ -179,9 +178,19 @@ void Exports::release_after(StorageId storage, BlockSlice slice) {
   limbo_.push_back({storage, std::move(slice)});
 }
 
+template <typename Item>
+void Exports::destroy_unlocked(std::vector<Item>& items, std::unique_lock<std::mutex>& lock) {
+  if (items.empty()) return;
+  ++freeing_;
+  lock.unlock();
+  items.clear();
+  ++give_back_count;
+  --freeing_;
+}
+
 void Exports::reclaim(std::size_t budget) {
-  std::vector<BlockSlice> ended;  // Their keep-alives are destroyed after the lock is released.
-  const std::lock_guard lock(mutex_);
+  std::vector<BlockSlice> ended;
+  std::unique_lock lock(mutex_);
   for (budget = std::min(budget, limbo_.size()); budget > 0; --budget) {
     LimboEntry& oldest = limbo_.front();
     if (has_ended(domain_.member().region(), oldest.storage)) {
@@ -191,25 +200,69 @@ void Exports::reclaim(std::size_t budget) {
     }
     limbo_.pop_front();
   }
+  destroy_unlocked(ended, lock);
 }
 
-bool Exports::free_idle_blocks(bool all_idle) {
+bool Exports::expects_releases() {
+  const std::lock_guard lock(mutex_);
+  return std::ranges::any_of(
+      limbo_, [](const LimboEntry& entry) { return entry.slice.block->has_dropped_holds(); });
+}
+
+void Exports::request_all_idle() {
+  const std::lock_guard lock(mutex_);
+  for (const auto& [number, block] : blocks_) {
+    if (block->slice_count == 0) block->request_close(true);
+  }
+}
+
+void Exports::request_for_owners() {
+  const bool checks_cached = freed_checks_.due();
+  std::vector<std::shared_ptr<ExportedBlock>> cached;
+  std::unique_lock lock(mutex_);
+  const Clock::time_point now = Clock::now();
+  for (const auto& [number, block] : blocks_) {
+    if (block->is_pool || block->slice_count != 0 || now - block->idle_since < owner_wait) continue;
+    if (block->owner_frees) block->request_close(true);
+    if (checks_cached && !block->close_requested_at) cached.push_back(block);
+  }
+  lock.unlock();
+  // An import or a retained VMM handle would keep memory that a caching owner has freed.
+  for (const std::shared_ptr<ExportedBlock>& block : cached) {
+    if (!block->is_freed()) continue;
+    const std::lock_guard locked(mutex_);
+    if (block->slice_count == 0) block->request_close(true);
+  }
+}
+
+std::optional<Clock::time_point> Exports::request_before_free(CUdeviceptr base) {
+  const std::lock_guard lock(mutex_);
+  const auto is_idle = [](const ExportedBlock& block) {
+    return !block.is_pool && block.slice_count == 0;
+  };
+  const auto found = std::ranges::find_if(blocks_, [&](const auto& entry) {
+    return entry.second->ref.base == base && is_idle(*entry.second) && entry.second->is_imported();
+  });
+  if (found == blocks_.end()) return std::nullopt;
+  for (const auto& [number, block] : blocks_) {
+    if (is_idle(*block)) block->request_close(true);
+  }
+  return found->second->close_requested_at;
+}
+
+bool Exports::free_closed_blocks() {
   std::vector<std::shared_ptr<ExportedBlock>> gone;
   bool all_gone = true;
-  {
-    const std::lock_guard lock(mutex_);
-    const Clock::time_point now = Clock::now();
-    for (const auto& [number, block] : blocks_) {
-      if (block->slice_count != 0 || (!all_idle && now - block->idle_since < block->max_idle))
-        continue;
-      block->request_close(true);
-      if (block->is_imported()) {
-        all_gone = false;
-      } else {
-        gone.push_back(block);
-      }
+  std::unique_lock lock(mutex_);
+  for (const auto& [number, block] : blocks_) {
+    if (!block->close_requested_at) continue;
+    if (block->is_imported()) {
+      all_gone = false;
+    } else {
+      gone.push_back(block);
     }
-    if (gone.empty()) return all_gone && freeing_.load() == 0;
+  }
+  if (!gone.empty()) {
     for (const std::shared_ptr<ExportedBlock>& block : gone) {
       if (block->is_pool) remove_free_range(*block, 0);
       blocks_.erase(block->ref.number);
@@ -217,10 +270,9 @@ bool Exports::free_idle_blocks(bool all_idle) {
     const auto is_gone = [this](const auto& entry) { return !blocks_.contains(entry.second); };
     std::erase_if(by_buffer_id_, is_gone);
     std::erase_if(by_base_, is_gone);
-    ++freeing_;
+    destroy_unlocked(gone, lock);
   }
-  gone.clear();
-  return --freeing_ == 0 && all_gone;
+  return all_gone && freeing_.load() == 0;
 }
 
 bool Exports::needs_this_process() {

@@ -2,8 +2,8 @@
 // The producer's side of device memory: the pool, exported foreign memory, and limbo.
 //
 // A storage occupies a slice of a block until the storage has ended. A block without slices is
-// idle. When a block has been idle for a while, its importers are asked to close it, and it is
-// freed only after they have done so.
+// idle, and stays exported until its memory is wanted back. Then its importers are asked to close
+// it, and it is freed only after they have done so.
 #pragma once
 
 #include <deque>
@@ -50,9 +50,19 @@ class Exports {
   /// Checks up to `budget` slices in limbo, in rotation, and releases those whose storages have
   /// ended.
   void reclaim(std::size_t budget);
-  /// Asks importers to close the blocks that have been idle for long enough, or all idle blocks,
-  /// and frees those that nobody imports. Returns false if some such block is not freed yet.
-  bool free_idle_blocks(bool all_idle);
+  /// Returns whether a slice in limbo may be waiting only for a receiver's queued work.
+  [[nodiscard]] bool expects_releases();
+
+  /// Asks importers to close every idle block.
+  void request_all_idle();
+  /// Asks importers to close the idle blocks that their owners want to free, or have freed.
+  void request_for_owners();
+  /// If another member has the block at `base` open, asks importers to close all the idle foreign
+  /// blocks, since owners free many at once. Returns when that block was first asked for.
+  std::optional<Clock::time_point> request_before_free(CUdeviceptr base);
+  /// Frees the blocks that were asked for and that nobody imports. Returns false if some such block
+  /// is not freed yet, or another thread is still destroying blocks or keep-alives.
+  bool free_closed_blocks();
 
   /// Returns whether other members would lose access to some block if this process left the domain.
   [[nodiscard]] bool needs_this_process();
@@ -73,6 +83,8 @@ class Exports {
   BlockSlice add_slice_locked(const std::shared_ptr<ExportedBlock>& block, std::uint64_t offset,
                               std::uint64_t size);
   void release_locked(BlockSlice& slice) noexcept;
+  template <typename Item>
+  void destroy_unlocked(std::vector<Item>& items, std::unique_lock<std::mutex>& lock);
   void add_free_range(ExportedBlock& block, std::uint64_t offset, std::uint64_t size);
   void remove_free_range(ExportedBlock& block, std::uint64_t offset);
   /// Starts the server that hands out the descriptors of foreign VMM memory, if it is not running.
@@ -87,7 +99,9 @@ class Exports {
   std::map<std::uint64_t, std::uint32_t> by_buffer_id_;
   std::multimap<CUdeviceptr, std::uint32_t> by_base_;
   std::deque<LimboEntry> limbo_;
-  std::atomic<int> freeing_{0};  // Counts the threads that are freeing blocks outside the mutex.
+  // This counts the threads that are destroying blocks or keep-alives outside the mutex.
+  std::atomic<int> freeing_{0};
+  RateLimiter freed_checks_{std::chrono::milliseconds(500)};
 
   std::mutex foreign_mutex_;  // It keeps two threads from exporting the same block twice.
   std::unique_ptr<ControlServer> server_;

@@ -5,6 +5,7 @@
 #include <thread>
 
 #include "memory/fd_store.hpp"
+#include "memory/give_back_count.hpp"
 #include "tensorlease/ipc/control_client.hpp"
 
 namespace tensorlease::detail {
@@ -29,6 +30,12 @@ ImportedBlock::~ImportedBlock() {
     });
   }
   if (ipc_address_ == 0 && hold_.word != nullptr) hold_.release();
+  ++give_back_count;
+}
+
+std::atomic<std::uint32_t>& ImportedBlock::dropped_holds() noexcept {
+  if (hold_.word == nullptr) return unseen_drops_;
+  return record_at<BlockRecord>(domain_.member().region(), hold_.slot).dropped_holds;
 }
 
 // The block's record is gone only if the exporter has ended, and then nobody waits for this import.
@@ -80,7 +87,7 @@ CUdeviceptr ImportCache::open_handle(const BlockRef& block) {
     if (retries == overlap_retries) driver().open_memory.fail(CUDA_ERROR_ALREADY_MAPPED);
     // The exporter has freed a block that is still open here, and has reused its address. The old
     // import is idle, or will be as soon as this process's streams are seen to be done with it.
-    ResourceCache::evict(false, [&block](const ImportedBlock& other) {
+    evict([&block](const ImportedBlock& other) {
       return other.block_.exporter == block.exporter && other.ipc_address_ != 0;
     });
     std::this_thread::sleep_for(std::chrono::milliseconds(retries));

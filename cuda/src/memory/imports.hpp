@@ -23,6 +23,8 @@ class ImportedBlock {
   ~ImportedBlock();
 
   [[nodiscard]] CUdeviceptr base() const noexcept { return range_ ? range_->base() : ipc_address_; }
+  /// Returns the count of `BlockRecord`, or a private one if that record is gone.
+  [[nodiscard]] std::atomic<std::uint32_t>& dropped_holds() noexcept;
 
  private:
   friend class ImportCache;
@@ -39,21 +41,20 @@ class ImportedBlock {
   Hold hold_;
   CUdeviceptr ipc_address_ = 0;
   std::optional<VmmRange> range_;
+  std::atomic<std::uint32_t> unseen_drops_{0};
 };
 
 /// The imports of one member, by exporter and block number. Unlike addresses and pids, those keys
 /// are never reused.
 class ImportCache : public ResourceCache<std::pair<std::uint64_t, std::uint32_t>, ImportedBlock> {
  public:
-  explicit ImportCache(DomainState& domain) noexcept
-      : ResourceCache(std::chrono::seconds(10)), domain_(domain) {}
+  explicit ImportCache(DomainState& domain) noexcept : domain_(domain) {}
 
   /// Returns the import of a block in which the caller holds a storage. Throws `ProducerGone` if
   /// the block has ended with its exporter.
   std::shared_ptr<ImportedBlock> open(const Gpu& gpu, const BlockRef& block);
-  void evict(bool all_idle) {
-    ResourceCache::evict(all_idle, std::mem_fn(&ImportedBlock::is_unwanted));
-  }
+  /// Closes the idle imports whose exporters have ended, or have asked for that.
+  void evict_unwanted() { evict(std::mem_fn(&ImportedBlock::is_unwanted)); }
 
  private:
   CUdeviceptr open_handle(const BlockRef& block);

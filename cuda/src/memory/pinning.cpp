@@ -47,15 +47,30 @@ std::shared_ptr<PinnedMapping> PinCache::pin(const Gpu& gpu, const void* data, s
   const std::uint64_t offset = static_cast<const std::byte*>(data) - member_.region().heap;
   const std::uint64_t first = offset / chunk_size;
   const std::uint64_t last = (offset + std::max<std::uint64_t>(size, 1) - 1) / chunk_size;
-  return get(
-      {gpu.ordinal, first, last},
-      [&] {
-        return std::make_shared<PinnedMapping>(member_.context(), gpu, first, last + 1 - first);
-      },
-      [&](const auto& key) {
-        const auto& [device, from, to] = key;
-        return device == gpu.ordinal && from <= first && to >= last;
-      });
+  const auto open = [&] {
+    return std::make_shared<PinnedMapping>(member_.context(), gpu, first, last + 1 - first);
+  };
+  const auto covers = [&](const auto& key) {
+    const auto& [device, from, to] = key;
+    return device == gpu.ordinal && from <= first && to >= last;
+  };
+  try {
+    return get({gpu.ordinal, first, last}, open, covers);
+  } catch (const OutOfMemory&) {
+    if (!evict_idle()) throw;
+  }
+  return get({gpu.ordinal, first, last}, open, covers);
+}
+
+std::shared_ptr<PinnedMapping> PinCache::try_pin(const Gpu& gpu, const void* data,
+                                                 std::uint64_t size) {
+  try {
+    return pin(gpu, data, size);
+  } catch (const DeviceError&) {
+    return nullptr;
+  } catch (const OutOfMemory&) {
+    return nullptr;
+  }
 }
 
 }  // namespace tensorlease::detail

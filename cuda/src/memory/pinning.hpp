@@ -51,11 +51,12 @@ class PinnedMapping : boost::noncopyable {
 class PinCache
     : public ResourceCache<std::tuple<int, std::uint64_t, std::uint64_t>, PinnedMapping> {
  public:
-  explicit PinCache(Member& member) noexcept
-      : ResourceCache(std::chrono::seconds(5)), member_(member) {}
+  explicit PinCache(Member& member) noexcept : member_(member) {}
 
   /// Returns a mapping that covers `size` bytes of a storage that the caller holds.
   std::shared_ptr<PinnedMapping> pin(const Gpu& gpu, const void* data, std::uint64_t size);
+  /// Does the same, but returns null if the memory cannot be registered.
+  std::shared_ptr<PinnedMapping> try_pin(const Gpu& gpu, const void* data, std::uint64_t size);
 
  private:
   Member& member_;

@@ -35,6 +35,9 @@ struct BlockRef {
 /// The contents of a storage of kind `block`.
 struct BlockRecord {
   std::atomic<std::uint32_t> close_requested;  ///< The exporter asks importers to close the block.
+  /// How many holds importers have dropped in the block, but not released yet. This is only a hint
+  /// that waiting may help, since an importer that dies leaves the count too high.
+  std::atomic<std::uint32_t> dropped_holds;
 };
 
 /// One numbered point of a storage's fence, and the member that added it, in one atomic word:
@@ -69,6 +72,13 @@ static_assert(std::atomic<FencePoint>::is_always_lock_free && max_members <= 1 <
 struct Fence {
   [[nodiscard]] bool has_passed(FencePoint point) const noexcept {
     return static_cast<std::int32_t>(passed.load() - point.number()) >= 0;
+  }
+  /// Raises `passed` to `point` from the host.
+  void advance_to(FencePoint point) noexcept {
+    for (std::uint32_t seen = passed.load();
+         static_cast<std::int32_t>(seen - point.number()) < 0;) {
+      if (passed.compare_exchange_weak(seen, point.number())) break;
+    }
   }
 
   std::atomic<FencePoint> latest;

@@ -1,9 +1,12 @@
 // SPDX-License-Identifier: Apache-2.0
-// A cache of driver resources that are slow to open and to close.
+// A cache of driver resources that are slow to open and to close. Closing one can wait for the GPU
+// with the driver's lock held, so nothing is closed merely because time has passed.
 #pragma once
 
 #include <algorithm>
 #include <condition_variable>
+#include <cstdint>
+#include <functional>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -11,7 +14,6 @@
 #include <vector>
 
 #include "tensorlease/core/cleanup.hpp"
-#include "tensorlease/core/wait.hpp"
 
 namespace tensorlease::detail {
 
@@ -22,10 +24,8 @@ inline constexpr auto match_none = [](const auto& /*anything*/) { return false; 
 template <typename Key, typename Value>
 class ResourceCache {
  public:
-  /// Only `evict` enforces this limit, so more values can be idle between its calls.
+  /// A call that has to open a value and finds more idle ones than this closes the older half.
   static constexpr std::size_t max_idle_entries = 256;
-
-  explicit ResourceCache(Timeout max_idle) noexcept : max_idle_(max_idle) {}
 
   /// Returns the value for `key`, or else the value of a key for which `also_serves` is true, or
   /// else a new value from `open`.
@@ -36,43 +36,28 @@ class ResourceCache {
     auto found = entries_.find(key);
     if (found == entries_.end()) found = std::ranges::find_if(entries_, also_serves, &Pair::first);
     if (found != entries_.end()) {
-      found->second.used = Clock::now();
+      found->second.used = ++use_count_;
       return found->second.value;
     }
     const auto reservation = reserve({key}, lock);
+    evict_oldest();
     std::shared_ptr<Value> value = open();
     lock.lock();
-    entries_.emplace(key, Entry{value, Clock::now()});
+    entries_.emplace(key, Entry{value, ++use_count_});
     return value;
   }
 
-  /// Closes each value that has been idle for `max_idle` or is idle and `unwanted`, and the oldest
-  /// idle values beyond the limit. With `all_idle`, it closes every idle value.
-  template <typename Unwanted = decltype(match_none)>
-  void evict(bool all_idle, Unwanted unwanted = {}) {
+  /// Closes each idle value for which `unwanted` is true, and returns whether there was one.
+  template <typename Unwanted>
+  bool evict(Unwanted unwanted) {
     std::unique_lock lock(mutex_);
-    const Clock::time_point now = Clock::now();
     std::vector<Key> keys;
-    std::vector<std::pair<Clock::time_point, Key>> idle;
-    for (auto& [key, entry] : entries_) {
-      if (entry.value.use_count() > 1) {
-        entry.used = now;
-      } else if (all_idle || now - entry.used >= max_idle_ || unwanted(*entry.value)) {
-        keys.push_back(key);
-      } else {
-        idle.emplace_back(entry.used, key);
-      }
+    for (const auto& [key, entry] : entries_) {
+      if (entry.value.use_count() == 1 && unwanted(*entry.value)) keys.push_back(key);
     }
-    if (idle.size() > max_idle_entries) std::ranges::sort(idle);
-    for (std::size_t i = 0; i + max_idle_entries < idle.size(); ++i) keys.push_back(idle[i].second);
-    if (keys.empty()) return;
-
-    std::vector<std::shared_ptr<Value>> values;
-    values.reserve(keys.size());
-    for (const Key& key : keys) values.push_back(std::move(entries_.extract(key).mapped().value));
-    const auto reservation = reserve(std::move(keys), lock);
-    values.clear();
+    return close(std::move(keys), lock);
   }
+  bool evict_idle() { return evict(std::not_fn(match_none)); }
 
   /// Returns whether another thread is opening or closing a value.
   [[nodiscard]] bool is_busy() {
@@ -83,9 +68,34 @@ class ResourceCache {
  private:
   struct Entry {
     std::shared_ptr<Value> value;
-    Clock::time_point used;
+    std::uint64_t used;
   };
   using Pair = std::pair<const Key, Entry>;
+
+  void evict_oldest() {
+    std::unique_lock lock(mutex_);
+    if (entries_.size() <= max_idle_entries) return;
+    std::map<std::uint64_t, Key> idle;
+    for (const auto& [key, entry] : entries_) {
+      if (entry.value.use_count() == 1) idle.emplace(entry.used, key);
+    }
+    if (idle.size() <= max_idle_entries) return;
+    std::vector<Key> keys;
+    for (const auto& [used, key] : idle) {
+      if (keys.size() + max_idle_entries / 2 < idle.size()) keys.push_back(key);
+    }
+    close(std::move(keys), lock);
+  }
+
+  bool close(std::vector<Key> keys, std::unique_lock<std::mutex>& lock) {
+    if (keys.empty()) return false;
+    std::vector<std::shared_ptr<Value>> values;
+    values.reserve(keys.size());
+    for (const Key& key : keys) values.push_back(std::move(entries_.extract(key).mapped().value));
+    const auto reservation = reserve(std::move(keys), lock);
+    values.clear();
+    return true;
+  }
 
   // Reserves keys and unlocks the mutex, so that their values can be opened or closed outside it.
   // Destroying the result locks the mutex again and ends the reservation.
@@ -99,11 +109,11 @@ class ResourceCache {
     });
   }
 
-  const Timeout max_idle_;
   std::mutex mutex_;
   std::condition_variable unreserved_;
   std::map<Key, Entry> entries_;
   std::set<Key> reserved_;
+  std::uint64_t use_count_ = 0;
 };
 
 }  // namespace tensorlease::detail

@@ -2,6 +2,8 @@
 // Maps a storage, orders its streams, and decides when its hold can be released.
 #include "ordering/device_hold.hpp"
 
+#include "driver/captures.hpp"
+#include "ordering/context_events.hpp"
 #include "runtime.hpp"
 
 namespace tensorlease::detail {
@@ -45,11 +47,12 @@ DeviceHold::StreamUse& DeviceHold::add_stream(const Gpu& gpu, CUstream stream,
   // CU_STREAM_PER_THREAD names a different stream in each thread. The legacy stream is used
   // instead, since it is ordered with all of those streams.
   if (stream == CU_STREAM_LEGACY || stream == CU_STREAM_PER_THREAD) stream = nullptr;
-  last_stream_ = stream;
+  const bool is_private = size_ != 0 && is_private_stream(stream);
+  if (!is_private) last_stream_ = stream;
   for (StreamUse& use : uses_) {
     if (use.gpu == &gpu && use.stream == stream) return use;
   }
-  return uses_.emplace_back(StreamUse{&gpu, stream, delays_release});
+  return uses_.emplace_back(StreamUse{&gpu, stream, delays_release, is_private});
 }
 
 void DeviceHold::map() {
@@ -90,20 +93,23 @@ bool DeviceHold::wait(Timeout timeout) {
   return runtime_.fences.wait(fence, gpu_with(record_->device), fence.latest.load(), timeout);
 }
 
-std::byte* DeviceHold::pin(const Gpu& gpu, CUstream stream) {
+std::byte* DeviceHold::pin(const Gpu& gpu, CUstream stream, Pinning pinning) {
   const std::lock_guard lock(mutex_);
   auto mapping = std::ranges::find(pins_, &gpu, [](const auto& known) { return &known->gpu(); });
   if (mapping == pins_.end()) {
-    mapping = pins_.insert(mapping, runtime_.pins.pin(gpu, host_data_, size_));
+    auto made = pinning == Pinning::required ? runtime_.pins.pin(gpu, host_data_, size_)
+                                             : runtime_.pins.try_pin(gpu, host_data_, size_);
+    if (made) mapping = pins_.insert(mapping, std::move(made));
   }
   add_stream(gpu, stream, true);
-  return (*mapping)->on_host(host_data_);
+  return mapping == pins_.end() ? host_data_ : (*mapping)->on_host(host_data_);
 }
 
 void DeviceHold::record() {
   const std::lock_guard lock(mutex_);
   try {
     for (StreamUse& use : uses_) {
+      if (use.is_private) continue;
       FencePoint latest;
       do {
         latest = record_->fence.latest.load();
@@ -121,23 +127,33 @@ void DeviceHold::release_later(Hold hold) noexcept {
   if (is_exiting()) return runtime_.abandon(std::unique_ptr<DeviceHold>(this));
   hold_ = hold;
   if (index_entry_) runtime_.addresses.remove(*index_entry_);
+  if (import_) ++import_->dropped_holds();
+  record_end_of_use();
+  runtime_.release_when_drained(std::unique_ptr<DeviceHold>(this));
+}
+
+// NOLINTNEXTLINE(bugprone-exception-escape): the runtime has made the context events
+void DeviceHold::record_end_of_use() noexcept {
+  // A stream that is capturing would swallow an event, so a later context event stands in for it.
+  const CaptureExclusion no_capture;
+  const Gpu* covered = nullptr;
   for (const StreamUse& use : uses_) {
-    bool recorded = false;
-    if (!all_streams_.load()) {
-      if (!use.delays_release) continue;
-      try_in_context(*use.gpu, [&](const Driver&) {
+    bool recorded = use.gpu == covered || (!all_streams_.load() && !use.delays_release);
+    if (!recorded && !all_streams_.load() && no_capture) {
+      try_in_context<CurrentContext>(*use.gpu, [&](const Driver&) {
         events_.push_back(
             StreamEvent::on_stream(*use.gpu, use.stream, runtime_.fences.use_counters()));
         recorded = true;
       });
     }
-    if (!recorded) round_ = runtime_.context_events.request_round(*use.gpu);
+    if (recorded) continue;
+    round_ = ContextEvents::get().record(*use.gpu);
+    covered = use.gpu;
   }
-  runtime_.release_when_drained(std::unique_ptr<DeviceHold>(this));
 }
 
 bool DeviceHold::is_drained() {
-  if (!runtime_.context_events.has_passed(round_) ||
+  if (!ContextEvents::get().has_passed(round_) ||
       !std::ranges::all_of(events_, &StreamEvent::has_passed))
     return false;
   if (!fence_ || fence_done_) return true;
@@ -149,15 +165,19 @@ bool DeviceHold::is_drained() {
   }
   runtime_.fences.forget(*fence_);
   fence_done_ = true;
-  if (fence.failed.load() == 0 || !fence_->watched) return true;
-  // The host may have raised `passed` of a failed fence, so only a context event shows that the
-  // streams have finished.
-  round_ = runtime_.context_events.request_round(fence_->gpu);
+  if (fence.failed.load() == 0 || fence_->sent == FencePoint() || round_ != 0 ||
+      std::ranges::all_of(uses_, &StreamUse::delays_release)) {
+    return true;
+  }
+  // The host may have raised `passed` of a failed fence, and no event follows the queued write. Its
+  // stream may be gone by now, so only a context event shows that the write has happened.
+  round_ = ContextEvents::get().record(fence_->gpu);
   return false;
 }
 
 void DeviceHold::release() {
   hold_.release();
+  if (import_) --import_->dropped_holds();
   if (slice_.block) runtime_.exports.release_after(id_, std::move(slice_));
 }
 

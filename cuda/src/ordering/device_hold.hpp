@@ -41,8 +41,10 @@ class DeviceHold final : public DeviceUse {
   /// Waits on the host for the latest fence point. Returns false on a timeout.
   bool wait(Timeout timeout);
 
-  /// Pins a host storage for use on `stream`, and returns its first byte in the pinned mapping.
-  std::byte* pin(const Gpu& gpu, CUstream stream);
+  enum class Pinning : std::uint8_t { required, if_possible };
+  /// Pins a host storage for use on `stream`, and returns its first byte in the pinned mapping. If
+  /// the driver refuses, it either throws or returns the pageable address.
+  std::byte* pin(const Gpu& gpu, CUstream stream, Pinning pinning);
   void hold_for_all_streams() noexcept { all_streams_.store(true); }
 
   void fence_writes() override {
@@ -60,12 +62,14 @@ class DeviceHold final : public DeviceUse {
     const Gpu* gpu;
     CUstream stream;
     bool delays_release;   // Whether the release must wait for the stream's work.
+    bool is_private;       // Whether the stream is this library's own, which sends ignore.
     FencePoint ordered{};  // The point that the stream is known to follow.
   };
 
   StreamUse& add_stream(const Gpu& gpu, CUstream stream, bool delays_release);
   void map();
   void order(StreamUse& use, FencePoint point);
+  void record_end_of_use() noexcept;
 
   Runtime& runtime_;
   const StorageId id_;

@@ -1,11 +1,12 @@
 // SPDX-License-Identifier: Apache-2.0
-// The fence protocol, and the thread that unblocks streams whose sender has died.
+// The fence protocol.
 #include "ordering/fences.hpp"
 
 #include <bit>
 #include <cstdlib>
 #include <thread>
 
+#include "driver/captures.hpp"
 #include "tensorlease/core/text.hpp"
 
 namespace tensorlease::detail {
@@ -24,14 +25,6 @@ constexpr Timeout max_exit_wait = 5s;
 // the mutex, since they can share a stream, and streams can wait for one another.
 constinit std::mutex add_mutex;
 
-// Raises `passed` to `point` from the host.
-void advance(Fence& fence, FencePoint point) noexcept {
-  for (std::uint32_t seen = fence.passed.load();
-       static_cast<std::int32_t>(seen - point.number()) < 0;) {
-    if (fence.passed.compare_exchange_weak(seen, point.number())) break;
-  }
-}
-
 // Every `Fences` object of the process, and the mutex that guards the list. It is never destroyed.
 constinit std::mutex instances_mutex;
 std::vector<Fences*>& instances() {
@@ -49,25 +42,29 @@ void wait_at_exit() {
   }
 }
 
-bool is_dead(const Member& member, FencePoint point) noexcept {
-  if (point.is_from(member.self())) return false;
-  const HoldWord sender = member_with_id(member.region(), point.sender_id());
-  return !sender || !point.is_from(sender) || reap_if_dead(member.region(), sender);
+// Asks a stream of this library's own, since the program may be capturing or have destroyed the
+// others.
+bool is_context_broken(const Gpu& gpu) {
+  static auto* const streams = new std::vector<std::atomic<CUstream>>(gpus().size());
+  CUresult result = CUDA_SUCCESS;
+  try_in_context(gpu, [&](const Driver& calls) {
+    CUstream stream = (*streams)[gpu.ordinal].load();
+    if (stream == nullptr) result = calls.create_stream.attempt(&stream, CU_STREAM_NON_BLOCKING);
+    if (result != CUDA_SUCCESS) return;
+    (*streams)[gpu.ordinal].store(stream);
+    result = calls.query_stream.attempt(stream);
+  });
+  return is_fatal(result);
 }
 
 }  // namespace
 
-// The point may pass just before its sender ends, so it is checked again after the death is seen.
-void fail_if_sender_died(const Member& member, Fence& fence, FencePoint point) noexcept {
-  if (fence.has_passed(point) || !is_dead(member, point)) return;
-  if (!fence.has_passed(point)) fence.failed.store(1);
-}
-
-Fences::Fences(Member& member, PinCache& pins)
+Fences::Fences(Member& member, PinCache& pins, std::function<void()> start_polling)
     : member_(member),
       pins_(pins),
-      use_counters_(counters_are_allowed()),
-      watcher_([this] { return poll_all(); }) {
+      start_polling_(std::move(start_polling)),
+      counters_allowed_(counters_are_allowed()),
+      watcher_(member) {
   [[maybe_unused]] static const int registered = std::atexit(wait_at_exit);
   const std::lock_guard lock(instances_mutex);
   instances().push_back(this);
@@ -80,19 +77,17 @@ Fences::~Fences() {
 
 // Returns the device address of `passed`, or 0 if streams cannot reach it.
 CUdeviceptr Fences::counter_address(FenceUser& user) {
-  if (!user.mapping && use_counters_.load()) {
-    try {
-      user.mapping = pins_.pin(user.gpu, &user.fence.passed, sizeof user.fence.passed);
-    } catch (const DeviceError&) {
-      use_counters_.store(false);
-    }
+  if (!user.mapping && counters_allowed_.load() &&
+      (!cannot_register_.load() || registration_retries_.due())) {
+    user.mapping = pins_.try_pin(user.gpu, &user.fence.passed, sizeof user.fence.passed);
+    cannot_register_.store(!user.mapping);
   }
   return user.mapping ? user.mapping->on_device(&user.fence.passed) : 0;
 }
 
 bool Fences::has_passed(Fence& fence, FencePoint point) const {
   fail_if_sender_died(member_, fence, point);
-  // `failed` is set before `unblock_streams` raises `passed`, so it must be read after `passed`.
+  // `failed` is set before a watcher raises `passed`, so it must be read after `passed`.
   const bool passed = fence.has_passed(point);
   if (fence.failed.load() != 0) {
     throw ProducerGone(
@@ -102,21 +97,29 @@ bool Fences::has_passed(Fence& fence, FencePoint point) const {
   return passed;
 }
 
+// Returns false if the host has to do the waiting.
+bool Fences::queue_wait(FenceUser& user, CUstream stream, FencePoint point) {
+  const CUdeviceptr counter = counter_address(user);
+  if (counter == 0) return false;
+  const CurrentContext context(user.gpu);
+  // `point` may depend on a point that another thread is adding, whose write must be queued first.
+  add_mutex.lock();
+  add_mutex.unlock();
+  // A point with an event passes only by a driver call, which a waiting stream could hold up.
+  if (polls_events_.load() || is_capturing(stream)) return false;
+  user.has_waited = true;
+  watcher_.watch(&user, user.fence, point);
+  if (!driver().wait_value.fails_with(CUDA_ERROR_NOT_SUPPORTED, stream, counter, point.number(),
+                                      CU_STREAM_WAIT_VALUE_GEQ)) {
+    return true;
+  }
+  counters_allowed_.store(false);
+  return false;
+}
+
 bool Fences::order(FenceUser& user, CUstream stream, FencePoint point) {
   if (has_passed(user.fence, point)) return false;
-  if (const CUdeviceptr counter = counter_address(user); counter != 0) {
-    watch(user, point);
-    const ContextGuard guard(user.gpu);
-    // `point` may depend on a point that another thread is adding, whose write must be queued
-    // first.
-    add_mutex.lock();
-    add_mutex.unlock();
-    if (!driver().wait_value.fails_with(CUDA_ERROR_NOT_SUPPORTED, stream, counter, point.number(),
-                                        CU_STREAM_WAIT_VALUE_GEQ)) {
-      return true;
-    }
-    use_counters_.store(false);
-  }
+  if (queue_wait(user, stream, point)) return true;
   if (const Timeout timeout = member_.context().lock_timeout;
       !wait(user.fence, user.gpu, point, timeout)) {
     throw TimeoutError(cat("waited ", format_duration(timeout.count()), " for the GPU work of ",
@@ -128,8 +131,8 @@ bool Fences::order(FenceUser& user, CUstream stream, FencePoint point) {
 bool Fences::wait(Fence& fence, const Gpu& gpu, FencePoint point, Timeout timeout) {
   for (PeerDeadline deadline(timeout); !has_passed(fence, point);) {
     // The event of a dead process may seem complete.
-    if (event_is_complete(fence, gpu, point) && !is_dead(member_, point)) {
-      advance(fence, point);
+    if (event_is_complete(fence, gpu, point) && !has_sender_died(member_, point)) {
+      fence.advance_to(point);
       continue;
     }
     if (deadline.passed()) return false;
@@ -164,7 +167,10 @@ bool Fences::event_is_complete(const Fence& fence, const Gpu& gpu, FencePoint po
 
 bool Fences::add(FenceUser& user, CUstream stream, FencePoint latest) {
   const CUdeviceptr counter = counter_address(user);
-  const ContextGuard guard(user.gpu);
+  const CurrentContext context(user.gpu);
+  if (is_capturing(stream)) {
+    throw InvalidArgument("a GPU tensor cannot be sent while its stream is capturing a CUDA graph");
+  }
   const FencePoint mine(member_.self(), latest.number() + 1);
   const std::lock_guard lock(add_mutex);
   if (!user.fence.latest.compare_exchange_strong(latest, mine)) return false;
@@ -174,11 +180,14 @@ bool Fences::add(FenceUser& user, CUstream stream, FencePoint latest) {
     signal(user, stream, counter);
   } catch (...) {
     // Other streams may already be waiting for this number, so the point must either pass or fail.
-    if (!driver().synchronize_stream.retry(stream)) {
+    bool passed = false;
+    try_in_context(user.gpu,
+                   [&](const Driver& calls) { passed = calls.synchronize_stream.retry(stream); });
+    if (!passed) {
       user.fence.failed.store(1);
       throw;
     }
-    advance(user.fence, mine);
+    user.fence.advance_to(mine);
   }
   return true;
 }
@@ -187,7 +196,7 @@ bool Fences::add(FenceUser& user, CUstream stream, FencePoint latest) {
 void Fences::signal(FenceUser& user, CUstream stream, CUdeviceptr counter) {
   if (counter != 0 &&
       driver().write_value.attempt(stream, counter, user.sent.number(), 0) == CUDA_SUCCESS) {
-    return watch(user, user.sent);
+    return note_sent(user, std::nullopt);
   }
   std::optional<StreamEvent> event = StreamEvent::interprocess(user.gpu, stream);
   if (!event) throw LimitError("too many interprocess events are pending");
@@ -195,106 +204,61 @@ void Fences::signal(FenceUser& user, CUstream stream, CUdeviceptr counter) {
   std::ranges::copy(std::bit_cast<std::array<std::uint64_t, 8>>(event->handle()),
                     user.fence.event.begin());
   user.fence.event_point.store(user.sent);
-  watch(user, user.sent, std::move(event));
-  watcher_.wake();
+  note_sent(user, std::move(event));
+  start_polling_();
 }
 
-void Fences::watch(FenceUser& user, FencePoint point, std::optional<StreamEvent> event) {
+void Fences::note_sent(const FenceUser& user, std::optional<StreamEvent> event) {
   const std::lock_guard lock(mutex_);
-  user.watched = true;
-  WatchedFence& watch = watched_[&user];
-  if (user.mapping) watch.counter = user.mapping->on_device(&user.fence.passed);
-  watch.pending.push_back({point, Clock::now(), std::move(event)});
+  if (event) polls_events_.store(true);
+  sent_[&user].push_back({user.sent, Clock::now(), std::move(event)});
 }
 
 void Fences::forget(const FenceUser& user) noexcept {
-  if (!user.watched) return;
+  if (user.has_waited) watcher_.forget(&user);
+  if (user.sent == FencePoint()) return;
   const std::lock_guard lock(mutex_);
-  watched_.erase(&user);
+  sent_.erase(&user);
 }
 
 bool Fences::has_pending() {
   const std::lock_guard lock(mutex_);
-  for (const auto& [user, watch] : watched_) {
-    for (const PendingFence& pending : watch.pending) {
-      if (pending.point.is_from(member_.self()) && !user->fence.has_passed(pending.point) &&
-          user->fence.failed.load() == 0) {
-        return true;
-      }
+  for (const auto& [user, points] : sent_) {
+    for (const SentPoint& sent : points) {
+      if (!user->fence.has_passed(sent.point) && user->fence.failed.load() == 0) return true;
     }
   }
   return false;
 }
 
-// One step of the watcher thread. Returns how long that thread should sleep.
-Timeout Fences::poll_all() {
-  const bool probe = probes_.due();
+Timeout Fences::poll() {
+  if (!polls_events_.load() && !counter_polls_.due()) return BackgroundThread::idle_period;
   const std::lock_guard lock(mutex_);
-  bool polls_events = false;
-  for (auto next = watched_.begin(); next != watched_.end();) {
-    auto& [user, watch] = *next;
-    poll(*user, watch, probe);
-    polls_events |= std::ranges::any_of(watch.pending, &std::optional<StreamEvent>::has_value,
-                                        &PendingFence::event);
-    const bool failed = user->fence.failed.load() != 0;
-    if (failed) unblock_streams(*user, watch);
-    next = watch.pending.empty() && !failed ? watched_.erase(next) : std::next(next);
-  }
-  return polls_events ? poll_period : BackgroundThread::idle_period;
-}
-
-// Removes the pending points that have passed. With `probe`, it also fails the fence if a point
-// never will pass.
-void Fences::poll(const FenceUser& user, WatchedFence& watch, bool probe) {
-  Fence& fence = user.fence;
-  for (PendingFence& pending : watch.pending) {
-    if (pending.event && pending.event->has_passed()) {
-      pending.event.reset();
-      advance(fence, pending.point);
+  const Clock::time_point now = Clock::now();
+  std::vector<std::optional<bool>> is_broken(gpus().size());
+  bool has_events = false;
+  for (auto next = sent_.begin(); next != sent_.end();) {
+    auto& [user, points] = *next;
+    Fence& fence = user->fence;
+    for (SentPoint& sent : points) {
+      if (sent.event && sent.event->has_passed()) {
+        sent.event.reset();
+        fence.advance_to(sent.point);
+      }
+      has_events |= sent.event.has_value();
+      if (fence.has_passed(sent.point) || now - sent.since < context_check_delay) continue;
+      sent.since = now;
+      std::optional<bool>& broken = is_broken[user->gpu.ordinal];
+      if (!broken) broken = is_context_broken(user->gpu);
+      if (*broken && !fence.has_passed(sent.point)) fence.failed.store(1);
     }
-    if (!probe || fence.has_passed(pending.point)) continue;
-    bool lost = is_dead(member_, pending.point);
-    if (pending.point.is_from(member_.self()) &&
-        Clock::now() - pending.since > context_check_delay) {
-      pending.since = Clock::now();
-      try_in_context(user.gpu, [&](const Driver& calls) {
-        lost = is_fatal(calls.query_stream.attempt(private_stream(user.gpu)));
-      });
-    }
-    if (lost && !fence.has_passed(pending.point)) fence.failed.store(1);
+    std::erase_if(points, [&fence](const SentPoint& sent) {
+      return !sent.event && fence.has_passed(sent.point);
+    });
+    next = points.empty() ? sent_.erase(next) : std::next(next);
   }
-  std::erase_if(watch.pending, [&fence](const PendingFence& pending) {
-    return !pending.event && fence.has_passed(pending.point);
-  });
-}
-
-// Raises `passed` of a failed fence, so that waiting streams continue. A live sender's queued write
-// can lower `passed` again, so this is repeated until `forget` is called.
-void Fences::unblock_streams(const FenceUser& user, WatchedFence& watch) {
-  const FencePoint latest = user.fence.latest.load();
-  if (watch.unblocked && user.fence.has_passed(latest)) return;
-  advance(user.fence, latest);
-  watch.unblocked = watch.counter == 0;
-  if (watch.unblocked) return;
-  // Write the number from a stream as well, in case the device does not notice the host's write.
-  try_in_context(user.gpu, [&](const Driver& calls) {
-    calls.write_value(private_stream(user.gpu), watch.counter, latest.number(), 0);
-    watch.unblocked = true;
-  });
-}
-
-// Returns this library's own stream on a device, which lasts as long as the process. The device's
-// context must be current.
-CUstream Fences::private_stream(const Gpu& gpu) {
-  static auto* const streams = new std::vector<std::atomic<CUstream>>(gpus().size());
-  CUstream stream = (*streams)[gpu.ordinal].load();
-  if (stream != nullptr) return stream;
-  const CUresult result = driver().create_stream.attempt(&stream, CU_STREAM_NON_BLOCKING);
-  // In a broken context, the default stream reports the same error as any other.
-  if (is_fatal(result)) return nullptr;
-  if (result != CUDA_SUCCESS) driver().create_stream.fail(result);
-  (*streams)[gpu.ordinal].store(stream);
-  return stream;
+  polls_events_.store(has_events);
+  return has_events ? poll_period : BackgroundThread::idle_period;
 }
 
 }  // namespace tensorlease::detail

@@ -19,14 +19,15 @@
 // the event from the host.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <unordered_map>
 #include <vector>
 
-#include "driver/background_thread.hpp"
 #include "memory/pinning.hpp"
 #include "memory/records.hpp"
+#include "ordering/sender_watcher.hpp"
 #include "ordering/stream_event.hpp"
 
 namespace tensorlease::detail {
@@ -37,26 +38,26 @@ struct FenceUser {
   const Gpu& gpu;
   std::shared_ptr<PinnedMapping> mapping = nullptr;  ///< Lets streams reach the `passed` counter.
   FencePoint sent = {};                              ///< The last point that this user added.
-  bool watched = false;
+  bool has_waited = false;                           ///< Whether this user has queued a wait.
 };
-
-/// Marks the fence as failed if the sender of `point` has died before the point passed.
-void fail_if_sender_died(const Member& member, Fence& fence, FencePoint point) noexcept;
 
 /// Adds fence points, waits for them and watches their senders, for one member. This class is
 /// thread-safe.
 class Fences {
  public:
-  Fences(Member& member, PinCache& pins);
+  /// `start_polling` is called when `poll` has an event to poll.
+  Fences(Member& member, PinCache& pins, std::function<void()> start_polling);
   ~Fences();
 
-  [[nodiscard]] bool use_counters() const noexcept { return use_counters_.load(); }
+  [[nodiscard]] bool use_counters() const noexcept {
+    return counters_allowed_.load() && !cannot_register_.load();
+  }
 
   /// Orders `stream` after `point`, and returns whether that queued a wait on the stream. Throws
   /// `ProducerGone` if the fence has failed.
   bool order(FenceUser& user, CUstream stream, FencePoint point);
   /// Adds a point after the work on `stream`, which must be ordered after `latest`. Returns false
-  /// if another sender has added a later point.
+  /// if another sender has added a later point. Throws `InvalidArgument` if `stream` is capturing.
   bool add(FenceUser& user, CUstream stream, FencePoint latest);
   /// Waits on the host for `point`, and returns false on a timeout. Throws `ProducerGone` if the
   /// fence has failed.
@@ -65,48 +66,42 @@ class Fences {
   /// before its hold is released.
   void forget(const FenceUser& user) noexcept;
 
-  /// Closes idle events that were opened from other processes.
-  void evict(bool all_idle) { events_.evict(all_idle); }
+  /// Passes the points whose events are complete, and fails the points of a broken context. Returns
+  /// how soon it needs to be called again.
+  Timeout poll();
+  /// Closes the events that were opened from other processes.
+  void close_idle_events() { events_.evict_idle(); }
   /// Returns whether a point that this member added has yet to pass.
   [[nodiscard]] bool has_pending();
 
  private:
-  /// A point that this process has added or queued a wait for, and has not yet seen pass.
-  struct PendingFence {
+  /// A point that this process has added, and has not yet seen pass.
+  struct SentPoint {
     FencePoint point;
     Clock::time_point since;
     std::optional<StreamEvent> event;  ///< If set, the host writes `passed` when this completes.
   };
-  /// What the watcher thread knows of one user. Of the user itself, it reads only `fence` and
-  /// `gpu`.
-  struct WatchedFence {
-    CUdeviceptr counter = 0;
-    std::vector<PendingFence> pending;
-    bool unblocked = false;
-  };
 
   CUdeviceptr counter_address(FenceUser& user);
+  bool queue_wait(FenceUser& user, CUstream stream, FencePoint point);
   [[nodiscard]] bool has_passed(Fence& fence, FencePoint point) const;
   bool event_is_complete(const Fence& fence, const Gpu& gpu, FencePoint point);
   void signal(FenceUser& user, CUstream stream, CUdeviceptr counter);
-  void watch(FenceUser& user, FencePoint point, std::optional<StreamEvent> event = std::nullopt);
-  Timeout poll_all();
-  void poll(const FenceUser& user, WatchedFence& watch, bool probe);
-  static void unblock_streams(const FenceUser& user, WatchedFence& watch);
-  static CUstream private_stream(const Gpu& gpu);
+  void note_sent(const FenceUser& user, std::optional<StreamEvent> event);
 
   Member& member_;
   PinCache& pins_;
-  std::atomic<bool> use_counters_;
+  const std::function<void()> start_polling_;
+  std::atomic<bool> counters_allowed_;
+  std::atomic<bool> cannot_register_{false};
+  RateLimiter registration_retries_{std::chrono::seconds(1)};
   // The key is the sender and the event's handle.
-  ResourceCache<std::pair<std::uint64_t, std::array<std::uint64_t, 8>>, CUevent_st> events_{
-      std::chrono::seconds(2)};
-  RateLimiter probes_{BackgroundThread::idle_period / 2};
-  std::mutex mutex_;
-  std::unordered_map<const FenceUser*, WatchedFence> watched_;
-  // Watching needs its own thread. The runtime's thread frees and closes memory, which may wait for
-  // the very streams that have to be unblocked.
-  BackgroundThread watcher_;
+  ResourceCache<std::pair<std::uint64_t, std::array<std::uint64_t, 8>>, CUevent_st> events_;
+  std::mutex mutex_;  // It guards `sent_`, of whose keys only `fence` and `gpu` are read.
+  std::unordered_map<const FenceUser*, std::vector<SentPoint>> sent_;
+  std::atomic<bool> polls_events_{false};
+  RateLimiter counter_polls_{BackgroundThread::idle_period / 2};
+  SenderWatcher watcher_;
 };
 
 }  // namespace tensorlease::detail

@@ -102,6 +102,7 @@ PooledEvent* take(const Gpu& gpu, EventKind kind, Record record) {
   if (pool.free.empty()) {
     if (kind == EventKind::interprocess_event && pool.all.size() == max_interprocess_events)
       return nullptr;
+    const RelaxedCaptureMode relaxed;
     if (kind == EventKind::counter) add_counters(gpu, pool);
     for (int i = 0; kind != EventKind::counter && i < events_at_once; ++i)
       add_event(gpu, kind, pool);
@@ -148,13 +149,13 @@ StreamEvent StreamEvent::on_stream(const Gpu& gpu, CUstream stream, bool by_coun
 }
 
 StreamEvent StreamEvent::on_context(const Gpu& gpu) {
-  if (driver().record_context.attempt == nullptr) {
-    driver().synchronize_context();
-    return StreamEvent(nullptr);
-  }
   return StreamEvent(take(gpu, EventKind::event, [&gpu](PooledEvent& pooled) {
     driver().record_context(context_of(gpu), pooled.event);
   }));
+}
+
+void StreamEvent::record_context_again() {
+  driver().record_context(context_of(*pooled_->gpu), pooled_->event);
 }
 
 std::optional<StreamEvent> StreamEvent::interprocess(const Gpu& gpu, CUstream stream) {

@@ -25,8 +25,8 @@ class StreamEvent {
   /// Records a point on `stream`. If `by_counter` is set and the device can write counters, the
   /// point is a counter in host memory, which is polled without a driver call.
   static StreamEvent on_stream(const Gpu& gpu, CUstream stream, bool by_counter);
-  /// Records a point after the work on every stream. A driver older than 12.5 cannot do that, so
-  /// there this call waits for the work.
+  /// Records a point after the work on every stream, which needs a driver of CUDA 12.5 or later.
+  /// This invalidates every capture on the device.
   static StreamEvent on_context(const Gpu& gpu);
   /// Records an event that other processes can open. Returns nothing if too many are pending.
   static std::optional<StreamEvent> interprocess(const Gpu& gpu, CUstream stream);
@@ -39,6 +39,8 @@ class StreamEvent {
   /// An event that has not passed by now never returns to its pool.
   ~StreamEvent();
 
+  /// Moves a point from `on_context` to the present. Call this only before `has_passed`.
+  void record_context_again();
   /// After a fatal error in the context, a pending event never passes.
   [[nodiscard]] bool has_passed() noexcept;
   /// Returns the handle of an interprocess event. Call this only before `has_passed` has returned

@@ -36,6 +36,8 @@ class DeviceBackend {
                       void* stream) const = 0;
   /// Returns whether a member's death has made a device storage unusable. This needs no device.
   [[nodiscard]] virtual bool is_lost(const LocalHold& /*local*/) const noexcept { return false; }
+  /// Releases the member's pins on chunks that no stream uses, so that they can be given back.
+  virtual void unpin_idle(Member& /*member*/) const {}
 
  protected:
   ~DeviceBackend() = default;

@@ -1,0 +1,33 @@
+// SPDX-License-Identifier: Apache-2.0
+// The calls that the Python module needs beyond tensorlease/cuda.hpp. They are no public API.
+#pragma once
+
+#include <cstdint>
+
+#include "tensorlease/cuda.hpp"
+
+namespace tensorlease::detail {
+
+/// Returns a new non-blocking stream, which lasts as long as the process. Naming it for a tensor
+/// leaves the program's streams alone: `Tensor::data` never picks it, and a send does not follow
+/// its work, for which the caller must wait first. An event from `cuda::record_event` does follow
+/// it.
+TENSORLEASE_API cuda::Stream private_stream(int device);
+
+// The next calls serve another allocator of device memory. They cover all of this process's
+// domains, and do nothing in a process in which this library has not used a GPU.
+
+enum class Urgency : std::uint8_t {
+  tidying,        ///< The allocator is emptying its cache.
+  out_of_memory,  ///< An allocation has failed, so it pays to wait for other processes' streams.
+};
+
+/// Does what `cuda::collect` does, for up to a second, but leaves host memory pinned.
+TENSORLEASE_API void give_back_device_memory(Urgency urgency);
+/// Returns a number that changes whenever this library may have given device memory back.
+TENSORLEASE_API std::uint64_t device_memory_give_backs() noexcept;
+/// Waits up to a second for other processes to close the `cudaMalloc` block at `base`, which its
+/// owner is about to free. It destroys no keep-alive, so the owner may hold its own locks.
+TENSORLEASE_API void close_imports_before_free(const void* base) noexcept;
+
+}  // namespace tensorlease::detail
