@@ -1,30 +1,16 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Tests `pin_memory=True`, on a real or simulated driver. Run this file through `with-gpu`.
-
-CUDA does not survive a fork, so the tests use CUDA only in children.
-"""
-
-import ctypes
-import os
-from unittest import mock
+"""Tests `pin_memory=True`, on a real or simulated driver. Run this file through `with-gpu`."""
 
 import pytest
-from driver import Array, call, hold_up
-from support import run, wait_until
+from driver import hold_up
+from on_torch import alone, stays_busy, torch, values
+from support import wait_until
 
-try:
-    IS_SIMULATED = hasattr(ctypes.CDLL("libcuda.so.1"), "cuda_sim_set")
-except OSError:
-    pytest.skip("there is no CUDA driver", allow_module_level=True)
+import tensorlease
+from tensorlease.torch import DataLoader
+from tensorlease.torch._loader import pinning
 
-torch = pytest.importorskip("torch")
-import tensorlease  # noqa: E402
-from tensorlease.torch import DataLoader  # noqa: E402
-from tensorlease.torch._loader import pinning  # noqa: E402
-
-# With this setting, `torch.cuda.is_available()` leaves CUDA uninitialised.
-os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
-pytestmark = pytest.mark.filterwarnings("default")
+pytestmark = [pytest.mark.filterwarnings("default"), pytest.mark.usefixtures("default_domain")]
 
 SIZE, COUNT = 1 << 16, 40
 
@@ -45,83 +31,70 @@ class Custom:
         return {"block": self.block.pin_memory(), "unpinned": self.block}
 
 
-class TorchPinning(torch.overrides.TorchFunctionMode):
-    """Takes the place of torch's own pinning, which needs a real GPU."""
-
-    def __torch_function__(self, func, types, args=(), kwargs=None):
-        is_pinning = func is torch.Tensor.pin_memory
-        return "pinned by torch" if is_pinning else func(*args, **(kwargs or {}))
-
-
-def pinning_loader(**options):
-    """Returns an iterator that pins its batches, even on a driver that torch cannot run on."""
-    loader = DataLoader(Blocks(), num_workers=1, pin_memory=True, **options)
-    mock.patch.object(pinning, "_devices_in_use", return_value=[0]).start()
-    with mock.patch.object(torch.accelerator, "is_available", return_value=True):
-        return iter(loader)
-
-
-def is_page_locked(tensor):
-    memory_type, on_host, answer = 2, 1, ctypes.c_uint()
-    call("cuPointerGetAttribute", ctypes.byref(answer), memory_type, tensor.data_ptr())
-    return answer.value == on_host
+def no_batch_is_held():
+    return tensorlease.Domain().stats().held.bytes < SIZE
 
 
 def test_a_batch_is_pinned_where_it_lies_also_by_its_own_method():
     def consume():
-        for index, batch in enumerate(pinning_loader(collate_fn=Custom)):
-            assert is_page_locked(batch["block"])
-            assert batch["block"].unique().tolist() == [index]
+        loader = DataLoader(Blocks(), num_workers=1, pin_memory=True, collate_fn=Custom)
+        for index, batch in enumerate(loader):
+            assert batch["block"].is_pinned() and values(batch["block"]) == {index}
             batch["block"][0, -1] = 255
             assert batch["unpinned"][0, -1] == 255
         assert index == COUNT - 1
 
-    run(consume)
+    alone(consume)
 
 
-@pytest.mark.parametrize("dtype", [torch.bits8, torch.int4, torch.uint4], ids=str)
+@pytest.mark.parametrize("dtype", [torch.bits8, torch.int4], ids=str)
 def test_a_dtype_that_dlpack_lacks_is_left_to_torch(dtype):
-    def consume():
-        shared = tensorlease.Domain().zeros(SIZE, torch.uint8).view(dtype)
-        assert tensorlease.is_shared(shared)
-        with mock.patch.object(pinning, "_devices_in_use", return_value=[0]), TorchPinning():
-            assert pinning.pin([shared]) == ["pinned by torch"]
+    def outcome(pin, tensor):
+        try:
+            copy = pin(tensor.fill_(7).view(dtype))
+        except RuntimeError as error:
+            return str(error)
+        return copy.dtype, copy.is_pinned(), values(copy.view(torch.uint8))
 
-    run(consume)
+    def consume():
+        shared = tensorlease.Domain().zeros(SIZE, torch.uint8)
+        assert outcome(pinning.pin, shared) == outcome(torch.Tensor.pin_memory, shared.clone())
+
+    alone(consume)
 
 
 def test_an_upload_that_is_held_up_keeps_its_batch_from_being_recycled():
     def consume():
-        batches = pinning_loader()
-        target = Array.allocate(COUNT * SIZE)
-        gate = hold_up(target.stream)
-        for index, batch in enumerate(batches):
-            address = target.address + index * SIZE
-            call("cuMemcpyHtoDAsync_v2", address, batch.data_ptr(), SIZE, target.stream)
+        loader = DataLoader(Blocks(), num_workers=1, pin_memory=True, persistent_workers=True)
+        # Keeping a whole epoch registers as much memory as the held-up uploads will need.
+        assert all(batch.is_pinned() for batch in list(loader))
+        wait_until(no_batch_is_held)
+        stream, target = torch.cuda.Stream(), torch.zeros(COUNT, 1, SIZE, dtype=torch.uint8).cuda()
+        gate = hold_up(stream.cuda_stream)
+        with torch.cuda.stream(stream):
+            for row, batch in zip(target, loader, strict=True):
+                row.copy_(batch, non_blocking=True)
         del batch
-        assert not target.is_idle()
+        assert stays_busy(stream)
         gate.set()
-        for index in range(COUNT):
-            assert Array(target.address + index * SIZE, SIZE, target.stream).values() == {index}
-        wait_until(lambda: tensorlease.Domain().stats().held.bytes < SIZE)
+        stream.synchronize()
+        assert [values(row) for row in target] == [{index} for index in range(COUNT)]
+        wait_until(no_batch_is_held)
 
-    run(consume)
+    alone(consume)
 
 
-@pytest.mark.skipif(IS_SIMULATED or not torch.cuda.is_available(), reason="torch needs a real GPU")
-def test_torch_uploads_pinned_batches_without_blocking_epoch_after_epoch():
+@pytest.mark.parametrize("make", [DataLoader, torch.utils.data.DataLoader], ids=["ours", "stock"])
+def test_pinned_batches_are_uploaded_without_blocking_epoch_after_epoch(make):
     def consume():
-        stream = torch.cuda.Stream()
-        loader = DataLoader(Blocks(), num_workers=2, pin_memory=True, collate_fn=Custom)
+        torch.cuda.set_stream(torch.cuda.Stream())
+        loader = make(Blocks(), batch_size=2, num_workers=2, pin_memory=True)
         for _ in range(2):
             uploads = []
-            with torch.cuda.stream(stream):
-                torch.cuda._sleep(1_000_000_000)
-                for batch in loader:
-                    assert batch["block"].is_pinned()
-                    batch["unpinned"] += 1
-                    uploads.append(batch["block"].to("cuda", non_blocking=True))
-            stream.synchronize()
-            assert [u.unique().item() for u in uploads] == list(range(1, COUNT + 1))
+            torch.cuda._sleep(300_000_000)
+            for batch in loader:
+                assert batch.is_pinned()
+                uploads.extend(batch.to("cuda", non_blocking=True))
+            assert [values(row) for row in uploads] == [{index} for index in range(COUNT)]
 
-    run(consume)
+    alone(consume)

@@ -1,173 +1,212 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Tests torch's CUDA tensors and events. The tests are skipped without a real GPU.
-
-CUDA does not survive a fork, so the tests use CUDA only in children.
-"""
-
-import ctypes
-import os
-import uuid
+"""Tests what arrives when torch's CUDA tensors are sent. Run this file through `with-gpu`."""
 
 import pytest
-from support import WAIT_LIMIT, finish, run, start
+from on_torch import (
+    IN_PLACE,
+    OURS,
+    SIZE,
+    Cue,
+    alone,
+    fill,
+    filled,
+    get,
+    needs_arithmetic,
+    routes,
+    together,
+    torch,
+    upload,
+    values,
+)
+from support import WAIT_LIMIT, run_script
 
 import tensorlease
 
-try:
-    if hasattr(ctypes.CDLL("libcuda.so.1"), "cuda_sim_set"):
-        pytest.skip("torch cannot run on the simulated driver", allow_module_level=True)
-except OSError:
-    pytest.skip("there is no CUDA driver", allow_module_level=True)
-
-torch = pytest.importorskip("torch")
-import tensorlease.multiprocessing as mp  # noqa: E402
-import tensorlease.torch  # noqa: E402
-
-# With this setting, `torch.cuda.is_available()` leaves CUDA uninitialised.
-os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
-pytestmark = [
-    pytest.mark.skipif(not torch.cuda.is_available(), reason="torch sees no GPU"),
-    pytest.mark.filterwarnings("default"),
-]
-
-BUSY_CYCLES = 200_000_000
+pytestmark = pytest.mark.filterwarnings("default")
 
 
-def native_queue():
-    return tensorlease.Domain().queue(uuid.uuid4().hex, temporary=True)
-
-
-def both(producer, consumer):
-    """Runs both functions at once, and keeps the producer alive until the consumer has ended."""
-    done = mp.Queue()
-    producing = start(lambda: (producer(), done.get(timeout=WAIT_LIMIT)))
-    run(consumer)
-    done.put(None)
-    finish(producing)
-    tensorlease.Domain().check_no_leaks(timeout=5)
-
-
-@pytest.mark.parametrize("make", [native_queue, mp.Queue])
-def test_tensors_arrive_after_the_work_on_their_stream(make):
-    queue = make()
+@routes("native", *IN_PLACE)
+def test_types_shapes_and_values_arrive(new_queue):
+    queue, table = new_queue(), torch.arange(24.0).view(4, 6)
 
     def produce():
-        with torch.cuda.stream(torch.cuda.Stream()):
-            tensor = torch.zeros(4, 6, device="cuda")
-            torch.cuda._sleep(BUSY_CYCLES)
-            tensor += torch.arange(6, device="cuda")
-            empty = torch.empty(0, 3, device="cuda")
-            queue.put([tensor.t()[1:], torch.nn.Parameter(tensor), tensor.bfloat16(), empty])
+        tensor = upload(table)
+        others = [upload(table.to(dtype)) for dtype in (torch.bfloat16, torch.bool, torch.cfloat)]
+        empty = torch.empty(0, 3, device="cuda")
+        queue.put([tensor.t(), tensor[1:3], torch.nn.Parameter(tensor), empty, *others])
 
     def consume():
-        with torch.cuda.stream(torch.cuda.Stream()):
-            view, parameter, halved, empty = queue.get(timeout=WAIT_LIMIT)
-            assert view.is_cuda and view.is_shared() and view[:, 0].tolist() == [1, 2, 3, 4, 5]
-            assert type(parameter) is torch.nn.Parameter and parameter.sum().item() == 60
-            assert halved.dtype == torch.bfloat16 and empty.is_cuda and empty.shape == (0, 3)
+        transposed, rows, parameter, empty, *others = received = get(queue)
+        assert all(tensor.is_cuda for tensor in received)
+        assert transposed.stride() == (1, 6) and transposed.t().cpu().equal(table)
+        assert rows.cpu().equal(table[1:3])
+        assert type(parameter) is torch.nn.Parameter and parameter.requires_grad
+        assert parameter.detach().cpu().equal(table) and empty.shape == (0, 3)
+        for tensor, dtype in zip(others, (torch.bfloat16, torch.bool, torch.cfloat), strict=True):
+            assert tensor.dtype == dtype and tensor.cpu().equal(table.to(dtype))
 
-    both(produce, consume)
+    together(produce, consume)
 
 
-@pytest.mark.parametrize("expandable", [False, True])
-def test_the_drop_in_shares_in_place_and_forwards(expandable):
-    there, back = mp.Queue(), mp.Queue()
+@routes(*IN_PLACE)
+def test_two_dtypes_in_one_block_are_shared_in_place(new_queue):
+    queue, written = new_queue(), Cue()
 
     def produce():
-        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = f"expandable_segments:{expandable}"
-        tensor = torch.zeros(8, device="cuda")
-        there.put((tensor, tensor[2:4]))
-        returned = back.get(timeout=WAIT_LIMIT)
-        assert returned.untyped_storage()._cdata == tensor.untyped_storage()._cdata
-        assert tensor.tolist() == [0, 0, 1, 1, 0, 0, 0, 0]
+        halves, longs = filled(1, dtype=torch.float16), filled(2, dtype=torch.int64)
+        assert len(torch.cuda.memory_snapshot()) == 1
+        queue.put(halves)
+        queue.put(longs)
+        written.wait()
+        assert (values(halves), values(longs)) == ({3}, {4})
 
     def consume():
-        whole, view = there.get(timeout=WAIT_LIMIT)
-        assert whole.untyped_storage()._cdata == view.untyped_storage()._cdata
-        assert view.storage_offset() == 2
+        halves, longs = get(queue), get(queue)
+        assert (halves.dtype, longs.dtype) == (torch.float16, torch.int64)
+        assert (values(halves), values(longs)) == ({1}, {2})
+        fill(halves, 3)
+        fill(longs, 4)
+        torch.cuda.synchronize()
+        written.give()
+
+    together(produce, consume)
+
+
+@routes("drop_in", "drop_in-expandable", "stock")
+def test_views_of_one_storage_stay_views_whatever_their_dtypes(new_queue):
+    queue = new_queue()
+
+    def produce():
+        whole = filled(0)
+        queue.put((whole, whole[2:4], whole.view(torch.uint8)))
+
+    def consume():
+        whole, part, as_bytes = get(queue)
+        assert part.storage_offset() == 2 and as_bytes.data_ptr() == whole.data_ptr()
+        assert part.untyped_storage()._cdata == whole.untyped_storage()._cdata
+        fill(part, 0x01010101)
+        assert whole[:5].tolist() == [0, 0, 0x01010101, 0x01010101, 0]
+        assert as_bytes[7:17].tolist() == [0, *[1] * 8, 0]
+
+    together(produce, consume)
+
+
+@routes("drop_in", "drop_in-expandable", "stock")
+def test_a_tensor_that_spans_many_pages_of_a_segment_arrives_whole(new_queue):
+    queue, count = new_queue(), 12 << 20
+
+    def produce():
+        before = filled(0, 3 << 20)
+        queue.put((before, upload(torch.arange(count, dtype=torch.int32))))
+
+    def consume():
+        assert get(queue)[1].cpu().equal(torch.arange(count, dtype=torch.int32))
+
+    together(produce, consume)
+
+
+@routes("native")
+def test_a_native_queue_copies_a_private_tensor_but_not_a_pool_tensor(new_queue):
+    queue, written = new_queue(), Cue()
+
+    def produce():
+        private, pooled = filled(1), fill(queue.domain.empty(SIZE, torch.int32, device="cuda"), 1)
+        queue.put((private, pooled))
+        written.wait()
+        assert (values(private), values(pooled)) == ({1}, {2})
+
+    def consume():
+        for tensor in get(queue):
+            assert tensorlease.is_shared(tensor) and values(tensor) == {1}
+            fill(tensor, 2)
+        torch.cuda.synchronize()
+        written.give()
+
+    together(produce, consume)
+
+
+@routes(*OURS)
+def test_a_tensor_is_forwarded_and_sent_back_without_a_copy(new_queue):
+    first, second, back = new_queue(), new_queue(), new_queue()
+
+    def produce():
+        is_native = isinstance(first, tensorlease.Queue)
+        tensor = first.domain.copy(filled(1)) if is_native else filled(1)
+        first.put(tensor)
+        returned = get(back)
+        assert returned.data_ptr() == tensor.data_ptr() and values(tensor) == {3}
+        assert is_native or returned.untyped_storage()._cdata == tensor.untyped_storage()._cdata
+
+    def add_one(source, target, expected):
+        tensor = get(source)
+        assert values(tensor) == {expected}
+        target.put(fill(tensor, expected + 1))
+
+    together(produce, lambda: add_one(first, second, 1), lambda: add_one(second, back, 2))
+
+
+@routes("stock")
+def test_the_control_is_stock_torch_which_cannot_forward(new_queue):
+    queue = new_queue()
+
+    def forward():
+        with pytest.raises(RuntimeError, match="received from another process"):
+            queue.put(get(queue))
+
+    together(lambda: queue.put(filled(1)), forward)
+
+
+def test_spawn_and_a_pool_take_and_return_tensors(tmp_path):
+    (tmp_path / "tasks.py").write_text(
+        "import torch\n"
+        "def overwrite(value, tensor):\n"
+        "    assert tensor.is_cuda\n"
+        "    return tensor.copy_(torch.full((4,), value + 1))\n"
+        "def overwrite_and_wait(value, tensor):\n"
+        "    overwrite(value, tensor)\n"
+        "    torch.cuda.synchronize()\n"
+    )
+    script = f"""
+        import sys, torch, tensorlease.multiprocessing as mp
+        sys.path.insert(0, sys.argv[1])
+        import tasks
+
+        first, second = torch.full((4,), 9).cuda(), torch.full((4,), 9).cuda()
+        with mp.get_context("spawn").Pool(1) as pool:
+            task = pool.apply_async(tasks.overwrite, (4, second))
+            mp.spawn(tasks.overwrite_and_wait, (first,))
+            returned = task.get({WAIT_LIMIT})
+            print(first.tolist(), second.tolist(), returned.data_ptr() == second.data_ptr())
+    """
+    output = run_script(script, str(tmp_path), PYTHONWARNINGS="ignore")
+    assert output == "[1, 1, 1, 1] [5, 5, 5, 5] True\n"
+
+
+@needs_arithmetic
+@routes("native", "drop_in")
+def test_kernels_compute_on_strided_views_of_a_received_tensor(new_queue):
+    there, back, table = new_queue(), new_queue(), torch.arange(24.0).view(4, 6)
+
+    def produce():
+        there.put((upload(table) * 2).t()[1::2])
+        assert get(back).cpu().equal((table * 2).t()[1::2] + 1)
+
+    def consume():
+        view = get(there)
+        assert view.sum().item() == (table * 2).t()[1::2].sum().item()
         back.put(view.add_(1))
 
-    both(produce, consume)
+    together(produce, consume)
 
 
-def test_a_dropped_tensor_is_not_reused_while_it_is_held():
-    queue = mp.Queue()
+@routes("native")
+def test_a_copy_moves_a_tensor_between_the_host_and_the_pool(new_queue):
+    domain, numbers = new_queue().domain, torch.arange(SIZE)
 
-    def produce():
-        for number in range(50):
-            queue.put(torch.full((1 << 18,), number, device="cuda"))
-        torch.cuda.empty_cache()
+    def copy_both_ways():
+        on_gpu = domain.copy(numbers, device="cuda")
+        on_host = domain.copy(on_gpu, device="cpu")
+        assert on_gpu.is_cuda and on_gpu.cpu().equal(numbers)
+        assert on_host.is_cpu and tensorlease.is_shared(on_host) and on_host.equal(numbers)
 
-    def consume():
-        kept = [queue.get(timeout=WAIT_LIMIT) for _ in range(50)]
-        assert [tensor.unique().item() for tensor in kept] == list(range(50))
-
-    both(produce, consume)
-
-
-def test_a_pool_tensor_is_not_copied_and_outlives_its_producer():
-    queue = native_queue()
-
-    def produce():
-        tensor = queue.domain.empty(1000, torch.int32, device="cuda")
-        queue.put(tensor)
-        assert queue.get().data_ptr() == tensor.data_ptr()
-        torch.cuda._sleep(BUSY_CYCLES)
-        queue.put(tensor.fill_(4))
-
-    def consume():
-        assert queue.get(timeout=WAIT_LIMIT).sum().item() == 4000
-
-    run(produce)
-    run(consume)
-
-
-@pytest.mark.parametrize("make", [native_queue, mp.Queue])
-def test_an_event_crosses(make):
-    queue, kept = make(), []
-
-    def produce():
-        tensor = tensorlease.Domain().empty(1, torch.int32, device="cuda")
-        queue.put(tensor.zero_())
-        kept.append(torch.cuda.Event(interprocess=True))
-        torch.cuda._sleep(BUSY_CYCLES)
-        tensor.fill_(1)
-        kept[0].record()
-        queue.put(kept[0])
-
-    def consume():
-        tensor = queue.get(timeout=WAIT_LIMIT)
-        queue.get(timeout=WAIT_LIMIT).synchronize()
-        assert tensor.item() == 1
-
-    both(produce, consume)
-
-
-def test_a_model_on_the_gpu_is_published_once_and_outlives_its_publisher():
-    catalog = tensorlease.Domain().catalog()
-
-    def make(device):
-        model = torch.nn.Sequential(*(torch.nn.Linear(8, 8, device=device) for _ in range(2)))
-        model[1].weight = model[0].weight
-        return model
-
-    def publish():
-        model = make("cuda").requires_grad_(False)
-        torch.cuda._sleep(BUSY_CYCLES)
-        model[0].weight.fill_(2)
-        tensorlease.torch.publish_state_dict(catalog, "model", model)
-        model[0].weight.fill_(3)
-
-    def load():
-        model, copy = make("meta"), make("cpu")
-        tensorlease.torch.load_state_dict(catalog, "model", model)
-        tensorlease.torch.load_state_dict(catalog, "model", copy, copy=True)
-        weight = model[0].weight
-        assert weight.is_cuda and model[1].weight is weight and weight.unique().item() == 2
-        assert weight.data_ptr() == catalog.get("model").value["0.weight"].data_ptr()
-        assert copy[0].weight.is_cpu and copy[0].weight.unique().item() == 2
-
-    run(publish)
-    run(load)
-    catalog.remove("model")
-    catalog.domain.check_no_leaks(timeout=5)
+    alone(copy_both_ways)
