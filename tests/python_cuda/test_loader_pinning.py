@@ -75,7 +75,7 @@ def test_an_upload_that_is_held_up_keeps_its_batch_from_being_recycled():
             for row, batch in zip(target, loader, strict=True):
                 row.copy_(batch, non_blocking=True)
         del batch
-        assert stays_busy(stream)
+        assert stays_busy(stream) and tensorlease.Domain().stats().held.bytes >= COUNT * SIZE
         gate.set()
         stream.synchronize()
         assert [values(row) for row in target] == [{index} for index in range(COUNT)]
