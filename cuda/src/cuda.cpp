@@ -55,7 +55,8 @@ Storage copy_to_pool(const Domain& domain, const Gpu& gpu, const void* data, std
   Storage storage = runtime_of(domain).allocate(gpu, size, stream);
   if (size == 0) return storage;
   const ContextGuard guard(gpu);
-  driver().copy_async(address_of(storage.data()), address_of(data), size, stream);
+  const std::byte* target = DeviceHold::of(*StorageAccess::local(storage)).use_on(stream);
+  driver().copy_async(address_of(target), address_of(data), size, stream);
   return storage;
 }
 
