@@ -338,6 +338,8 @@ TEST_F(SimulatedSharing, DownloadsGoStraightToSharedMemory) {
 }
 
 TEST_F(Sharing, PinnedChunksAreNotGivenBackUntilTheyAreUnpinned) {
+  static_cast<void>(filled(domain, 8 * mib, 1));
+  if (domain.trim() == 0) GTEST_SKIP() << "this kernel cannot give pages back";
   static_cast<void>(cuda::pin(filled(domain, 8 * mib, 1), 0, stream.get()));
   EXPECT_TRUE(eventually([&] { return domain.stats().held == Usage(); }));
   start([](Parent& parent) { EXPECT_EQ(Domain::open(parent.arg(0)).trim(), 0U); }).join();
