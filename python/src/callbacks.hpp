@@ -88,6 +88,7 @@ inline Callback numpy_booleans{"numpy_booleans", &load_numpy_scalars};
 inline Callback load_torch{"load_torch"};
 inline Callback torch_module{"torch_module", &load_torch};
 inline Callback sample_tensor{"sample_tensor", &load_torch};
+inline Callback sample_allocation{"sample_allocation", &load_torch};
 inline Callback has_own_tensor_reducer{"has_own_tensor_reducer", &load_torch};
 inline Callback sample_from_numpy{"sample_from_numpy", &load_torch};
 inline Callback is_sent_by_torch{"is_sent_by_torch", &load_torch};
@@ -96,7 +97,8 @@ inline Callback share_tensor{"share_tensor", &load_torch};
 inline Callback copy_empty_tensor{"copy_empty_tensor", &load_torch};
 inline Callback current_stream{"current_stream", &load_torch};
 inline Callback copy_to_pool{"copy_to_pool", &load_torch};
-inline Callback lend_gpu_tensor{"lend_gpu_tensor", &load_torch};
+inline Callback prepare_to_lend{"prepare_to_lend", &load_torch};
+inline Callback empty_cuda_cache{"empty_cuda_cache", &load_torch};
 
 }  // namespace callbacks
 

@@ -38,6 +38,13 @@ class WithoutGil final : detail::WaitObserver {
   detail::Deadline next_signal_check_{Timeout::max()};
 };
 
+/// A guard for a call into the library from another library's allocator. That library may or may
+/// not hold the GIL, so no outer guard may see a wait.
+struct IgnoringWaits final : detail::WaitObserver {
+  void before_wait() noexcept override {}
+  void after_sleep(bool /*ended_by_signal*/) override {}
+};
+
 /// Runs a slow call into the library under a `WithoutGil`.
 template <typename Call>
 auto without_gil(const Call& call, bool from_the_start = true) {

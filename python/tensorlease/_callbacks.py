@@ -6,6 +6,7 @@ function once, when it first needs one of the callbacks that the function return
 the package imports neither torch nor numpy.
 """
 
+import atexit
 import importlib
 import queue
 
@@ -49,6 +50,7 @@ def _load_torch() -> dict[str, object]:
     return {
         "torch_module": importlib.import_module("torch"),
         "sample_tensor": tensors.sample_tensor,
+        "sample_allocation": tensors.sample_allocation,
         "has_own_tensor_reducer": reducers.has_own_reducer,
         "sample_from_numpy": tensors.sample_from_numpy,
         "is_sent_by_torch": storages.is_sent_by_torch,
@@ -57,7 +59,8 @@ def _load_torch() -> dict[str, object]:
         "copy_empty_tensor": tensors.copy_empty,
         "current_stream": cuda.current_stream,
         "copy_to_pool": cuda.copy_to_pool,
-        "lend_gpu_tensor": cuda.lend,
+        "prepare_to_lend": cuda.prepare_to_lend,
+        "empty_cuda_cache": cuda.empty_cache,
     }
 
 
@@ -82,3 +85,4 @@ CALLBACKS: dict[str, object] = {
 }
 _native._register_callbacks(**CALLBACKS)
 handles.register_reducers()
+atexit.register(_native._stop_destroying_keep_alives)

@@ -501,7 +501,7 @@ class Domain:
         `InvalidArgumentError` for private host memory. Use `copy` in both cases.
         """
     def collect(self, timeout: float = 1.0) -> bool:
-        """Frees, closes and unpins idle GPU memory now, which otherwise happens in the background.
+        """Frees the pool's empty blocks, closes idle imports and unpins idle host memory.
 
         This waits for other processes to close idle memory, and for this process's streams to pass
         its dropped tensors. It returns false if they have not done so after `timeout` seconds.
@@ -684,6 +684,17 @@ def _stack_streaming(samples: Any, out: object) -> bool:
 
 def _hook_torch_allocator() -> bool: ...
 def _hook_numpy_allocator() -> bool: ...
+def _hook_torch_cuda_allocator() -> bool: ...
+def _capture_guard() -> object:
+    """Returns an object that keeps this library from breaking a CUDA graph capture."""
+
+def _give_back_device_memory() -> None:
+    """Does `Domain.collect` in every domain, but leaves host memory pinned."""
+
+def _stand_in_for_leased(empty: object, tensor: object, /) -> bool:
+    """Makes `empty` good for the `record_stream` of `tensor`, if that has been shared in place."""
+
+def _stop_destroying_keep_alives() -> None: ...
 def _keep_freed_pages() -> None: ...
 def _private_block_bytes() -> int: ...
 def _is_born_shared(address: int) -> bool:

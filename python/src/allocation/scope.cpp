@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "allocation/allocation.hpp"
+#include "gil.hpp"
 #include "tensorlease/core/wait.hpp"
 
 namespace tensorlease::python {
@@ -35,12 +36,6 @@ struct Scopes {
 };
 
 thread_local Scopes scopes;
-
-// The allocating library may or may not hold the GIL, so no outer observer may see a wait.
-struct IgnoringWaits final : detail::WaitObserver {
-  void before_wait() noexcept override {}
-  void after_sleep(bool /*ended_by_signal*/) override {}
-};
 
 std::shared_ptr<AllocationScope::Target> latest_target() noexcept {
   for (auto& targets = scopes.targets; !targets.empty(); targets.pop_back()) {

@@ -11,31 +11,15 @@
 #include <cstdint>
 
 #include "allocation/allocation.hpp"
+#include "allocation/torch_layouts.hpp"
 
 namespace tensorlease::python {
 
 namespace {
 
-using Deleter = void (*)(void*);
+using namespace c10;
 
-// The layout of `c10::DataPtr`. Like that class, it is returned through a hidden pointer.
-struct DataPtr {
-  void* data;
-  Deleter deleter;
-  void* context;
-  std::int8_t device_type;
-  std::int8_t device_index;
-};
-
-// The layout of `c10::Allocator`.
-struct Allocator {
-  void* const* functions;
-};
-
-// These are positions in the table. The two words before it serve `dynamic_cast`.
-constexpr std::size_t allocate_slot = 2;
-constexpr std::size_t is_simple_slot = 3;
-constexpr std::size_t raw_deleter_slot = 4;
+// The two words before the table serve `dynamic_cast`.
 constexpr std::size_t prefix_words = 2;
 constexpr std::size_t copied_slots = 16;
 
@@ -49,7 +33,6 @@ constinit std::array<void*, prefix_words + copied_slots> table{};
 constinit Allocator hook{&table[prefix_words]};
 
 DataPtr allocate_with_stock(std::size_t size) {
-  using Allocate = DataPtr (*)(Allocator*, std::size_t);
   return reinterpret_cast<Allocate>(stock->functions[allocate_slot])(stock, size);
 }
 
@@ -88,12 +71,11 @@ bool install() noexcept {
       reinterpret_cast<Get>(dlsym(library, "_ZN3c1022GetDefaultCPUAllocatorEv"));
   const auto set =
       reinterpret_cast<Set>(dlsym(library, "_ZN3c1015SetCPUAllocatorEPNS_9AllocatorEh"));
-  const void* is_simple = dlsym(library, "_ZNK3c109Allocator18is_simple_data_ptrERKNS_7DataPtrE");
+  const void* is_simple = dlsym(library, is_simple_symbol);
   if (get == nullptr || get_default == nullptr || set == nullptr || get() != get_default()) {
     return false;
   }
   stock = get();
-  // The function that has a name lies between the two that are called, and so vouches for them.
   if (stock->functions[is_simple_slot] != is_simple || !behaves_as_expected()) return false;
   std::copy_n(stock->functions - prefix_words, table.size(), table.begin());
   table[prefix_words + allocate_slot] = reinterpret_cast<void*>(allocate);

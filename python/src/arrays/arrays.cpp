@@ -18,12 +18,6 @@ bool is_imported(const char* module) noexcept {
   return found != nullptr && found != Py_None;
 }
 
-bool is_any_torch_tensor(nb::handle object) {
-  if (!is_imported("torch")) return false;
-  auto* type = reinterpret_cast<PyTypeObject*>(torch_tensor_type().ptr());
-  return PyObject_TypeCheck(object.ptr(), type) != 0;
-}
-
 // Returns the object whose memory `view` shows, or None if that is not known.
 nb::object base_of(nb::handle view) {
   if (PyMemoryView_Check(view.ptr()) != 0) return view.attr("obj");
@@ -47,6 +41,12 @@ nb::object last_base_of(nb::handle view) {
 }
 
 }  // namespace
+
+bool is_any_torch_tensor(nb::handle object) {
+  if (!is_imported("torch")) return false;
+  auto* type = reinterpret_cast<PyTypeObject*>(torch_tensor_type().ptr());
+  return PyObject_TypeCheck(object.ptr(), type) != 0;
+}
 
 const PyTensor& as_py_tensor(nb::handle tensor) {
   if (!nb::inst_ready(tensor)) {

@@ -81,6 +81,10 @@ struct PlainArray {
 
 // arrays.cpp: the arrays of any library.
 
+/// Returns whether `object` is a torch tensor of any class. If the program has imported torch, this
+/// loads the support for it.
+bool is_any_torch_tensor(nb::handle object);
+
 /// Returns the contents of a `tensorlease.Tensor`. Raises `TypeError` if only `__new__` made it.
 const PyTensor& as_py_tensor(nb::handle tensor);
 

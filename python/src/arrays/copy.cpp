@@ -5,6 +5,8 @@
 #include <nanobind/stl/optional.h>
 
 #include "arrays/capsules.hpp"
+#include "cuda/keep_alives.hpp"
+#include "cuda/torch_cuda.hpp"
 #include "gil.hpp"
 
 namespace tensorlease::python {
@@ -40,20 +42,23 @@ Tensor copy_array(const Domain& domain, nb::handle array, nb::handle device) {
   Tensor source = elements.view().find_lent();
   if (!source) source = copy_on_same_device(domain, array, elements);
   const cuda::Stream stream = target ? stream_of(library, *target) : elements.stream;
-  const WithoutGil unlocked;
-  return target ? cuda::copy(domain, source, *target, stream)
-                : cuda::to_host(domain, source, stream);
+  return allocate_beside(library, target.has_value(), [&] {
+    const WithoutGil unlocked;
+    return target ? cuda::copy(domain, source, *target, stream)
+                  : cuda::to_host(domain, source, stream);
+  });
 }
 
 Tensor share_array(const Domain& domain, nb::handle array) {
-  auto [elements, capsule] = foreign_elements(array);
+  const bool is_torch = is_any_torch_tensor(array);
+  if (is_torch) callbacks::prepare_to_lend(array);
+  const auto [elements, capsule] = foreign_elements(array);
   if (Tensor lent = find_shared(array, elements)) return lent;
   if (!elements.device) {
     throw InvalidArgument("private host memory cannot be shared where it is; use Domain.copy");
   }
-  const bool is_torch = library_of(array) == Library::torch;
-  if (is_torch) capsule = callbacks::lend_gpu_tensor(array, domain);
-  std::shared_ptr<void> keep_alive = consume_capsule(capsule);
+  std::shared_ptr<void> keep_alive =
+      until_python_exits(is_torch ? lease_allocation(array) : consume_capsule(capsule));
   const WithoutGil unlocked;
   const detail::ForeignView view = elements.view();
   const std::span<std::byte> bytes = view.bytes();

@@ -10,6 +10,19 @@ namespace tensorlease::python {
 /// host and for None.
 std::optional<int> parse_device(nb::handle device, Library library);
 
+/// Runs `allocate`. If that finds no memory on a GPU for a torch tensor, torch gives up its cached
+/// memory, and `allocate` runs once more.
+template <typename Allocate>
+Tensor allocate_beside(Library library, bool is_on_gpu, const Allocate& allocate) {
+  try {
+    return allocate();
+  } catch (const OutOfMemory&) {
+    if (library != Library::torch || !is_on_gpu) throw;
+  }
+  callbacks::empty_cuda_cache();
+  return allocate();
+}
+
 /// Copies `array` into `domain`, on `device` or, if `device` is None, on the array's own device.
 Tensor copy_array(const Domain& domain, nb::handle array, nb::handle device);
 

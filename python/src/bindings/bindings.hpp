@@ -78,6 +78,7 @@ void bind_catalog(nb::module_& module);
 void bind_cache(nb::module_& module);
 void bind_domain(nb::module_& module);
 void bind_allocation(nb::module_& module);
+void bind_cuda(nb::module_& module);
 void bind_stacking(nb::module_& module);
 void bind_raw(nb::module_& module);
 void bind_layout_planner(nb::module_& module);

@@ -87,8 +87,10 @@ nb::object empty(const Domain& self, nb::handle shape, nb::handle dtype, nb::han
     return gpu ? cuda::empty(self, dims(sizes), type.dtype, *gpu, stream)
                : self.empty(dims(sizes), type.dtype);
   };
-  return make_array(without_gil(allocate, gpu || should_release_gil(sizes, type.dtype)),
-                    type.library);
+  const auto unlocked = [&] {
+    return without_gil(allocate, gpu || should_release_gil(sizes, type.dtype));
+  };
+  return make_array(allocate_beside(type.library, gpu.has_value(), unlocked), type.library);
 }
 
 // Returns a tensor to stack `samples` into, or None unless they are exactly torch tensors, all of

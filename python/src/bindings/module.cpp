@@ -72,6 +72,7 @@ NB_MODULE(_native, module) {
   python::bind_cache(module);
   python::bind_domain(module);
   python::bind_allocation(module);
+  python::bind_cuda(module);
   python::bind_stacking(module);
   python::bind_raw(module);
   python::bind_layout_planner(module);

@@ -51,6 +51,8 @@ nb::object export_dlpack(const PyTensor& self, std::optional<std::intptr_t> stre
   if (device && *device != dlpack_device(self)) {
     throw nb::buffer_error("the tensor cannot be exported to another device");
   }
+  // The consumer may be torch, whose captures the support for torch guards.
+  if (tensor.storage().on_device()) is_any_torch_tensor(nb::none());
   const bool copied = copy.value_or(false);
   const bool read_only = self.read_only && !copied;
   if (copied) {

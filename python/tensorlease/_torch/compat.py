@@ -47,11 +47,12 @@ ALIASES = {
     "StatefulIterator": f"{_STATEFUL}:_StatefulMultiProcessingDataLoaderIter",
     "StateTracker": "torchdata.stateful_dataloader.incremental_state:_IncrementalState",
     "finished_key": f"{_STATEFUL}:_ITERATOR_FINISHED",
-    # Pinning. Only the CUDA builds of torch have `_cuda_hasPrimaryContext`.
+    # Pinning and streams. Only the CUDA builds of torch have the names with `_cuda_`.
     "pin_memory": "torch.utils.data._utils.pin_memory:pin_memory",
     "push_function_mode": "torch._C:_push_on_torch_function_stack",
     "pop_function_mode": "torch._C:_pop_torch_function_stack",
     "cuda_has_primary_context": "torch._C:_cuda_hasPrimaryContext",
+    "cuda_raw_stream": "torch._C:_cuda_getCurrentRawStream",
     # Relays. A group has a public method for its store only from torch 2.9.
     "process_group_store": "torch.distributed.distributed_c10d:_get_process_group_store",
     # The standard library.
@@ -124,6 +125,7 @@ OPTIONAL = {
     "_swap_data_ptr_",  # Torch has it from 2.12.
     "_workers_num_tasks",  # Torch has it from 2.7.
     "cuda_has_primary_context",
+    "cuda_raw_stream",
 }
 
 # The parameters of the functions that the package overrides, imitates or calls. `a|b` accepts

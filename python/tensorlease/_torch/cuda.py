@@ -7,20 +7,47 @@ from multiprocessing import util
 from typing import Any
 
 import torch
+from torch.multiprocessing.reductions import reduce_tensor
 
+from tensorlease import _fallbacks, _native
+from tensorlease._errors import NotExportableError
 from tensorlease._native import Domain, Tensor, _memory_order
 from tensorlease._serialization import transport
-from tensorlease._torch import patches, storages, tensors
+from tensorlease._torch import captures, compat, patches, storages, tensors  # noqa: F401
 
 _used_devices: set[int] = set()
-# The domains in which other processes may have blocks of torch's caching allocator open.
-_lent_to: set[Domain] = set()
 
 
 def current_stream(device: int) -> int:
     """Returns the handle of torch's current stream on `device`, for the native module."""
-    _used_devices.add(device)
-    return int(torch.cuda.current_stream(device).cuda_stream)
+    if device not in _used_devices:
+        torch.cuda.current_stream(device)  # This initialises CUDA, and checks the device.
+        share_the_gpu_with_torch()
+        _used_devices.add(device)
+    return compat.cuda_raw_stream(device)  # type: ignore[no-any-return]
+
+
+def share_the_gpu_with_torch() -> None:
+    """Makes torch ask for our idle memory when it tidies up or runs out."""
+    for patch in filter(patches.Patch.has_target, patches.CUDA_RELEASES):
+        patch.wrap(_giving_back_first)
+    if torch.cuda.is_initialized() and not _native._hook_torch_cuda_allocator():  # type: ignore[no-untyped-call]
+        _fallbacks.leave_to_torch(
+            "retries of CUDA allocations",
+            "this allocator cannot be hooked, so only empty_cache frees tensorlease's idle memory",
+        )
+
+
+def _giving_back_first(release: Callable[[], Any]) -> Callable[[], Any]:
+    def give_back_and_release() -> Any:
+        _native._give_back_device_memory()
+        return release()
+
+    return give_back_and_release
+
+
+def empty_cache() -> None:
+    torch.cuda.empty_cache()
 
 
 def copy_to_pool(tensor: torch.Tensor, domain: Domain) -> torch.Tensor:
@@ -30,31 +57,47 @@ def copy_to_pool(tensor: torch.Tensor, domain: Domain) -> torch.Tensor:
     return copy.permute([order.index(dim) for dim in range(tensor.ndim)]).copy_(tensor)
 
 
-def lend(tensor: torch.Tensor, domain: Domain) -> object:
-    """Returns a capsule with which the native module keeps torch from reusing a tensor's memory."""
-    for patch in () if _lent_to else patches.CUDA_RELEASES:
-        patch.wrap(_collecting_first)
-    _lent_to.add(domain)
-    return torch.to_dlpack(tensor)  # type: ignore[attr-defined]
+def prepare_to_lend(tensor: torch.Tensor) -> None:
+    """The native module calls this before it replaces the deleter of a tensor's storage."""
+    if tensor.is_cuda and compat.has_storage(tensor):
+        patches.TENSOR_RECORD_STREAM.wrap(_recording_on_leased)
+        # This gives a lazy clone memory of its own.
+        tensor.data_ptr()
 
 
-def _collecting_first(release: Callable[[], Any]) -> Callable[[], Any]:
-    """A block must not go back to the driver while another process has it open."""
+def _recording_on_leased(record: Callable[..., None]) -> Callable[..., None]:
+    """Torch's allocator ignores `record_stream` for a storage with another deleter."""
 
-    def collect_and_release() -> Any:
-        for domain in list(_lent_to):
-            domain.collect()
-        return release()
+    def record_stream(self: torch.Tensor, *args: Any, **kwargs: Any) -> None:
+        with compat.DisableTorchFunction(), compat.DisableTorchDispatch():
+            if self.is_cuda and compat.has_storage(self):
+                stand_in = torch.empty(0, device=self.device)
+                if _native._stand_in_for_leased(stand_in, self):
+                    record(stand_in, *args, **kwargs)
+        return record(self, *args, **kwargs)
 
-    return collect_and_release
+    return record_stream
 
 
-def reduce_in_place(tensor: torch.Tensor) -> transport.Reduction:
+def reduce_in_place(tensor: torch.Tensor) -> Any:
     """Reduces a plain tensor by sharing its whole storage where it is."""
     storage = tensor.untyped_storage()
-    data = transport.destination().share(tensors.bytes_of(storage))
+    try:
+        data = transport.destination().share(tensors.bytes_of(storage))
+    except NotExportableError as error:
+        return _reduce_by_torch(tensor, error)
     storages.canonical_storage(storage)
     return _rebuild_in_place, (data, tensor.dtype, *tensors.geometry(tensor))
+
+
+def _reduce_by_torch(tensor: torch.Tensor, refusal: NotExportableError) -> Any:
+    """Torch can share some memory that we cannot, such as segments with only fabric handles."""
+    try:
+        reduction = reduce_tensor(tensor)  # type: ignore[no-untyped-call]
+    except RuntimeError as error:
+        raise refusal from error
+    _fallbacks.leave_to_torch("CUDA tensors that tensorlease cannot export", str(refusal))
+    return reduction
 
 
 def _rebuild_in_place(data: Tensor, dtype: torch.dtype, *geometry: Any) -> torch.Tensor:

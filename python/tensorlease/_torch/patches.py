@@ -7,10 +7,12 @@ applies no patch, and neither does a drop-in that gives way to stock. The patche
 these moments:
 
 1. When tensorlease first meets a torch tensor, or when `tensorlease.torch` or
-   `tensorlease.multiprocessing` is imported. `storages.py` applies the patches as it is imported.
+   `tensorlease.multiprocessing` is imported. `storages.py` and `captures.py` apply the patches as
+   they are imported.
 2. When `tensorlease.multiprocessing` is imported, by `reducers.share_in_place_everywhere`. The
    pickler's patch also comes with the first numpy array, and with a loader that does not fork.
-3. When a tensor of torch's CUDA allocator is first shared in place, by `cuda.lend`.
+3. When tensorlease first uses one of torch's CUDA streams, by `cuda.current_stream`, and when it
+   first shares a CUDA tensor in place, by `cuda.prepare_to_lend`.
 4. When the program calls `tensorlease.torch.install`, until it calls `uninstall`. The same
    happens in the processes that it starts, through `child_processes`.
 5. When a worker of our data loader starts, in that process only. `collate.collate_into`,
@@ -18,7 +20,8 @@ these moments:
    tensors' patches of moment 2.
 
 The hooks on the allocators of torch and numpy use those libraries' own calls for that purpose, and
-are in `tensorlease._allocation`.
+are in `tensorlease._allocation`. Those on torch's CUDA allocator come at moment 3, and are in
+python/src/cuda.
 
 Every patch can be reverted. The package itself reverts only those of `install`, because shared
 tensors that are still alive depend on the others.
@@ -63,6 +66,10 @@ class Patch:
 
     def _find_owner(self) -> Any:
         return self.new_owner or compat.require(self.owner)
+
+    def has_target(self) -> bool:
+        """Returns whether this version and build of torch has the attribute to replace."""
+        return hasattr(self._find_owner(), self.name)
 
     def save_original(self) -> Callable[[object], None]:
         """Saves what `revert` restores, at the first call only. Returns the target's setter."""
@@ -131,6 +138,12 @@ STORAGE_REDUCER = Patch(compat.ALIASES["forking_reducers"], "torch:UntypedStorag
 # A refused resize leaves the tensor's shape as it was.
 TENSOR_RESIZE = Patch("torch:Tensor", "resize_")
 TENSOR_RESIZE_AS = Patch("torch:Tensor", "resize_as_")
+# No event is recorded on a whole context while torch captures a CUDA graph.
+CAPTURE_BEGIN = Patch("torch:cuda.CUDAGraph", "capture_begin")
+CAPTURE_ENDS = (
+    Patch("torch:cuda.CUDAGraph", "capture_end"),
+    Patch("torch:cuda.CUDAGraph", "capture_end_pre"),
+)
 
 # Moment 2. All of `multiprocessing` shares tensors in place, in the default domain.
 PICKLER_OVERRIDE = Patch("multiprocessing.reduction:ForkingPickler", "reducer_override")
@@ -139,12 +152,14 @@ TENSOR_DLPACK = Patch("torch:Tensor", "__dlpack__")
 # This patch is needed only where torch cannot swap the memory of a storage.
 TENSOR_SHARE_MEMORY = Patch("torch:Tensor", "share_memory_")
 
-# Moment 3. Receivers close a block of GPU memory before torch returns it to the driver.
+# Moment 3. Torch's calls that free idle GPU memory free ours too.
 CUDA_RELEASES = (
-    Patch("torch:cuda", "empty_cache"),
-    Patch("torch:cuda.memory", "empty_cache"),
-    Patch("torch:cuda", "ipc_collect"),
+    Patch("torch:_C", "_cuda_emptyCache"),
+    Patch("torch:_C", "_accelerator_emptyCache"),
+    Patch("torch:_C", "_cuda_ipc_collect"),
 )
+# Torch's allocator goes on heeding `record_stream` for a tensor that has been shared in place.
+TENSOR_RECORD_STREAM = Patch("torch:Tensor", "record_stream")
 
 # Moment 4. Torch's own loader class starts our workers.
 LOADER_GET_ITERATOR = Patch("torch.utils.data:DataLoader", "_get_iterator")

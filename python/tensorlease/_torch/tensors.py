@@ -42,6 +42,12 @@ def sample_tensor() -> torch.Tensor:
         return torch.empty(0)
 
 
+def sample_allocation() -> torch.Tensor:
+    """Returns a tensor from which the native module learns the layout of a storage."""
+    with compat.DisableTorchFunction(), compat.DisableTorchDispatch():
+        return torch.empty(1, device="cpu")
+
+
 def sample_from_numpy() -> tuple[object, Storage] | None:
     """Returns an array and torch's storage over it, or None if torch has no use of numpy."""
     try:

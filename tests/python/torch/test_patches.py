@@ -17,6 +17,9 @@ MOMENTS = """
 
     groups = {name: value for name, value in vars(patches).items() if name.isupper()}
     groups = {name: each if type(each) is tuple else (each,) for name, each in groups.items()}
+    for name in "CUDA_RELEASES", "CAPTURE_ENDS":
+        groups[name] = [patch for patch in groups[name] if patch.has_target()]
+    groups = {name: group for name, group in groups.items() if group}
     owners = [compat.require(patch.owner) for group in groups.values() for patch in group]
 
     def state():
@@ -47,7 +50,8 @@ MOMENTS = """
     assert not applied()
     check(
         lambda: domain.copy(torch.ones(1)),
-        "STORAGE_IS_SHARED STORAGE_SHARE_MEMORY STORAGE_REDUCER TENSOR_RESIZE TENSOR_RESIZE_AS",
+        "STORAGE_IS_SHARED STORAGE_SHARE_MEMORY STORAGE_REDUCER TENSOR_RESIZE TENSOR_RESIZE_AS "
+        "CAPTURE_BEGIN CAPTURE_ENDS",
     )
     import tensorlease.torch
     from tensorlease._torch import cuda, storages
@@ -55,7 +59,10 @@ MOMENTS = """
 
     assert not applied()
     check(import_multiprocessing, "PICKLER_OVERRIDE TENSOR_DLPACK TENSOR_SHARE_MEMORY")
-    check(lambda: cuda.lend(torch.ones(1), domain), "CUDA_RELEASES")
+    if "CUDA_RELEASES" in groups:
+        check(cuda.share_the_gpu_with_torch, "CUDA_RELEASES")
+    on_gpu = type("OnGpu", (torch.Tensor,), {"is_cuda": True})
+    check(lambda: cuda.prepare_to_lend(torch.ones(1).as_subclass(on_gpu)), "TENSOR_RECORD_STREAM")
     install = tensorlease.torch.install
     check(
         lambda: (install(), install()),

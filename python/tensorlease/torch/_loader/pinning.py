@@ -8,7 +8,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils.dlpack import from_dlpack
 
-from tensorlease import _native
+from tensorlease import _fallbacks, _native
+from tensorlease._errors import DeviceError, OutOfMemoryError
 from tensorlease._torch import compat, tensors
 
 
@@ -33,7 +34,10 @@ class _PinInPlace(TorchFunctionMode):
         # The pinned tensor is made through DLPack, so torch must copy a dtype that DLPack lacks.
         can_pin = func is torch.Tensor.pin_memory and args[0].dtype not in tensors.OPAQUE_DTYPES
         if can_pin and tensors.is_plain(args[0]) and _native._is_lent(args[0].data_ptr()):
-            return from_dlpack(_native._pin(args[0], self._devices))
+            try:
+                return from_dlpack(_native._pin(args[0], self._devices))
+            except (DeviceError, OutOfMemoryError) as error:
+                _fallbacks.leave_to_torch("pinning the batches that CUDA refuses", str(error))
         return func(*args, **(kwargs or {}))
 
 
