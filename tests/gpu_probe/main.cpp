@@ -2,8 +2,10 @@
 // Asks a driver what its documentation leaves open. Any answer is a finding; the program fails only
 // if it could not set an experiment up.
 #include <algorithm>
+#include <array>
 #include <cstdio>
 #include <optional>
+#include <system_error>
 
 #include "gpu_probe/probe.hpp"
 #include "support/child.hpp"
@@ -11,12 +13,20 @@
 namespace tensorlease::test::probe {
 namespace {
 
-constexpr std::chrono::seconds deadline{20};
+constexpr std::chrono::seconds deadline{30};
 
 // An experiment posts pairs of a subject and its finding, and ends with one of these words.
 constexpr std::string_view finished = "\nfinished";
 constexpr std::string_view failed = "\nfailed";
 Parent* reporter = nullptr;
+
+// A sandbox such as gVisor refuses some system calls, and the questions that need them stay open.
+bool is_unavailable(const std::exception& error) {
+  const auto* refusal = dynamic_cast<const std::system_error*>(&error);
+  if (refusal == nullptr) return dynamic_cast<const Unavailable*>(&error) != nullptr;
+  return refusal->code() == std::errc::operation_not_supported ||
+         refusal->code() == std::errc::function_not_supported;
+}
 
 std::optional<std::string> next_from(Child& child) {
   try {
@@ -33,7 +43,10 @@ bool run(const Experiment& experiment) {
       experiment();
       parent.post(finished);
     } catch (const std::exception& error) {
-      parent.post(std::string(failed) + error.what());
+      if (!is_unavailable(error)) return parent.post(std::string(failed) + error.what());
+      parent.post("not probed");
+      parent.post(error.what());
+      parent.post(finished);
     }
   });
   while (true) {
@@ -57,8 +70,29 @@ void observe(const std::string& subject, const std::function<std::string()>& fin
   try {
     reporter->post(find());
   } catch (const std::exception& error) {
-    reporter->post(error.what());
+    reporter->post((is_unavailable(error) ? "not probed: " : "") + std::string(error.what()));
   }
+}
+
+std::string microseconds(Clock::duration time) {
+  const auto tenths = time / std::chrono::nanoseconds(100);
+  return std::to_string(tenths / 10) + "." + std::to_string(tenths % 10) + " us";
+}
+
+void observe_cost(const std::string& subject, const std::function<void()>& call,
+                  const std::function<void()>& undo) {
+  observe(subject, [&] {
+    std::array<Clock::duration, 15> times{};
+    for (auto& time : times) {
+      const auto start = Clock::now();
+      call();
+      time = Clock::now() - start;
+      undo();
+    }
+    std::sort(times.begin(), times.end());
+    return microseconds(times[times.size() / 2]) + ", the median of " +
+           std::to_string(times.size());
+  });
 }
 
 }  // namespace tensorlease::test::probe

@@ -11,7 +11,7 @@
 #include <cstdlib>
 #include <thread>
 
-#include "gpu_probe/probe.hpp"
+#include "gpu_probe/experiments.hpp"
 #include "support/checks.hpp"
 #include "support/cuda_sim/control.hpp"
 #include "support/gpu/sharing.hpp"
@@ -21,17 +21,11 @@ namespace {
 
 using namespace gpu;
 using namespace std::chrono_literals;
-using Clock = std::chrono::steady_clock;
 
 std::string yes_or_no(bool answer) { return answer ? "yes" : "no"; }
 
 std::string contents(CUdeviceptr address, std::size_t size = block) {
   return holds_pattern(address, size, 1, nullptr) ? "intact" : "changed";
-}
-
-std::string microseconds(Clock::duration time) {
-  const auto tenths = time / 100ns;
-  return std::to_string(tenths / 10) + "." + std::to_string(tenths % 10) + " us";
 }
 
 CUdeviceptr import_chunk(int fd) {
@@ -209,22 +203,6 @@ void small_neighbours() {
   observe("closing the second", [&] { return describe(cuIpcCloseMemHandle(second)); });
 }
 
-void observe_cost(const char* subject, const std::function<void()>& call,
-                  const std::function<void()>& undo) {
-  observe(subject, [&] {
-    std::array<Clock::duration, 15> times{};
-    for (auto& time : times) {
-      const auto start = Clock::now();
-      call();
-      time = Clock::now() - start;
-      undo();
-    }
-    std::sort(times.begin(), times.end());
-    return microseconds(times[times.size() / 2]) + ", the median of " +
-           std::to_string(times.size());
-  });
-}
-
 void costs() {
   Exporter exporter;
   use_device();
@@ -345,8 +323,10 @@ void registered_pages() {
   });
   observe("a forked child's write", [&] { return child.await(), device_sees(1); });
   observe("the parent's write after a fork", [&] { return device_sees(pages.data[0] = 2); });
-  pages.punch();
-  observe("a write after hole punching", [&] { return device_sees(pages.data[0] = 3); });
+  observe("a write after hole punching", [&] {
+    pages.punch();
+    return device_sees(pages.data[0] = 3);
+  });
   observe("unregistering then", [&] { return describe(cuMemHostUnregister(pages.data)); });
 }
 
@@ -408,6 +388,12 @@ std::vector<Question> questions() {
       {"What happens to registered pages after a fork or hole punching?", {registered_pages}},
       {"What changes with hidden devices, MPS, MIG and containers?",
        {hidden_devices, surroundings}},
+      {"Which calls block other threads while a kernel runs?", {calls_that_hold_the_drivers_lock}},
+      {"Does a killed process's address space last while its forked child lives?",
+       {[] { a_lock_whose_holder_had_forked(false); },
+        [] { a_lock_whose_holder_had_forked(true); }}},
+      {"Which calls invalidate another thread's capture, and what does a context event cost?",
+       {calls_beside_a_capture, costs_of_context_events}},
   };
 }
 
