@@ -4,6 +4,7 @@
 import argparse
 import json
 import math
+import operator
 import signal
 import subprocess
 import sys
@@ -40,7 +41,8 @@ def judge(suite: str, line: str) -> Row:
     try:
         row = {"suite": suite, "references": [], **json.loads(line)}
         ratio = row["ours"] / row["peer"]
-        met = {"lower": ratio <= row["target"], "higher": ratio >= row["target"]}[row["better"]]
+        is_within = {"lower": operator.le, "higher": operator.ge}[row["better"]]
+        met = None if row["target"] is None else is_within(ratio, row["target"])
         if missing := {"case", "unit", "peer_name"} - row.keys():
             raise KeyError(*sorted(missing))
         if not math.isfinite(ratio):

@@ -23,6 +23,9 @@ def figure(value: float) -> str:
 def cells(rows: list[Row]) -> Iterator[list[str]]:
     for row in rows:
         bound = "<=" if row["better"] == "lower" else ">="
+        judged = ["none", ""]
+        if row["target"] is not None:
+            judged = [f"{bound} {row['target']:g}", "yes" if row["met"] else "NO"]
         yield [
             row["suite"],
             row["case"],
@@ -30,8 +33,7 @@ def cells(rows: list[Row]) -> Iterator[list[str]]:
             f"{figure(row['peer'])} {row['unit']}",
             row["peer_name"],
             figure(row["ratio"]),
-            f"{bound} {row['target']:g}",
-            "yes" if row["met"] else "NO",
+            *judged,
         ]
         for reference in row["references"]:
             value = f"{figure(reference['value'])} {reference['unit']}"

@@ -55,11 +55,18 @@ void measure_steps(Costs& costs, const Barrier& barrier, const std::function<voi
   for (int i = 0; i < warm_up; ++i) step();
   barrier.wait();
   if (counts) costs.calls -= sim::calls(), costs.slow_calls -= slow_calls();
-  const std::int64_t start = now_ns();
-  for (int i = 0; i < messages; ++i) step();
-  barrier.wait();
-  costs.nanoseconds = now_ns() - start;
-  if (!counts) return;
+  const auto round = [&] {
+    const std::int64_t start = now_ns();
+    for (int i = 0; i < messages; ++i) step();
+    barrier.wait();
+    return static_cast<double>(now_ns() - start);
+  };
+  // The rounds share their processes, since starting CUDA can take seconds.
+  if (!counts) {
+    costs.nanoseconds = static_cast<std::int64_t>(interleave(5, {round}).front());
+    return;
+  }
+  round();
   // The sleep lets the background threads finish their work, whose calls count too.
   std::this_thread::sleep_for(50ms);
   costs.calls += sim::calls();
@@ -140,12 +147,9 @@ Measurement count_calls(const Variant& variant) {
 // Prints the times as plain figures, since this program has no peer to compare them with.
 int time_on_hardware() {
   for (const Variant& variant : variants) {
-    const auto once = [&variant] {
-      const Shared<Costs> costs;
-      exchange(variant.source, variant.all_streams, *costs);
-      return static_cast<double>(costs->nanoseconds) / 1e3 / messages;
-    };
-    std::cout << variant.name << ": " << interleave(3, {once}).front()
+    const Shared<Costs> costs;
+    exchange(variant.source, variant.all_streams, *costs);
+    std::cout << variant.name << ": " << static_cast<double>(costs->nanoseconds) / 1e3 / messages
               << " µs to make, send, receive, order and answer one tensor\n"
               << std::flush;
   }
