@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """Implements a tiny GPU array library on the CUDA driver, which imports and exports DLPack."""
 
+import contextlib
 import ctypes as c
 import functools
 import threading
@@ -11,6 +12,7 @@ _DELETER = c.CFUNCTYPE(None, c.c_void_p)
 _NON_BLOCKING = _ATTACH_GLOBAL = 1
 _PORTABLE_AND_MAPPED = 3
 _WAIT_FOR_EQUAL = 1
+_GLOBAL_CAPTURE = 0
 _MOST_GATES = 1024
 _LONGEST_HOLD_UP = 30
 CUDA = 2
@@ -43,11 +45,18 @@ _kept = []
 
 
 @functools.cache
-def _library():
+def _load():
     library, context = c.CDLL("libcuda.so.1"), c.c_void_p()
     assert library.cuInit(0) == 0
     assert library.cuDevicePrimaryCtxRetain(c.byref(context), 0) == 0
-    assert library.cuCtxSetCurrent(context) == 0
+    return library, context
+
+
+def _library():
+    """A thread that has no context gets that of GPU 0."""
+    (library, context), current = _load(), c.c_void_p()
+    assert library.cuCtxGetCurrent(c.byref(current)) == 0
+    assert current or library.cuCtxSetCurrent(context) == 0
     return library
 
 
@@ -65,6 +74,20 @@ def _make(name, *arguments):
 
 def new_stream():
     return _make("cuStreamCreate", _NON_BLOCKING)
+
+
+def new_event():
+    return _make("cuEventCreate", 0)
+
+
+@contextlib.contextmanager
+def capturing():
+    """Captures a graph as torch does, and fails if any thread's call has invalidated it."""
+    stream, graph = new_stream(), c.c_uint64()
+    call("cuStreamBeginCapture_v2", stream, _GLOBAL_CAPTURE)
+    yield
+    call("cuStreamEndCapture", stream, c.byref(graph))
+    call("cuGraphDestroy", graph)
 
 
 @functools.cache
@@ -126,7 +149,7 @@ class Array:
         return cls(view.data + view.byte_offset, tensor.nbytes, stream, capsule)
 
     def __dlpack__(self, stream=None):
-        event = _make("cuEventCreate", 0)
+        event = new_event()
         call("cuEventRecord", event, self.stream)
         call("cuStreamWaitEvent", stream or 0, event, 0)
         shape = (c.c_int64 * 1)(self.size)

@@ -2,6 +2,7 @@
 // The class `_RawMessage`: a message that `tensorlease.distributed` passes on without decoding it.
 #include <nanobind/stl/pair.h>
 
+#include "bindings/relay_gpu.hpp"
 #include "bindings/transfers.hpp"
 #include "tensorlease/ipc/segments.hpp"
 
@@ -11,6 +12,8 @@ namespace {
 
 struct PyRawMessage {
   Message message;
+  // The GPU work on this many of the first tensors is known to be done.
+  std::size_t finished = 0;
 };
 
 template <typename Source>
@@ -40,14 +43,21 @@ void publish(const PyRawMessage& self, const PyCatalog& to, nb::handle name) {
   without_gil([&, key = parse_name(name)] { to.catalog.publish(key, self.message); });
 }
 
-// CUDA's copies keep the strides, so the gaps are closed on the host.
-Tensor copy_through_host(const Domain& domain, const Tensor& tensor) {
-  return cuda::copy(domain, domain.copy(cuda::to_host(domain, tensor)), cuda::device_of(tensor));
+bool wait_for_gpu(PyRawMessage& self, double timeout) {
+  const Timeout limit = to_timeout(timeout);
+  const auto start = std::chrono::steady_clock::now();
+  for (; self.finished < self.message.size(); ++self.finished) {
+    const Tensor& tensor = self.message.begin()[self.finished].tensor;
+    if (!tensor.storage().on_device() || tensor.numel() == 0) continue;
+    const Timeout left = std::max(limit - (std::chrono::steady_clock::now() - start), Timeout{});
+    if (!without_gil([&] { return cuda::wait(tensor, left); })) return false;
+  }
+  return true;
 }
 
 nb::tuple split(const PyRawMessage& self, const Domain& domain) {
-  auto [description, segments] =
-      without_gil([&] { return detail::split_message(self.message, domain, copy_through_host); });
+  auto [description, segments] = without_gil(
+      [&] { return detail::split_message(self.message, domain, compact_on_relay_stream); });
   nb::list rows;
   for (Tensor& row : segments) rows.append(make_array(std::move(row), Library::tensorlease));
   return nb::make_tuple(make_bytes(description), rows);
@@ -70,12 +80,14 @@ void bind_raw(nb::module_& module) {
                             double wait) { return get(from.subscription, wait); })
       .def_static("wait", wait)
       .def_static("assemble", assemble)
+      .def("wait_for_gpu", wait_for_gpu)
       .def("split", split)
       .def_prop_ro("flags", [](Self self) { return flags_of(self.message); })
       .def("put", [](Self self, const PyQueue& to, double wait) { put(self, to.queue, wait); })
       .def("put", [](Self self, const PyTopic& to, double wait) { put(self, to.topic, wait); })
       .def("publish", publish);
   module.def("_device_count", cuda::device_count);
+  bind_relay_gpu(module);
 }
 
 }  // namespace tensorlease::python

@@ -4,20 +4,26 @@
 Each connection is a Gloo backend of its own, made through the group's store. When a wait times out,
 Gloo closes every connection of that backend. On the group's own backend, that would also end the
 group's collectives.
+
+Gloo's own timeout would also count the time in which the job was suspended. But without a timeout,
+the wait for an operation that is half done when the connection ends never returns, and nothing can
+interrupt it. So a `Waiter` does the waiting.
 """
 
 import contextlib
 import ctypes
+import enum
 import struct
 from collections.abc import Iterator
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed import PrefixStore, Store  # type: ignore[attr-defined]
 
-from tensorlease._native import Domain, Tensor, _RawMessage
+from tensorlease._native import Domain, Tensor, _RawMessage, _RelayGpu
 from tensorlease.distributed._frames import FrameType
 from tensorlease.distributed._nccl import NcclConnection
 from tensorlease.distributed._outcome import RelayError
@@ -25,14 +31,21 @@ from tensorlease.distributed._waiter import Waiter
 
 # A frame's header has its type, the number of segments and the size of the body.
 _HEADER = struct.Struct("=BQQ")
-# The body starts with the size of each segment, and whether the segment was on a GPU.
-_SEGMENT = struct.Struct("=Q?")
+# The body starts with the size of each segment, and its route.
+_SEGMENT = struct.Struct("=QB")
 _FRAME_SIZE = 2048
 # A body of up to this many bytes travels inside its frame.
 _INLINE_SIZE = _FRAME_SIZE - _HEADER.size
 _OPERATION_SIZE = 64 << 20
 """The timeout applies to each operation, so that it does not limit the size of a message."""
 _FRAME_TAG, _DATA_TAG, _UNUSED_TAG = range(3)
+_FOREVER = timedelta(days=10_000)
+
+
+class _Route(enum.IntEnum):
+    HOST = 0
+    GPU_THROUGH_HOST = 1
+    NCCL = 2
 
 
 class PeerLostError(RelayError):
@@ -70,13 +83,14 @@ class PeerConnection:
         by_nccl: bool,
     ) -> None:
         """Connects to rank `peer`. GPU tensors arrive on `device`, or on the host if it is None."""
-        self._peer, self._timeout, self._device = peer, timeout, device
+        self._peer, self.timeout, self._device = peer, timeout, device
         self._other = int(sends)  # This is the peer's rank in the backend, where the sender is 0.
         self._out, self._in = bytearray(_FRAME_SIZE), bytearray(_FRAME_SIZE)
         self._out_tensor, self._in_tensor = _as_tensor(self._out), _as_tensor(self._in)
         self._pending_receive: Any = None
         self._waiter = Waiter(timeout)
         self._nccl = None
+        self._has_compared_gpus = False
         if by_nccl and device is not None:
             self._nccl = NcclConnection(PrefixStore("nccl", store), sends, device, timeout)
         with self._translating_errors():
@@ -91,7 +105,7 @@ class PeerConnection:
             self._nccl.close()
 
     def _wait(self, work: Any) -> None:
-        self._waiter.wait(work, self._disconnect)
+        self._waiter.wait(partial(work.wait, _FOREVER), self._disconnect)
 
     def _disconnect(self) -> None:
         """Closes the connection by letting a wait time out."""
@@ -111,7 +125,7 @@ class PeerConnection:
                     self._pending_receive.wait(timedelta(milliseconds=1))
                     self._read_frame()
             if isinstance(error, TimeoutError) or "timed out" in str(error).lower():
-                text = f"rank {self._peer} gave no answer for {self._timeout:g} s"
+                text = f"rank {self._peer} gave no answer for {self.timeout:g} s"
             else:
                 text = f"the connection to rank {self._peer} was lost"
             raise PeerLostError(text) from error
@@ -152,54 +166,95 @@ class PeerConnection:
         with contextlib.suppress(RuntimeError, TimeoutError):
             self._wait(self._send_frame(kind, reason.encode(errors="replace")[:_INLINE_SIZE]))
 
+    def _next_frame(self) -> tuple[FrameType, int, int]:
+        self._post_receive()
+        pending, self._pending_receive = self._pending_receive, None
+        self._wait(pending)
+        return self._read_frame()
+
+    def _inline_body(self, size: int) -> bytearray:
+        return self._in[_HEADER.size : _HEADER.size + size]
+
+    def _own_gpu(self) -> bytes:
+        """This starts CUDA, so the ranks compare their GPUs only when a GPU tensor is to cross."""
+        return b"" if self._device is None else _RelayGpu.uuid(self._device).encode()
+
+    def _compare_gpus(self) -> None:
+        """NCCL refuses two ranks on one GPU, whose tensors therefore go through the host."""
+        self._has_compared_gpus = True
+        own = self._own_gpu()
+        self.send_control(FrameType.WHICH_GPU)
+        with self._translating_errors():
+            _, _, size = self._next_frame()
+        if self._inline_body(size) == own:
+            self._nccl = None
+
+    def _route_of(self, segment: Tensor) -> _Route:
+        if (device := segment.device) == "cpu":
+            return _Route.HOST
+        # A communicator has one device, and torch would copy to it on the trainer's stream.
+        if self._nccl is None or device != f"cuda:{self._device}":
+            return _Route.GPU_THROUGH_HOST
+        if not self._has_compared_gpus:
+            self._compare_gpus()
+        return _Route.GPU_THROUGH_HOST if self._nccl is None else _Route.NCCL
+
     def send(self, description: bytes, segments: list[Tensor]) -> None:
-        places = [(row, row.device != "cpu") for row in segments]
-        body = b"".join(_SEGMENT.pack(row.nbytes, on_gpu) for row, on_gpu in places) + description
+        routes = [(row, self._route_of(row)) for row in segments]
+        body = b"".join(_SEGMENT.pack(row.nbytes, route) for row, route in routes) + description
         buffers = [] if len(body) <= _INLINE_SIZE else [_as_tensor(bytearray(body))]
-        by_nccl = []
-        for row, on_gpu in places:
-            if on_gpu and self._nccl is not None:
-                by_nccl.append(row)
-            else:
-                buffers.append((row.domain.copy(row, device="cpu") if on_gpu else row).torch())
+        buffers += [
+            (row if route is _Route.HOST else _RelayGpu.download(row.domain, row)).torch()
+            for row, route in routes
+            if route is not _Route.NCCL
+        ]
         with self._translating_errors():
             self._post_receive()
             frame = self._send_frame(FrameType.MESSAGE, body, len(segments))
             self._transfer(self._gloo.send, buffers)
             self._wait(frame)
             if self._nccl is not None:
-                self._nccl.transfer(by_nccl)
+                self._nccl.transfer([row for row, route in routes if route is _Route.NCCL])
 
     def receive(self, domain: Domain) -> FrameType | _RawMessage:
         """Returns the peer's next message, placed in `domain`, or the type of any other frame."""
         with self._translating_errors():
-            self._post_receive()
-            pending, self._pending_receive = self._pending_receive, None
-            self._wait(pending)
-            kind, count, size = self._read_frame()
-            if kind is not FrameType.MESSAGE:
-                return kind
-            if size <= _INLINE_SIZE:
-                body = self._in[_HEADER.size : _HEADER.size + size]
-            else:
-                body = bytearray(size)
+            kind, count, size = self._next_frame()
+        if kind is FrameType.WHICH_GPU:
+            own = self._own_gpu()
+            with self._translating_errors():
+                self._post_receive()
+                self._wait(self._send_frame(FrameType.WHICH_GPU, own))
+                kind, count, size = self._next_frame()
+        if kind is not FrameType.MESSAGE:
+            return kind
+        if size <= _INLINE_SIZE:
+            body = self._inline_body(size)
+        else:
+            body = bytearray(size)
+            with self._translating_errors():
                 self._transfer(self._gloo.recv, [_as_tensor(body)])
         start = count * _SEGMENT.size
-        segments = self._receive_segments(domain, list(_SEGMENT.iter_unpack(body[:start])))
+        places = [(size, _Route(route)) for size, route in _SEGMENT.iter_unpack(body[:start])]
+        segments = self._receive_segments(domain, places)
         return _RawMessage.assemble(bytes(memoryview(body)[start:]), segments, domain)
 
-    def _receive_segments(self, domain: Domain, places: list[tuple[int, bool]]) -> list[Tensor]:
-        gpu = "cpu" if self._device is None else f"cuda:{self._device}"
-        segments = [
-            domain.empty(size, "uint8", device=gpu if on_gpu and self._nccl else None)
-            for size, on_gpu in places
-        ]
-        buffers = [segment.torch() for segment in segments if segment.device == "cpu"]
+    def _allocate(self, domain: Domain, size: int, route: _Route) -> Tensor:
+        if route is not _Route.NCCL:
+            return domain.empty(size, "uint8")
+        if self._nccl is None or self._device is None:
+            raise RelayError(f"rank {self._peer} sent by NCCL, which this connection lacks")
+        return _RelayGpu.empty(domain, size, self._device)
+
+    def _receive_segments(self, domain: Domain, places: list[tuple[int, _Route]]) -> list[Tensor]:
+        routes = [(self._allocate(domain, size, route), route) for size, route in places]
+        buffers = [row.torch() for row, route in routes if route is not _Route.NCCL]
         with self._translating_errors():
             self._transfer(self._gloo.recv, buffers)
             if self._nccl is not None:
-                self._nccl.transfer([segment for segment in segments if segment.device != "cpu"])
-        return [
-            domain.copy(segment, device=gpu) if on_gpu and segment.device != gpu else segment
-            for segment, (_, on_gpu) in zip(segments, places, strict=True)
-        ]
+                self._nccl.transfer([row for row, route in routes if route is _Route.NCCL])
+        if self._device is None:
+            return [row for row, _ in routes]
+        staged = [row for row, route in routes if route is _Route.GPU_THROUGH_HOST]
+        uploads = iter(_RelayGpu.upload(domain, staged, self._device))
+        return [next(uploads) if route is _Route.GPU_THROUGH_HOST else row for row, route in routes]

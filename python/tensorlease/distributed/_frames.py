@@ -19,3 +19,5 @@ class FrameType(enum.IntEnum):
     LEFT = enum.auto()
     # Either end may send this, with the reason as its body.
     FAILED = enum.auto()
+    # Before its first use of NCCL, the sender asks with this. The answer's body is the GPU's UUID.
+    WHICH_GPU = enum.auto()

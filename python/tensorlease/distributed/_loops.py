@@ -42,7 +42,29 @@ def run(connection: PeerConnection, loop: Callable[[], Outcome]) -> Outcome:
             return Outcome(False, describe_error(error))
 
 
-def send(connection: PeerConnection, reader: Reader, domain: Domain, stop: StopRequest) -> Outcome:
+def _idle_until_written(
+    message: _RawMessage,
+    connection: PeerConnection,
+    domain: Domain,
+    heartbeat: float,
+    stop: StopRequest,
+) -> bool:
+    """Keeps answering while a GPU still writes the message. Returns False if the receiver left."""
+    seconds = heartbeat
+    while not message.wait_for_gpu(seconds):
+        stop.check()
+        connection.send_control(FrameType.IDLE)
+        if connection.receive(domain) is FrameType.LEFT:
+            return False
+        # Each wait is for a tensor's latest send. If the tensor is sent again and again, only a
+        # wait that outlasts the GPU's backlog succeeds.
+        seconds = min(seconds * 1.25, connection.timeout / 4)
+    return True
+
+
+def send(
+    connection: PeerConnection, reader: Reader, domain: Domain, heartbeat: float, stop: StopRequest
+) -> Outcome:
     """Sends what `reader` yields, until the stream ends or the receiver leaves."""
     answer: FrameType | _RawMessage = FrameType.READY
     while answer is not FrameType.LEFT:
@@ -50,6 +72,8 @@ def send(connection: PeerConnection, reader: Reader, domain: Domain, stop: StopR
         item = next(reader) if answer is FrameType.READY else FrameType.IDLE
         if isinstance(item, _RawMessage):
             check_may_leave(item)
+            if not _idle_until_written(item, connection, domain, heartbeat, stop):
+                break
             connection.send(*item.split(domain))
         else:
             connection.send_control(item)

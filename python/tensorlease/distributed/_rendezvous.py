@@ -18,6 +18,7 @@ class Rendezvous:
     """Every rank makes a rendezvous for each relay, and then takes the same steps."""
 
     def __init__(self, group: dist.ProcessGroup, timeout: float) -> None:
+        self.group = group
         self.rank: int = dist.get_rank()
         self.ranks: list[int] = sorted(dist.get_process_group_ranks(group))
         self.has_nccl = "nccl" in dist.get_backend_config(group)

@@ -11,8 +11,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import torch
-
 from tensorlease import _native
 from tensorlease._errors import InvalidArgumentError
 from tensorlease._native import Subscription, Topic
@@ -20,6 +18,7 @@ from tensorlease._serialization import transport
 from tensorlease.distributed import _loops, _outcome
 from tensorlease.distributed._channels import Channel
 from tensorlease.distributed._connection import PeerConnection
+from tensorlease.distributed._device import choose_device
 from tensorlease.distributed._outcome import Outcome
 from tensorlease.distributed._rendezvous import Rendezvous
 
@@ -47,12 +46,6 @@ class RankPlan:
     leader_status: Subscription | None = None
 
 
-def _current_device() -> int | None:
-    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-        return torch.cuda.current_device()
-    return 0 if _native._device_count() else None
-
-
 def _claim_status_topic(channel: Channel, name: str) -> Topic:
     status = _outcome.open_status_topic(channel.domain, name)
     if _outcome.read(status.subscribe(), 0) is not None:  # A dead relay left this topic.
@@ -69,7 +62,7 @@ class Setup:
         """`sends` is whether the root is the sender."""
         self._channel, self._root, self._root_sends = channel, root, sends
         self._rendezvous, self._timeout = rendezvous, rendezvous.timeout
-        self._device = _current_device()
+        self._device = choose_device(rendezvous.group)
         self._has_nccl = self._device is not None and rendezvous.has_nccl
         # Any rank that can find this topic is in the same domain.
         self._status = _claim_status_topic(channel, transport.unique_name("relay"))
@@ -139,7 +132,9 @@ class Setup:
                 loop = partial(_loops.receive, connection, channel, heartbeat, plan.stop)
             else:
                 reader = channel.reader(heartbeat)
-                loop = partial(_loops.send, connection, reader, channel.domain, plan.stop)
+                loop = partial(
+                    _loops.send, connection, reader, channel.domain, heartbeat, plan.stop
+                )
                 del reader
             plan.loops.append(partial(_loops.run, connection, loop))
             del loop

@@ -1,20 +1,12 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Waits for a connection's Gloo operations, on a thread that can be abandoned.
-
-Gloo's own timeout would count the time in which the job was suspended, and Gloo closes the
-connection for good when that timeout passes. But without a timeout, the wait for an operation that
-is half done when the connection ends never returns, and nothing can interrupt it.
-"""
+"""Makes blocking calls under the relay's timeout, on a thread that can be abandoned."""
 
 import threading
 from collections.abc import Callable
-from datetime import timedelta
 from queue import Empty, SimpleQueue
-from typing import Any
 
 from tensorlease import _timeouts
 
-_FOREVER = timedelta(days=10_000)
 _SECONDS_TO_END = 0.5
 
 
@@ -24,26 +16,29 @@ class Waiter:
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
         self._has_expired = False
-        self._works: SimpleQueue[Any] = SimpleQueue()
+        self._calls: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
         self._outcomes: SimpleQueue[Exception | None] = SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="tensorlease-waiter", daemon=True)
 
     def _run(self) -> None:
-        while (work := self._works.get()) is not None:
+        while (call := self._calls.get()) is not None:
+            outcome = None
             try:
-                work.wait(_FOREVER)
+                call()
             except Exception as error:
-                self._outcomes.put(error.with_traceback(None))
-            else:
-                self._outcomes.put(None)
+                outcome = error.with_traceback(None)
+            # The call may hold a segment of a message.
+            del call
+            self._outcomes.put(outcome)
+            del outcome
 
-    def wait(self, work: Any, disconnect: Callable[[], None]) -> None:
-        """Raises the operation's error. At the timeout, disconnects and raises `TimeoutError`."""
+    def wait(self, call: Callable[[], object], give_up: Callable[[], None]) -> None:
+        """Raises the call's error. At the timeout, calls `give_up` and raises `TimeoutError`."""
         if self._has_expired:
             raise TimeoutError
         if self._thread.ident is None:
             self._thread.start()
-        self._works.put(work)
+        self._calls.put(call)
         for seconds in _timeouts.slices(self._timeout):
             try:
                 errors = [self._outcomes.get(timeout=seconds)]
@@ -54,10 +49,13 @@ class Waiter:
                 raise errors.pop()  # type: ignore[misc]
             return
         self._has_expired = True
-        disconnect()
+        give_up()
         raise TimeoutError
 
-    def close(self) -> None:
-        self._works.put(None)
+    def close(self, last_call: Callable[[], object] | None = None) -> None:
+        """If a call was abandoned, the thread makes `last_call` should that call ever return."""
+        if self._has_expired and last_call is not None:
+            self._calls.put(last_call)
+        self._calls.put(None)
         if self._thread.ident is not None:
             self._thread.join(_SECONDS_TO_END if self._has_expired else None)
