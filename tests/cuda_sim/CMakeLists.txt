@@ -1,5 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
-tensorlease_add_gpu_test(cuda_sim_test STANDALONE SOURCES strictness_test.cpp
+tensorlease_add_gpu_test(cuda_sim_test STANDALONE
+  SOURCES blocking_test.cpp calls_test.cpp captures_test.cpp death_test.cpp devices_test.cpp
+    events_test.cpp handles_test.cpp memory_test.cpp registration_test.cpp streams_test.cpp
   LIBRARIES tensorlease_gpu_sharing)
 
 # A real driver compiles the kernels when it loads them. The simulated driver does not, so the PTX
