@@ -14,6 +14,10 @@ using namespace std::chrono_literals;
 
 cuda::Stream private_stream(int device) { return create_private_stream(gpu_at(device)); }
 
+void check_can_send(int device, cuda::Stream stream) {
+  refuse_send_if_capturing(gpu_at(device), stream);
+}
+
 void give_back_device_memory(Urgency urgency) {
   // During a capture, dropped tensors are not released, however long the wait.
   Runtime::Collection collection{.timeout = is_capture_announced() ? 0s : 1s, .unpins = false};

@@ -20,6 +20,7 @@ std::byte* detail::cuda_data(LocalHold& /*local*/) { refuse(); }
 bool detail::cuda_is_lost(const LocalHold& /*local*/) noexcept { return false; }
 void detail::cuda_unpin_idle(Member& /*member*/) {}
 cuda::Stream detail::private_stream(int /*device*/) { refuse(); }
+void detail::check_can_send(int /*device*/, cuda::Stream /*stream*/) {}
 void detail::give_back_device_memory(Urgency /*urgency*/) {}
 std::uint64_t detail::device_memory_give_backs() noexcept { return 0; }
 void detail::close_imports_before_free(const void* /*base*/) noexcept {}

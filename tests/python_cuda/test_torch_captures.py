@@ -29,6 +29,7 @@ pytestmark = pytest.mark.filterwarnings("default")
 def capture_a_copy(meanwhile, graph=None):
     """Captures a copy in torch's strictest mode while `meanwhile` runs, and checks its replay."""
     source, target, graph = filled(1), filled(0), graph or torch.cuda.CUDAGraph()
+    graph.tensors = source, target
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         graph.capture_begin()
@@ -94,8 +95,8 @@ def test_a_training_loop_captures_between_and_among_pinned_batches(default_domai
 
 
 @routes("native", "drop_in")
-def test_a_send_from_a_capturing_stream_is_refused_and_loses_nothing(new_queue):
-    queue = new_queue()
+def test_a_send_from_a_capturing_stream_is_refused_and_loses_nothing(new_queue, default_domain):
+    queue, replayed = new_queue(), Cue()
 
     def produce():
         tensor = filled(7)
@@ -105,10 +106,15 @@ def test_a_send_from_a_capturing_stream_is_refused_and_loses_nothing(new_queue):
             with pytest.raises(tensorlease.InvalidArgumentError, match="capturing a CUDA graph"):
                 queue.put(tensor)
 
-        capture_a_copy(send)
+        graph = capture_a_copy(send)
+        default_domain.collect()
         queue.put(filled(8))
+        graph.replay()
+        torch.cuda.synchronize()
+        replayed.give()
 
     def consume():
+        replayed.wait()
         assert [values(get(queue)) for _ in range(2)] == [{7}, {8}]
 
     together(produce, consume)

@@ -5,6 +5,8 @@
 #include <atomic>
 #include <thread>
 
+#include "tensorlease/error.hpp"
+
 namespace tensorlease::detail {
 
 namespace {
@@ -34,6 +36,14 @@ bool is_capturing(CUstream stream) {
   return driver().get_capture_status.fails_with(CUDA_ERROR_STREAM_CAPTURE_IMPLICIT, stream,
                                                 &status) ||
          status != CU_STREAM_CAPTURE_STATUS_NONE;
+}
+
+void refuse_send_if_capturing(const Gpu& gpu, CUstream stream) {
+  if (!is_capture_announced()) return;
+  const CurrentContext context(gpu);
+  if (is_capturing(stream)) {
+    throw InvalidArgument("a GPU tensor cannot be sent while its stream is capturing a CUDA graph");
+  }
 }
 
 CaptureExclusion::CaptureExclusion() noexcept : in_force_(!is_capture_announced()) {

@@ -15,6 +15,8 @@ void withdraw_capture() noexcept;
 /// Returns whether an announced capture would swallow the work that is queued on `stream`. It calls
 /// the driver only while a capture is announced. The stream's context must be current.
 [[nodiscard]] bool is_capturing(CUstream stream);
+/// Throws `InvalidArgument` if `stream` is capturing in that way.
+void refuse_send_if_capturing(const Gpu& gpu, CUstream stream);
 
 /// If it converts to true, no announced capture is under way or begins until it is destroyed. The
 /// constructor never waits for a capture to end.

@@ -187,6 +187,12 @@ void try_in_context(const Gpu& gpu, Action action) noexcept {
   if (!ignore_errors(run)) ignore_errors(run);
 }
 
+/// Does the same for calls whose arguments name their context, so that a first try needs no guard.
+template <typename Action>
+void call_with_context_if_needed(const Gpu& gpu, Action action) noexcept {
+  if (!ignore_errors([&] { action(driver()); })) try_in_context(gpu, action);
+}
+
 inline CUdeviceptr address_of(const void* pointer) noexcept {
   return reinterpret_cast<CUdeviceptr>(pointer);
 }

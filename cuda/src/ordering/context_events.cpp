@@ -35,7 +35,7 @@ bool ContextEvents::record_wanted() noexcept {
   if (!no_capture || needs_synchronizing()) return false;
   for (const Gpu& gpu : gpus()) {
     if (!wanted_[gpu.ordinal]) continue;
-    try_in_context<CurrentContext>(gpu, [&](const Driver&) {
+    call_with_context_if_needed(gpu, [&](const Driver&) {
       std::optional<StreamEvent>& event = open_.events[gpu.ordinal];
       if (event) {
         event->record_context_again();

@@ -110,6 +110,7 @@ void DeviceHold::record() {
   try {
     for (StreamUse& use : uses_) {
       if (use.is_private) continue;
+      refuse_send_if_capturing(*use.gpu, use.stream);
       FencePoint latest;
       do {
         latest = record_->fence.latest.load();

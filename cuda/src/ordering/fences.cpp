@@ -168,9 +168,6 @@ bool Fences::event_is_complete(const Fence& fence, const Gpu& gpu, FencePoint po
 bool Fences::add(FenceUser& user, CUstream stream, FencePoint latest) {
   const CUdeviceptr counter = counter_address(user);
   const CurrentContext context(user.gpu);
-  if (is_capturing(stream)) {
-    throw InvalidArgument("a GPU tensor cannot be sent while its stream is capturing a CUDA graph");
-  }
   const FencePoint mine(member_.self(), latest.number() + 1);
   const std::lock_guard lock(add_mutex);
   if (!user.fence.latest.compare_exchange_strong(latest, mine)) return false;

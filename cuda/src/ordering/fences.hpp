@@ -57,7 +57,7 @@ class Fences {
   /// `ProducerGone` if the fence has failed.
   bool order(FenceUser& user, CUstream stream, FencePoint point);
   /// Adds a point after the work on `stream`, which must be ordered after `latest`. Returns false
-  /// if another sender has added a later point. Throws `InvalidArgument` if `stream` is capturing.
+  /// if another sender has added a later point.
   bool add(FenceUser& user, CUstream stream, FencePoint latest);
   /// Waits on the host for `point`, and returns false on a timeout. Throws `ProducerGone` if the
   /// fence has failed.

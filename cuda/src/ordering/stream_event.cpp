@@ -102,7 +102,7 @@ PooledEvent* take(const Gpu& gpu, EventKind kind, Record record) {
   if (pool.free.empty()) {
     if (kind == EventKind::interprocess_event && pool.all.size() == max_interprocess_events)
       return nullptr;
-    const RelaxedCaptureMode relaxed;
+    const ContextGuard guard(gpu);
     if (kind == EventKind::counter) add_counters(gpu, pool);
     for (int i = 0; kind != EventKind::counter && i < events_at_once; ++i)
       add_event(gpu, kind, pool);
@@ -171,8 +171,9 @@ bool StreamEvent::has_passed() noexcept {
   if (pooled_->kind == EventKind::counter) {
     passed = pooled_->counter->load() == pooled_->target;
   } else {
-    try_in_context(*pooled_->gpu, [&](const Driver& calls) {
-      passed = calls.query_event.attempt(pooled_->event) == CUDA_SUCCESS;
+    call_with_context_if_needed(*pooled_->gpu, [&](const Driver& calls) {
+      const RelaxedCaptureMode relaxed;
+      passed = !calls.query_event.fails_with(CUDA_ERROR_NOT_READY, pooled_->event);
     });
   }
   if (passed) give_back(std::exchange(pooled_, nullptr));

@@ -19,7 +19,7 @@ bool counters_are_allowed();
 struct PooledEvent;
 
 /// A point after the work that was queued when the object was made. The device's context must be
-/// current in the calls that make one.
+/// current in the calls that take a stream.
 class StreamEvent {
  public:
   /// Records a point on `stream`. If `by_counter` is set and the device can write counters, the

@@ -15,7 +15,16 @@ namespace {
 
 Tensor copy_on_same_device(const Domain& domain, nb::handle array, const Elements& elements) {
   if (elements.device && library_of(array) == Library::torch) {
-    // Torch's own copy needs no wait, and leaves out the gaps between the elements.
+    // Torch's allocator orders any reuse after the current stream, so neither copy needs a wait.
+    if (elements.is_row_major() && !elements.empty()) {
+      const detail::ForeignView view = elements.view();
+      const std::span<std::byte> bytes = view.bytes();
+      return view.over(allocate_beside(Library::torch, true, [&, device = *elements.device] {
+        const WithoutGil unlocked;
+        return cuda::copy(domain, bytes.data(), bytes.size(), device, elements.stream);
+      }));
+    }
+    // Torch's own copy leaves out the gaps between the elements.
     return foreign_elements(callbacks::copy_to_pool(array, domain)).first.view().find_lent();
   }
   const bool releases_gil = elements.device || should_release_gil(elements.shape, elements.dtype);
@@ -49,6 +58,17 @@ Tensor copy_array(const Domain& domain, nb::handle array, nb::handle device) {
   });
 }
 
+Tensor share_gpu_elements(const Domain& domain, const Elements& elements,
+                          std::shared_ptr<void> keep_alive, cuda::Owner owner) {
+  keep_alive = until_python_exits(std::move(keep_alive));
+  const WithoutGil unlocked;
+  const detail::ForeignView view = elements.view();
+  const std::span<std::byte> bytes = view.bytes();
+  if (bytes.empty()) return detail::copy_view(domain, view);
+  return view.over(cuda::share(domain, bytes.data(), bytes.size(), elements.stream,
+                               std::move(keep_alive), owner));
+}
+
 Tensor share_array(const Domain& domain, nb::handle array) {
   const bool is_torch = is_any_torch_tensor(array);
   if (is_torch) callbacks::prepare_to_lend(array);
@@ -57,15 +77,9 @@ Tensor share_array(const Domain& domain, nb::handle array) {
   if (!elements.device) {
     throw InvalidArgument("private host memory cannot be shared where it is; use Domain.copy");
   }
-  std::shared_ptr<void> keep_alive =
-      until_python_exits(is_torch ? lease_allocation(array) : consume_capsule(capsule));
-  const WithoutGil unlocked;
-  const detail::ForeignView view = elements.view();
-  const std::span<std::byte> bytes = view.bytes();
-  if (bytes.empty()) return detail::copy_view(domain, view);
-  return view.over(cuda::share(domain, bytes.data(), bytes.size(), elements.stream,
-                               std::move(keep_alive),
-                               is_torch ? cuda::Owner::caches : cuda::Owner::frees));
+  return is_torch
+             ? share_gpu_elements(domain, elements, lease_allocation(array), cuda::Owner::caches)
+             : share_gpu_elements(domain, elements, consume_capsule(capsule), cuda::Owner::frees);
 }
 
 }  // namespace tensorlease::python

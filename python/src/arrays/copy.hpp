@@ -26,6 +26,10 @@ Tensor allocate_beside(Library library, bool is_on_gpu, const Allocate& allocate
 /// Copies `array` into `domain`, on `device` or, if `device` is None, on the array's own device.
 Tensor copy_array(const Domain& domain, nb::handle array, nb::handle device);
 
+/// Shares elements on a GPU where they are, as `cuda::share` does.
+Tensor share_gpu_elements(const Domain& domain, const Elements& elements,
+                          std::shared_ptr<void> keep_alive, cuda::Owner owner);
+
 /// Shares another library's GPU array without a copy. The array's memory is kept alive for as long
 /// as any process holds the result.
 Tensor share_array(const Domain& domain, nb::handle array);

@@ -6,7 +6,9 @@
 #include "arrays/numpy.hpp"
 #include "codec/canonical_storages.hpp"
 #include "codec/manifest.hpp"
+#include "cuda/torch_cuda.hpp"
 #include "gil.hpp"
+#include "tensorlease/cuda/internal_calls.hpp"
 
 namespace tensorlease::python {
 
@@ -113,7 +115,8 @@ std::optional<ArrayTable::Place> ArrayTable::add_own(nb::handle array) {
 // Moves a torch tensor's storage into the domain. Returns nothing if the tensor must be pickled.
 std::optional<ArrayTable::Place> ArrayTable::add_in_place(nb::handle tensor) {
   const std::optional<Elements> before = plain_torch_elements(tensor);
-  if (!before || before->device || before->empty()) return std::nullopt;
+  if (!before || before->empty()) return std::nullopt;
+  if (before->device) return add_in_place_on_gpu(tensor, *before);
   // A tensor that is in the domain already needs no Python code, unless it is over a numpy array.
   if (ndarray_under(storage_implementation_of(tensor)).is_none()) {
     const TorchStorage storage = torch_storage_of(tensor, *before);
@@ -127,6 +130,31 @@ std::optional<ArrayTable::Place> ArrayTable::add_in_place(nb::handle tensor) {
   old_buffers_.push_back(std::move(old_buffers));
   const std::optional<Elements> elements = plain_torch_elements(tensor);
   return elements ? add_torch_view(*elements, torch_storage_of(tensor, *elements)) : std::nullopt;
+}
+
+// Shares a torch tensor's whole storage where it is. Returns nothing if the tensor must be pickled.
+std::optional<ArrayTable::Place> ArrayTable::add_in_place_on_gpu(nb::handle tensor,
+                                                                 const Elements& elements) {
+  if (PyLong_AsVoidPtr(callbacks::prepare_to_lend(tensor).ptr()) != elements.data)
+    return std::nullopt;
+  const auto [offset, size] = torch_storage_of(tensor, elements);
+  const Elements whole{elements.data - offset, uint8,          {size}, {1}, false,
+                       elements.device,        elements.stream};
+  Tensor bytes = whole.view().find_lent();
+  try {
+    if (!bytes)
+      bytes = share_gpu_elements(domain(), whole, lease_allocation(tensor), cuda::Owner::caches);
+  } catch (const NotExportable&) {
+    return std::nullopt;
+  }
+  const std::size_t first = bytes.byte_offset() + offset;
+  if (!tensors_.is_in_domain(bytes.storage()) || first * 8 % elements.dtype.element_bits() != 0)
+    return std::nullopt;
+  const std::uint32_t index = tensors_.add(
+      {bytes.storage(), elements.dtype, dims(elements.shape), dims(elements.strides), first});
+  manifest::write_torch_view(manifest_, index, bytes.byte_offset(), size);
+  note_storage_of(tensor, whole.data, size);
+  return Place{index};
 }
 
 // Returns nothing if the tensor must be pickled.
@@ -291,7 +319,10 @@ std::optional<ArrayTable::Place> ArrayTable::find_copy(const Elements& elements,
 ArrayTable::Place ArrayTable::copy(nb::handle array, const Elements& elements,
                                    const Compaction& plan, std::size_t alignment) {
   spend(plan.bytes);
-  if (elements.device) return {tensors_.add(copy_array(domain(), array, nb::none()))};
+  if (elements.device) {
+    detail::check_can_send(*elements.device, elements.stream);
+    return {tensors_.add(copy_array(domain(), array, nb::none()))};
+  }
   const nb::object owner = should_release_gil(plan.bytes) ? owner_of_elements(array) : nb::object();
   return {none, tensors_.compact(elements.data, plan, alignment)};
 }

@@ -100,6 +100,7 @@ class ArrayTable {
   bool has_own_reducer(Library library);
   std::optional<Place> add_own(nb::handle array);
   std::optional<Place> add_in_place(nb::handle tensor);
+  std::optional<Place> add_in_place_on_gpu(nb::handle tensor, const Elements& elements);
   std::optional<Place> add_snapshot(nb::handle tensor);
   std::optional<Place> add_ndarray(nb::handle array);
   void add_value(const PlainArray& source);

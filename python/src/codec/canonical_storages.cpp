@@ -93,9 +93,10 @@ void note_storage_of(nb::handle tensor, const std::byte* start, std::size_t size
 }
 
 nb::object make_on_canonical_storage(const Tensor& view, std::size_t offset, std::size_t size) {
+  // On a GPU this orders torch's stream, and must come first: `data` would order the default one.
+  nb::object tensor = make_torch_tensor(view);
   const Range range(reinterpret_cast<std::uintptr_t>(view.storage().data() + offset), size);
   const std::size_t first = view.byte_offset() - offset;
-  nb::object tensor = make_torch_tensor(view);
   nb::object storage = table().find(range);
   if (!storage.is_valid()) {
     // A new tensor's storage has exactly the bytes that the tensor spans.

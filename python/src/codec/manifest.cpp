@@ -78,7 +78,6 @@ nb::object read_value(const Tensor& row, Reader& in, Order order) {
 }
 
 nb::object read_on_torch_storage(const Tensor& tensor, Reader& in) {
-  if (tensor.storage().on_device()) fail_malformed();
   const std::size_t offset = in.get_index(tensor.byte_offset() + 1);
   const std::size_t size = in.get_index(tensor.storage().size() - offset + 1);
   // The view must lie within the torch storage, at a whole number of elements from its start.

@@ -57,12 +57,15 @@ def copy_to_pool(tensor: torch.Tensor, domain: Domain) -> torch.Tensor:
     return copy.permute([order.index(dim) for dim in range(tensor.ndim)]).copy_(tensor)
 
 
-def prepare_to_lend(tensor: torch.Tensor) -> None:
-    """The native module calls this before it replaces the deleter of a tensor's storage."""
-    if tensor.is_cuda and compat.has_storage(tensor):
-        patches.TENSOR_RECORD_STREAM.wrap(_recording_on_leased)
-        # This gives a lazy clone memory of its own.
-        tensor.data_ptr()
+def prepare_to_lend(tensor: torch.Tensor) -> int:
+    """The native module calls this before it replaces the deleter of a tensor's storage.
+
+    Returns the tensor's address. Asking for that gives a lazy clone memory of its own.
+    """
+    if not (tensor.is_cuda and compat.has_storage(tensor)):
+        return 0
+    patches.TENSOR_RECORD_STREAM.wrap(_recording_on_leased)
+    return tensor.data_ptr()
 
 
 def _recording_on_leased(record: Callable[..., None]) -> Callable[..., None]:

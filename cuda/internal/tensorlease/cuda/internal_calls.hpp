@@ -14,6 +14,10 @@ namespace tensorlease::detail {
 /// it.
 TENSORLEASE_API cuda::Stream private_stream(int device);
 
+/// Throws what a send from `stream` would throw during a guarded capture. Call this before queueing
+/// a copy for a send, which every replay of the graph would repeat into recycled memory.
+TENSORLEASE_API void check_can_send(int device, cuda::Stream stream);
+
 // The next calls serve another allocator of device memory. They cover all of this process's
 // domains, and do nothing in a process in which this library has not used a GPU.
 
