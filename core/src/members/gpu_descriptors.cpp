@@ -1,13 +1,12 @@
 // SPDX-License-Identifier: Apache-2.0
-// Finds the descriptors of /dev/nvidia-uvm in /proc/self/fd, and replaces them.
+// Finds the descriptors of /dev/nvidia-uvm, and replaces them.
 #include "members/gpu_descriptors.hpp"
 
-#include <dirent.h>
 #include <fcntl.h>
 #include <sys/stat.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <charconv>
 #include <string_view>
@@ -16,12 +15,31 @@ namespace tensorlease::detail {
 
 namespace {
 
+// Trying every number below this size is several times as fast as listing /proc/self/fd.
+int descriptor_table_size() noexcept {
+  std::array<char, 512> start{};
+  const int status = open("/proc/self/status", O_RDONLY | O_CLOEXEC);
+  if (status < 0) return 0;
+  const std::string_view text(start.data(),
+                              std::max<ssize_t>(read(status, start.data(), start.size()), 0));
+  close(status);
+  constexpr std::string_view label = "\nFDSize:\t";
+  int size = 0;
+  if (const std::size_t at = text.find(label); at != std::string_view::npos) {
+    std::from_chars(text.begin() + at + label.size(), text.end(), size);
+  }
+  return size;
+}
+
 // Containers mount the device in various places, and its node may have been replaced since.
-bool is_uvm_descriptor(int listing, const char* name, int fd) noexcept {
+bool is_uvm_descriptor(int fd) noexcept {
   struct stat file {};
   if (fstat(fd, &file) != 0 || !(S_ISCHR(file.st_mode) || S_ISFIFO(file.st_mode))) return false;
+  constexpr std::string_view folder = "/proc/self/fd/";
+  std::array<char, 32> link{};
+  std::to_chars(link.data() + folder.copy(link.data(), folder.size()), &link.back(), fd);
   std::array<char, 256> target{};
-  if (readlinkat(listing, name, target.data(), target.size() - 1) < 0) return false;
+  if (readlink(link.data(), target.data(), target.size() - 1) < 0) return false;
   const std::string_view path = target.data();
   return path.ends_with("/nvidia-uvm") || path.ends_with("/nvidia-uvm (deleted)");
 }
@@ -36,21 +54,9 @@ void replace_with_null(int fd) noexcept {
 }  // namespace
 
 void drop_gpu_descriptors_in_child() noexcept {
-  const int listing = open("/proc/self/fd", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-  if (listing < 0) return;
-  alignas(dirent64) std::array<char, 2048> entries{};
-  for (long size = 0;
-       (size = syscall(SYS_getdents64, listing, entries.data(), entries.size())) > 0;) {
-    for (long at = 0; at < size;) {
-      const auto* entry = reinterpret_cast<const dirent64*>(&entries[at]);
-      at += entry->d_reclen;
-      const std::string_view name = entry->d_name;
-      int fd = -1;
-      std::from_chars(name.begin(), name.end(), fd);
-      if (is_uvm_descriptor(listing, entry->d_name, fd)) replace_with_null(fd);
-    }
+  for (int fd = descriptor_table_size(); fd-- > 0;) {
+    if (is_uvm_descriptor(fd)) replace_with_null(fd);
   }
-  close(listing);
 }
 
 }  // namespace tensorlease::detail
