@@ -617,7 +617,7 @@ class Domain:
 
         This also ends every reservation. Without this call, memory that is not reserved goes back
         after 4 idle seconds, or after up to 10 minutes once the domain has needed it again after a
-        pause.
+        pause. The call first unpins the idle memory that this process has pinned.
         """
     def stats(self) -> Stats:
         """Returns a `Stats` of what each member, channel, cache and scope holds."""

@@ -104,6 +104,7 @@ class TENSORLEASE_API Domain {
   /// Gives the memory that nobody holds back to the machine at once, ends every reservation, and
   /// returns the number of bytes. Without this call, memory that is not reserved goes back after 4
   /// idle seconds, or after up to 10 minutes once the domain has needed it again after a pause.
+  /// The call first unpins the idle memory that this process has pinned, which waits for the GPU.
   std::size_t trim() const;  // NOLINT(modernize-use-nodiscard)
   [[nodiscard]] Stats stats() const;
   /// Waits until no member, message, catalog entry, cached value or ticket holds a storage, and
