@@ -31,7 +31,7 @@ class HostError(Exception):
 
 class Host:
     def __init__(self, root, scratch):
-        self.root, self._scratch = root, scratch
+        self.root, self.scratch = root, scratch
         self.gpus, self.python, self.description = 0, None, ""
         self._no_python, self._driver_user, self._end = "", None, 0
         # The caller's settings must not steer a test, or lead it into a domain that is in use.
@@ -71,7 +71,7 @@ class Host:
 
     def ask(self, name, command, limit):
         """Runs a command, keeps its output for the results, and returns its status and output."""
-        log = self._scratch / "logs" / f"host-{name}.txt"
+        log = self.scratch / "logs" / f"host-{name}.txt"
         log.write_text("")
         try:
             session = Session(command, log, self.root, self.environment)
@@ -125,14 +125,14 @@ class Host:
 
     def _find_python(self, chosen):
         """Looks for a Python whose torch can use the driver, and installs nothing in it."""
-        package = self._scratch / "package"
+        package = self.scratch / "package"
         for wheel in self.root.glob("python/*.whl"):
             with zipfile.ZipFile(wheel) as archive:
                 archive.extractall(package)
         self._prepend("PYTHONPATH", package, self.root / "python/site")
         # Each step imports torch, which takes several times as long without cached bytecode. The
         # host's installation may have none, and must stay as it is.
-        self.environment.setdefault("PYTHONPYCACHEPREFIX", str(self._scratch / "bytecode"))
+        self.environment.setdefault("PYTHONPYCACHEPREFIX", str(self.scratch / "bytecode"))
         faults = []
         for index, name in enumerate([chosen] if chosen else ["python3", "python3.12", "python"]):
             # A link to the Python of a virtual environment must not be resolved.

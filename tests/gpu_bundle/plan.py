@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """Lists the bundle's steps, the most valuable first."""
 
+import collections
 import json
 
 from steps import Phase, Step
@@ -20,7 +21,7 @@ def python_tests(host):
     files = [str(file.relative_to(host.root)) for file in files]
     # The step's limit stands in for pytest's, because it also gets the tracebacks of children.
     pytest = [host.python, "-m", "pytest", "-p", "pytest_timeout", "--timeout=0", "-q"]
-    pytest += ["-p", "no:cacheprovider", "--capture=no", "--tb=short", "-rs"]
+    pytest += ["-o", f"cache_dir={host.scratch}/pytest", "--capture=no", "--tb=short", "-rs"]
     listing = []
     if host.python:
         collect = host.on_driver([*pytest, "--collect-only", *files])
@@ -32,6 +33,17 @@ def python_tests(host):
         for test in tests or [file]:
             name = test.removeprefix(f"{PYTHON_TESTS}/")
             yield Step(name, [*pytest, test], TEST_SECONDS, needs_torch=True)
+
+
+def widest_first(tests):
+    """Puts one variant of every test before the second variant of any, for a run that is short."""
+    seen, ranks = collections.Counter(), {}
+    for test in tests:
+        function = test.name.partition("[")[0]
+        # That file tests torch and the runtime, and not tensorlease.
+        ranks[test.name] = (function.startswith("test_torch_runtime"), seen[function])
+        seen[function] += 1
+    return sorted(tests, key=lambda test: ranks[test.name])
 
 
 def compiled_tests(host):
@@ -58,8 +70,8 @@ def probe(questions):
 
 
 def phases(host, quick):
-    python = list(python_tests(host))
-    torch = [step for step in python if step.name.startswith("test_torch")]
+    python = widest_first(list(python_tests(host)))
+    torch = [step for step in python if step.name.startswith(("test_torch", "test_loader"))]
     others = [step for step in python if step not in torch]
     compiled, storms = compiled_tests(host)
     untimed = [number for number in PROBE_QUESTIONS if number not in TIMED_QUESTIONS]

@@ -13,7 +13,7 @@ from steps import FAILED, PASSED, SKIPPED, UNFINISHED
 LOG_BYTES = 256 << 10
 TAIL_LINES, TAIL_COLUMNS = 60, 200
 # Terminals and job runners often keep only the end of the output.
-PRINTED_TAILS = 3
+PRINTED_TAILS, PRINTED_FAILURES = 3, 20
 
 
 def _line(step):
@@ -88,7 +88,8 @@ class Results:
     def _summary(self, whole):
         """The archive's summary starts with the verdict, and the printed one ends with it."""
         failed = [step for step in self.steps if step.outcome == FAILED]
-        head = [self._description, "\n".join(map(_line, failed)), self._verdict()]
+        named = failed if whole else failed[:PRINTED_FAILURES]
+        head = [self._description, "\n".join(map(_line, named)), self._verdict()]
         shown = [
             f"--- {step.name}\n{step.output().strip()}"
             for step in self.steps

@@ -9,6 +9,7 @@ from steps import FAILED, PASSED, SKIPPED, UNFINISHED
 
 # The tests give up on a child after 60 s, so its stacks are logged before that.
 SUSPICIOUS_SECONDS = 50
+MOST_REPEATS = 8
 
 
 class Schedule:
@@ -22,9 +23,10 @@ class Schedule:
             self._run_phase(phase, start + phase.ends * seconds)
         for phase in phases:
             self._run_phase(phase, end)
-        for step in (step for phase in phases if not phase.alone for step in phase.steps):
-            if step.outcome == FAILED and self._jobs > 1:
-                self._repeat_alone(step, end)
+        beside_others = [step for phase in phases if not phase.alone for step in phase.steps]
+        failed = [step for step in beside_others if step.outcome == FAILED and self._jobs > 1]
+        for step in failed[:MOST_REPEATS]:
+            self._repeat_alone(step, end)
 
     def _run_phase(self, phase, end):
         steps = [step for step in phase.steps if step.outcome == UNFINISHED]
