@@ -75,13 +75,10 @@ class StockQueue:
 @functools.cache
 def stock_can_share_expandable_segments():
     """Returns whether a process may take a descriptor from another one that is not its child."""
-    pidfd_getfd, parent = 438, os.getpid()
+    syscall, pidfd_open, pidfd_getfd, parent = ctypes.CDLL(None).syscall, 434, 438, os.getpid()
 
     def take():
-        try:
-            os._exit(ctypes.CDLL(None).syscall(pidfd_getfd, os.pidfd_open(parent), 2, 0) < 0)
-        except (AttributeError, OSError):
-            os._exit(1)
+        os._exit(syscall(pidfd_getfd, syscall(pidfd_open, parent, 0), 2, 0) < 0)
 
     child = start(take)
     child.join(WAIT_LIMIT)

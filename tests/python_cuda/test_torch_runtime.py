@@ -64,6 +64,14 @@ def test_a_copy_to_pinned_memory_is_queued_on_its_stream():
     alone(copy)
 
 
+def test_counting_devices_through_nvml_leaves_cuda_to_a_forked_child():
+    def count():
+        assert torch.cuda.is_available() and torch.cuda.device_count() > 0
+        run(filled, 1)
+
+    alone(count)
+
+
 def test_a_forked_child_loses_the_runtime():
     def fork():
         runtime = ctypes.CDLL(None)
@@ -206,6 +214,7 @@ def test_stock_torch_shares_segments_by_fabric_handles(new_queue):
 
     def consume():
         set_switch("fabric", 1)
+        filled(0)  # Torch 2.11 learns that fabric handles work only when it allocates.
         assert values(get(queue)) == {1}
 
     together(produce, consume)

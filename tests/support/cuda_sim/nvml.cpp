@@ -27,6 +27,7 @@ struct FabricInfo {
 // NOLINTBEGIN(readability-identifier-naming): NVML's names
 extern "C" {
 
+int nvmlInit() { return 0; }
 int nvmlInit_v2() { return 0; }
 int nvmlShutdown() { return 0; }
 

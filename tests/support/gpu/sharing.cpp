@@ -8,7 +8,9 @@
 #include <unistd.h>
 
 #include <array>
+#include <cstdlib>
 #include <list>
+#include <string>
 
 #include "support/checks.hpp"
 #include "support/cuda_sim/control.hpp"
@@ -17,6 +19,14 @@ namespace tensorlease::test::gpu {
 namespace {
 
 constexpr auto descriptor_type = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+
+// The file has a name for a moment, because gVisor has no O_TMPFILE.
+int create_unnamed_file() {
+  std::string path = "/dev/shm/tensorlease-XXXXXX";
+  const int fd = checked(::mkostemp(path.data(), O_CLOEXEC), "create a file in /dev/shm");
+  ::unlink(path.c_str());
+  return fd;
+}
 
 // An empty datagram with room for one descriptor.
 struct Envelope {
@@ -147,9 +157,7 @@ bool becomes_idle(const Stream& stream, std::chrono::milliseconds deadline) {
   return eventually(deadline, [&] { return stream.idle(); });
 }
 
-SharedPages::SharedPages(std::size_t bytes)
-    : file(checked(::open("/dev/shm", O_TMPFILE | O_RDWR | O_CLOEXEC, 0600), "open /dev/shm")),
-      size(bytes) {
+SharedPages::SharedPages(std::size_t bytes) : file(create_unnamed_file()), size(bytes) {
   checked(::ftruncate(file.get(), static_cast<off_t>(size)), "ftruncate");
   data =
       static_cast<char*>(::mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0));
