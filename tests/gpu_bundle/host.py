@@ -20,6 +20,10 @@ import numpy, tensorlease, torch
 torch.zeros(1).cuda().cpu()
 print(f"Python {sys.version.split()[0]} with torch {torch.__version__}")
 """
+_LACKS_BYTECODE = """
+import importlib.util, os
+print(not os.path.exists(importlib.util.find_spec("torch").cached))
+"""
 # Without persistence mode, a driver starts the GPU anew whenever nobody has it open.
 _KEEP_DRIVER_OPEN = "import ctypes, sys; ctypes.CDLL('libcuda.so.1').cuInit(0); sys.stdin.read()"
 _SURROUNDINGS = "nvidia-smi; uname -a; nproc; free -h; df -h /dev/shm /tmp; ulimit -a"
@@ -123,6 +127,11 @@ class Host:
         )
         return f"CUDA driver: real ({found})"
 
+    def _cache_bytecode(self, python):
+        """Each step imports torch, which takes several times as long without cached bytecode."""
+        if self.ask("bytecode", [python, "-c", _LACKS_BYTECODE], 30)[1] == "True":
+            self.environment["PYTHONPYCACHEPREFIX"] = str(self.scratch / "bytecode")
+
     def _find_python(self, chosen):
         """Looks for a Python whose torch can use the driver, and installs nothing in it."""
         package = self.scratch / "package"
@@ -130,15 +139,13 @@ class Host:
             with zipfile.ZipFile(wheel) as archive:
                 archive.extractall(package)
         self._prepend("PYTHONPATH", package, self.root / "python/site")
-        # Each step imports torch, which takes several times as long without cached bytecode. The
-        # host's installation may have none, and must stay as it is.
-        self.environment.setdefault("PYTHONPYCACHEPREFIX", str(self.scratch / "bytecode"))
         faults = []
         for index, name in enumerate([chosen] if chosen else ["python3", "python3.12", "python"]):
             # A link to the Python of a virtual environment must not be resolved.
             program = shutil.which(name) and os.path.abspath(shutil.which(name))
             status, output = 1, "there is no such program"
             if program:
+                self._cache_bytecode(program)
                 check = self.on_driver([program, "-c", _CHECK_PYTHON])
                 status, output = self.ask(f"python-{index}", check, 120)
             answer = output.rpartition("\n")[2]

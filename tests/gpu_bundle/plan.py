@@ -77,7 +77,7 @@ def phases(host, quick):
     untimed = [number for number in PROBE_QUESTIONS if number not in TIMED_QUESTIONS]
     compiled_benchmark = Step("bench:c++", ["bin/bench_cuda"], BENCHMARK_SECONDS, shown=True)
     return [
-        Phase(torch, ends=0.5 if quick else 0.35),
+        Phase(torch, ends=0.45 if quick else 0.35),
         Phase(list(python_benchmarks(host, quick)), ends=1 if quick else 0.6, alone=True),
         Phase(compiled + others, ends=1 if quick else 0.8),
         Phase(storms, ends=0.87, alone=True),

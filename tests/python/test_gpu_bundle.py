@@ -55,7 +55,6 @@ class Bundle:
         command = [sys.executable, "run", "--python", python, *options]
         # The runner keeps the driver open, which this test must not do with a real one.
         environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "TMPDIR": str(self.folder)}
-        environment["PYTHONPYCACHEPREFIX"] = ""
         return subprocess.Popen(command, cwd=self.folder, env=environment)
 
     def run(self, *arguments, **options):
