@@ -235,7 +235,7 @@ bool cuda::collect(const Domain& domain, Timeout timeout) {
     return true;
   }
   return with_context(cannot("collect GPU memory"),
-                      [&] { return runtime_of(domain).collect({timeout}); });
+                      [&] { return runtime_of(domain).collect(timeout); });
 }
 
 void detail::cuda_unpin_idle(Member& member) {

@@ -21,9 +21,11 @@ bool detail::cuda_is_lost(const LocalHold& /*local*/) noexcept { return false; }
 void detail::cuda_unpin_idle(Member& /*member*/) {}
 cuda::Stream detail::private_stream(int /*device*/) { refuse(); }
 void detail::check_can_send(int /*device*/, cuda::Stream /*stream*/) {}
+bool detail::has_pending_sends() { return false; }
 void detail::give_back_device_memory(Urgency /*urgency*/) {}
 std::uint64_t detail::device_memory_give_backs() noexcept { return 0; }
-void detail::close_imports_before_free(const void* /*base*/) noexcept {}
+void detail::reclaim_before_allocating(std::size_t /*size*/) noexcept {}
+bool detail::take_over_free(const void* /*base*/) noexcept { return false; }
 
 namespace cuda {
 

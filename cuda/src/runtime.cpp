@@ -14,6 +14,9 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr Timeout busy_period = 1ms;
+// After a large drop, the releaser takes this many steps at the quick period.
+constexpr int quick_steps = 5;
+constexpr Timeout quick_period = 50us;
 constexpr std::size_t unlimited_budget = std::numeric_limits<std::size_t>::max();
 // A call that adds an entry to a list also checks this many entries, so that the list stays short
 // even if the runtime's threads fall behind.
@@ -22,6 +25,16 @@ constexpr std::uint64_t max_storage_size = std::uint64_t{1} << 50;
 
 // The fork gate guards this list, which is never destroyed.
 constinit std::vector<Runtime*>* runtimes = nullptr;
+
+// Reaps the dead members, and returns whether one of them has to wait out its quarantine first.
+bool reap_and_find_quarantined(const Region& region) noexcept {
+  bool found = false;
+  for (std::uint32_t id = 0; id < region.header->members_used.load(); ++id) {
+    const HoldWord member = member_with_id(region, id);
+    found |= member && reap_if_dead(region, member) && !is_reaped(region, member);
+  }
+  return found;
+}
 
 }  // namespace
 
@@ -72,6 +85,7 @@ BlockSlice Runtime::take_from_pool(const Gpu& gpu, std::uint64_t size) {
   std::string cause = "no device has that much";
   if (size <= max_storage_size) {
     for (const std::size_t budget : {small_budget, unlimited_budget}) {
+      if (budget == unlimited_budget) ContextEvents::get().poll();
       release_drained(budget);
       exports.reclaim(budget);
       if (BlockSlice slice = exports.take(gpu, size); slice.block) return slice;
@@ -86,7 +100,7 @@ BlockSlice Runtime::take_from_pool(const Gpu& gpu, std::uint64_t size) {
       }
       if (collected) break;
       for (const Domain& domain : domains()) {
-        of(DomainState::of(domain).member()).collect({1s, 1s, false});
+        of(DomainState::of(domain).member()).give_back(Urgency::out_of_memory);
       }
       if (BlockSlice slice = exports.take(gpu, size); slice.block) return slice;
     }
@@ -132,6 +146,7 @@ std::pair<Storage, std::uint64_t> Runtime::share(CUdeviceptr address, std::uint6
 
 // NOLINTNEXTLINE(bugprone-exception-escape): the driver was loaded when the runtime was made
 void Runtime::release_when_drained(std::unique_ptr<DeviceHold> hold) noexcept {
+  const bool is_large = hold->is_large_import();
   ++unreleased_;
   {
     const std::lock_guard lock(dropped_mutex_);
@@ -140,7 +155,12 @@ void Runtime::release_when_drained(std::unique_ptr<DeviceHold> hold) noexcept {
   ++drops_;
   // Polling events costs driver calls, so without counters it is left to the releaser.
   if (fences.use_counters()) release_drained(small_budget);
-  releaser_.wake();
+  if (is_large) {
+    quick_steps_left_.store(quick_steps);
+    releaser_.wake_at_once();
+  } else {
+    releaser_.wake();
+  }
   if (ContextEvents::needs_synchronizing()) reclaimer_.wake();
 }
 
@@ -168,24 +188,58 @@ bool Runtime::release_drained(std::size_t budget) {
   return unreleased_.load() == 0;
 }
 
-bool Runtime::free_idle(bool unpins) {
+bool Runtime::poll_and_release() {
+  const Clock::time_point polled = Clock::now();
+  ContextEvents::get().poll();
+  if (release_drained(unlimited_budget)) return true;
+  const std::lock_guard lock(dropped_mutex_);
+  for (const std::unique_ptr<DeviceHold>& hold : dropped_) hold->note_still_busy(polled);
+  return false;
+}
+
+bool Runtime::free_idle(Clock::time_point since) {
   exports.reclaim(unlimited_budget);
   exports.request_all_idle();
   imports.evict_idle();
   fences.close_idle_events();
-  if (unpins) pins.evict_idle();
-  return exports.free_closed_blocks() && !imports.is_busy() && !pins.is_busy();
+  return exports.free_closed_blocks(since) && !imports.is_busy();
 }
 
-bool Runtime::collect(const Collection& collection) {
-  Deadline receivers(collection.wait_for_receivers);
-  for (Deadline deadline(collection.timeout);; sleep_for(busy_period)) {
+bool Runtime::collect(Timeout timeout) {
+  Deadline deadline(timeout);
+  exports.await_drops(DropStage::released, std::min(deadline.left(), peer_delay), false);
+  for (;; sleep_for(busy_period)) {
     const Uninterruptible takes_locks;
     reap_dead_members(member().region());
-    const bool released = release_drained(unlimited_budget);
-    const bool expects_more = exports.expects_releases() && !receivers.passed();
-    const bool is_done = free_idle(collection.unpins) && released;
-    if ((is_done && !expects_more) || deadline.passed()) return is_done;
+    const bool released = poll_and_release();
+    pins.evict_idle();
+    if (free_idle() && released && !pins.is_busy()) return true;
+    if (deadline.passed()) return false;
+  }
+}
+
+void Runtime::reclaim_before_allocating(std::uint64_t size) {
+  // Only for this much memory is it worth delaying the allocation.
+  constexpr std::uint64_t huge_size = std::uint64_t{64} << 20;
+  constexpr std::size_t budget = 64;
+  if (size >= huge_size) exports.await_drops(DropStage::polled, 5ms, true, huge_size);
+  if (fences.use_counters()) release_drained(small_budget);
+  exports.reclaim(budget);
+}
+
+void Runtime::give_back(Urgency urgency) {
+  // During a capture, dropped tensors are not released, however long the wait.
+  const bool waits_for_gpus = urgency == Urgency::out_of_memory && !is_capture_announced();
+  const Timeout timeout = waits_for_gpus ? gpu_delay : peer_delay;
+  const Clock::time_point start = Clock::now();
+  exports.await_drops(waits_for_gpus ? DropStage::released : DropStage::polled, timeout, true);
+  poll_and_release();
+  if (urgency == Urgency::keep_alives) return exports.reclaim(unlimited_budget);
+  for (Deadline deadline(timeout);; sleep_for(busy_period)) {
+    const Uninterruptible takes_locks;
+    const bool in_quarantine = reap_and_find_quarantined(member().region());
+    const bool released = (poll_and_release() && !in_quarantine) || !waits_for_gpus;
+    if ((free_idle(start - timeout) && released) || deadline.passed()) return;
   }
 }
 
@@ -199,11 +253,14 @@ bool Runtime::is_alone() const noexcept {
 
 Timeout Runtime::release_step() {
   const Timeout next_poll = fences.poll();
-  ContextEvents::get().poll();
-  const bool released = release_drained(unlimited_budget);
+  const bool released = poll_and_release();
   const std::uint64_t drops = drops_.load();
   const bool is_idle = std::exchange(drops_at_last_step_, drops) == drops && released;
   if (sweeps_.due() && !domain_->is_serving()) domain_->sweep();
+  if (!released && quick_steps_left_.load() > 0) {
+    --quick_steps_left_;
+    return quick_period;
+  }
   return std::min(next_poll, is_idle ? BackgroundThread::idle_period : busy_period);
 }
 
@@ -212,7 +269,8 @@ std::optional<Timeout> Runtime::reclaim_step() {
   if (!no_capture) return BackgroundThread::idle_period;
   if (ContextEvents::needs_synchronizing()) ContextEvents::get().synchronize();
   if (DomainState::is_last(domain_)) {
-    free_idle(true);
+    free_idle();
+    pins.evict_idle();
     if (leave_if_unneeded()) return std::nullopt;
   } else {
     exports.reclaim(unlimited_budget);

@@ -15,8 +15,13 @@
 #include <mutex>
 
 #include "ordering/device_hold.hpp"
+#include "tensorlease/cuda/internal_calls.hpp"
 
 namespace tensorlease::detail {
+
+/// A running peer's threads answer within this time, and its GPU's queue ends within the other.
+inline constexpr Timeout peer_delay = std::chrono::milliseconds(250);
+inline constexpr Timeout gpu_delay = std::chrono::seconds(10);
 
 /// One member's state for devices. This class is thread-safe. A caller must have a handle into the
 /// domain.
@@ -41,14 +46,11 @@ class Runtime : public DeviceState {
   std::pair<Storage, std::uint64_t> share(CUdeviceptr address, std::uint64_t size, CUstream stream,
                                           const std::shared_ptr<void>& keep_alive,
                                           cuda::Owner owner);
-  /// What a call of `collect` gives back, and how long it waits.
-  struct Collection {
-    Timeout timeout;
-    /// How much of the timeout may be spent on tensors that other processes have just dropped.
-    Timeout wait_for_receivers = std::chrono::milliseconds(100);
-    bool unpins = true;
-  };
-  bool collect(const Collection& collection);
+  bool collect(Timeout timeout);
+
+  // These functions serve an allocator that is short of memory, in `internal_calls.hpp`'s terms.
+  void reclaim_before_allocating(std::uint64_t size);
+  void give_back(Urgency urgency);
 
   /// Takes a hold whose last handle is gone, and releases it once its streams have finished.
   void release_when_drained(std::unique_ptr<DeviceHold> hold) noexcept;
@@ -70,8 +72,12 @@ class Runtime : public DeviceState {
   /// Checks up to `budget` dropped holds, in rotation, and releases those that are drained. Returns
   /// true if no hold is left.
   bool release_drained(std::size_t budget);
-  /// Frees and closes all that is idle. Returns false if some of it is not freed yet.
-  bool free_idle(bool unpins);
+  /// Polls this process's streams, and releases all that is drained. Returns true if no hold is
+  /// left.
+  bool poll_and_release();
+  /// Frees and closes all idle device memory. Returns false if a block that was asked for after
+  /// `since` is not freed yet.
+  bool free_idle(Clock::time_point since = {});
   Timeout release_step();
   std::optional<Timeout> reclaim_step();
   bool leave_if_unneeded();
@@ -83,6 +89,7 @@ class Runtime : public DeviceState {
   std::atomic<std::size_t> unreleased_{0};
   std::atomic<std::uint64_t> drops_{0};
   std::uint64_t drops_at_last_step_ = 0;
+  std::atomic<int> quick_steps_left_{0};
 
   RateLimiter sweeps_{sweep_period};
   BackgroundThread releaser_;

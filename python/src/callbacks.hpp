@@ -98,6 +98,7 @@ inline Callback copy_empty_tensor{"copy_empty_tensor", &load_torch};
 inline Callback current_stream{"current_stream", &load_torch};
 inline Callback copy_to_pool{"copy_to_pool", &load_torch};
 inline Callback prepare_to_lend{"prepare_to_lend", &load_torch};
+inline Callback share_the_gpu{"share_the_gpu", &load_torch};
 inline Callback empty_cuda_cache{"empty_cuda_cache", &load_torch};
 
 }  // namespace callbacks

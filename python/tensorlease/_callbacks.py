@@ -60,6 +60,7 @@ def _load_torch() -> dict[str, object]:
         "current_stream": cuda.current_stream,
         "copy_to_pool": cuda.copy_to_pool,
         "prepare_to_lend": cuda.prepare_to_lend,
+        "share_the_gpu": cuda.share_the_gpu_with_torch,
         "empty_cuda_cache": cuda.empty_cache,
     }
 

@@ -691,6 +691,10 @@ def _capture_guard() -> object:
 def _give_back_device_memory() -> None:
     """Does `Domain.collect` in every domain, but leaves host memory pinned."""
 
+def _has_pending_sends() -> bool: ...
+def _reclaim_keep_alives() -> None:
+    """Gives the memory that receivers have dropped back to its allocator."""
+
 def _stand_in_for_leased(empty: object, tensor: object, /) -> bool:
     """Makes `empty` good for the `record_stream` of `tensor`, if that has been shared in place."""
 
@@ -849,5 +853,5 @@ def _canonical_storage(storage: _Storage, address: int, size: int, /) -> _Storag
 def _is_lent(address: int) -> bool:
     """Returns whether an address is in a shared storage that some array of this process views."""
 
-def _pin(array: object, devices: list[int]) -> Any:
-    """Returns a DLPack capsule of a shared host array, page-locked for `devices`."""
+def _pin(array: object, device: int) -> Any:
+    """Returns a DLPack capsule of a shared host array, page-locked by way of `device`."""

@@ -6,6 +6,7 @@
 #include <cstdlib>
 #include <filesystem>
 #include <fstream>
+#include <thread>
 
 #include "on_gpu.hpp"
 
@@ -134,6 +135,21 @@ TEST_F(Death, ForeignMemoryEndsWithItsProducerButTheMessageDoesNot) {
   }
   EXPECT_TRUE(eventually([&] { return domain.stats().device_mapped == Usage(); }));
   domain.check_no_leaks(wait_limit);
+}
+
+TEST_F(SimulatedDeath, AnOpenThatFailsWhileItsProducerDiesSaysSo) {
+  Child producer = start([](Parent& parent) {
+    const Side side(parent);
+    side.send(side.shared(allocate<Memory>(2 * mib), 1));
+    parent.post_and_linger();
+  });
+  producer.await();
+  const Tensor tensor = receive();
+  const std::int64_t opens = sim::calls("cuIpcOpenMemHandle");
+  sim::fail("cuIpcOpenMemHandle", CUDA_ERROR_INVALID_HANDLE);
+  const std::jthread user([&] { EXPECT_ERROR(tensor.data(), ProducerGone, "has ended"); });
+  EXPECT_TRUE(eventually([&] { return sim::calls("cuIpcOpenMemHandle") > opens; }));
+  producer.kill();
 }
 
 TEST_F(Death, AProducerStaysAMemberOnlyWhileOthersNeedIt) {

@@ -139,7 +139,7 @@ TEST_F(Sharing, ForeignVmmAllocationsTravelAsDescriptors) {
       cuda::share(domain, gpu::pointer(segment->get() + 512), 19 * step, stream.get(), segment);
   const auto last = static_cast<std::int64_t>(18 * step);
   send(fill(whole.slice(0, last - 1024, last + 1024), 1));
-  send(shared(segment, 2, step - 256));
+  send(shared(segment, 2, step - 256, 10 * step));
   consumer.ask("take 1");
   expect_opens(consumer.ask("take 2"), 1);
   dismiss(consumer);
@@ -409,6 +409,24 @@ TEST_F(SlowSharing, AMillionTensorsLeaveNothingGrowing) {
   consumer.join();
   EXPECT_TRUE(eventually([&] { return cuda::collect(domain) && memory.use_count() == 1; }));
   EXPECT_EQ(domain.stats().device_limbo, Usage());
+}
+
+TEST_F(MultiGpu, APinnedTensorIsHeldForADeviceThatIsFirstUsedLater) {
+  start([](Parent& parent) {
+    const Side side(parent);
+    Tensor source = filled(side.domain, bytes, 7);
+    const void* pinned = cuda::pin(source, 0);
+    cuda::hold_for_all_streams(source);
+    gpu::use_device(1);
+    const gpu::Stream upload;
+    const Memory target(bytes);
+    gpu::Gate gate(upload.get());
+    CU(cuMemcpyHtoDAsync(target.get(), pinned, bytes, upload.get()));
+    source = {};
+    EXPECT_TRUE(stays([&] { return side.domain.stats().held.storages == 1; }));
+    gate.open();
+    EXPECT_TRUE(eventually([&] { return side.domain.stats().held == Usage(); }));
+  }).join();
 }
 
 TEST_F(MultiGpu, DevicesAreMatchedByUuid) {

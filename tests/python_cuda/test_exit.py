@@ -7,7 +7,8 @@ import time
 from pathlib import Path
 
 import pytest
-from on_torch import Cue, filled, launch, torch
+from driver import hold_up
+from on_torch import Cue, filled, get, launch, routes, torch
 from support import WAIT_LIMIT, kill, run_script
 
 import tensorlease.multiprocessing as mp
@@ -37,6 +38,20 @@ def test_a_forked_child_does_not_keep_its_killed_parent_alive(default_domain):
     finally:
         os.kill(orphan.value, signal.SIGKILL)
     kill(trainer)
+
+
+@routes("native")
+def test_a_stuck_stream_that_sent_nothing_does_not_delay_a_childs_exit(new_queue):
+    queue = new_queue()
+
+    def produce():
+        queue.put(filled(1))
+        get(queue)
+        hold_up(torch.cuda.Stream().cuda_stream)
+
+    child = launch(produce)
+    child.join(15)  # The stream is stuck for twice as long.
+    assert child.exitcode == 0
 
 
 # The last hold on an array ends in the last exit handler, which then keeps the GIL. So a background

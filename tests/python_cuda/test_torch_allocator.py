@@ -1,10 +1,13 @@
 # SPDX-License-Identifier: Apache-2.0
 """Tests sharing beside torch's caching allocator: resizes, emptied caches and full devices."""
 
+import time
+
 import pytest
 from driver import hold_up
 from on_torch import (
     IN_PLACE,
+    IS_SIMULATED,
     OURS,
     SIZE,
     Cue,
@@ -13,6 +16,8 @@ from on_torch import (
     fill,
     filled,
     get,
+    launch,
+    live,
     needs_simulation,
     pinned,
     routes,
@@ -21,7 +26,7 @@ from on_torch import (
     torch,
     values,
 )
-from support import wait_until
+from support import WAIT_LIMIT, finish, kill, wait_until
 
 import tensorlease
 import tensorlease.torch
@@ -132,7 +137,8 @@ def test_emptying_the_cache_frees_what_a_receiver_has_dropped(new_queue, emptier
         dropped.wait()
         assert device_mapped() > 0
         EMPTIERS[emptier]()
-        assert (device_mapped(), torch.cuda.memory_reserved()) == (0, 0)
+        assert torch.cuda.memory_reserved() == 0
+        wait_until(lambda: device_mapped() == 0)
 
     def consume():
         assert values(get(queue)) == {1}
@@ -159,21 +165,141 @@ def test_memory_that_a_receiver_has_dropped_serves_the_next_allocation(new_queue
         for size in sizes:
             tensor = get(queue)
             assert tensor.numel() == size * MIB
-            torch.cuda._sleep(200_000_000)
+            torch.cuda._sleep(2_000_000_000 if size == sizes[0] else 100_000_000)
             del tensor
             dropped.give()
 
     together(produce, consume)
 
 
+@routes("drop_in", "stock")
+def test_a_producer_reuses_what_its_receiver_has_dropped(new_queue):
+    queue, dropped, steps = new_queue(), Cue(), 30
+
+    def produce():
+        for _ in range(steps):
+            queue.put(large(64))
+            dropped.wait()
+        assert torch.cuda.max_memory_reserved() <= 3 * 64 * MIB
+
+    def consume():
+        for _ in range(steps):
+            get(queue)
+            dropped.give()
+
+    together(produce, consume)
+
+
+@routes("drop_in")
+def test_a_block_is_freed_only_after_a_busy_receiver_has_closed_it(new_queue):
+    """The simulation aborts the producer if it frees a block that is open."""
+    queue, busy, emptied = new_queue(), Cue(), Cue()
+
+    def produce():
+        queue.put(large(30))
+        busy.wait()
+        torch.cuda.empty_cache()
+        assert torch.cuda.memory_reserved() == 0
+        if IS_SIMULATED:
+            assert live("bytes") == 30 * MIB
+        emptied.give()
+        wait_until(lambda: device_mapped() == 0 and not (IS_SIMULATED and live("bytes")))
+
+    def consume():
+        stream = torch.cuda.Stream()
+        hold_up(stream.cuda_stream).set()
+        get(queue)
+        wait_until(lambda: tensorlease.Domain().stats().device_held.bytes == 0)
+        gate = hold_up(stream.cuda_stream)
+        busy.give()
+        emptied.wait()
+        gate.set()
+
+    together(produce, consume)
+
+
 @needs_simulation
-def test_the_pool_gets_the_memory_in_torchs_cache(default_domain):
+@routes("drop_in")
+def test_ipc_collect_at_every_step_closes_nothing(new_queue):
+    queue, dropped, steps = new_queue(), Cue(), 10
+
+    def produce():
+        for step in range(steps):
+            queue.put(filled(step))
+            dropped.wait()
+            torch.cuda.ipc_collect()
+            assert torch.cuda.memory_allocated() == 0
+
+    def consume():
+        for step in range(steps):
+            assert values(get(queue)) == {step}
+            dropped.give()
+        assert driver_calls()["cuIpcOpenMemHandle"] == 1
+
+    together(produce, consume)
+
+
+@routes("drop_in-expandable")
+def test_a_small_tensor_does_not_keep_the_large_one_that_was_there_before(new_queue):
+    queue, dropped, received, checked = new_queue(), Cue(), Cue(), Cue()
+
+    def produce():
+        queue.put(first := large(400))
+        address = first.data_ptr()
+        del first
+        dropped.wait()
+        torch.cuda.ipc_collect()
+        queue.put(small := large(3))
+        assert small.data_ptr() == address
+        received.wait()
+        torch.cuda.empty_cache()
+        wait_until(lambda: device_mapped() < 100 * MIB)
+        checked.give()
+
+    def consume():
+        get(queue)
+        dropped.give()
+        _small = get(queue)
+        received.give()
+        checked.wait()
+
+    together(produce, consume)
+
+
+@needs_simulation
+@pytest.mark.parametrize("dtype", [torch.uint8, "uint8"], ids=repr)
+def test_the_pool_and_torch_get_each_others_idle_memory(default_domain, dtype):
     def allocate():
         set_switch("memory_mib", 128)
-        large(100)
-        assert default_domain.empty(100 * MIB, torch.uint8, device="cuda").is_cuda
+        for _ in range(2):
+            default_domain.empty(100 * MIB, dtype, device="cuda")
+            large(100)
+        assert live("bytes") == 100 * MIB
 
     alone(allocate)
+
+
+@needs_simulation
+@routes("drop_in")
+def test_an_allocation_gets_what_a_receiver_held_when_it_was_killed(new_queue):
+    queue, holding, killed = new_queue(), Cue(), Cue()
+
+    def produce():
+        set_switch("memory_mib", 128)
+        queue.put(large(100))
+        killed.wait()
+        large(100)
+
+    def consume():
+        _tensor = get(queue)
+        holding.give()
+        time.sleep(WAIT_LIMIT)
+
+    producer, consumer = launch(produce), launch(consume)
+    holding.wait()
+    kill(consumer)
+    killed.give()
+    finish(producer)
 
 
 @needs_simulation
@@ -200,6 +326,7 @@ def test_memory_that_is_really_in_use_gives_torchs_error_once(new_queue):
 
 
 @needs_simulation
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="this torch makes no fabric handles")
 @routes("drop_in-fabric")
 def test_segments_with_only_fabric_handles_are_left_to_torch(new_queue):
     queue = new_queue()
@@ -211,6 +338,7 @@ def test_segments_with_only_fabric_handles_are_left_to_torch(new_queue):
 
     def consume():
         set_switch("fabric", 1)
+        filled(0)  # Torch 2.11 learns that fabric handles work only when it allocates.
         assert values(get(queue)) == {5}
 
     together(produce, consume)

@@ -104,7 +104,8 @@ TENSORLEASE_API void use_on(const Message& message, Stream stream);
 /// Makes the hold on a device tensor, or on a pinned host tensor, last until the device has
 /// finished all the work that this process had queued when the last handle was dropped. Call this
 /// before handing the tensor to code that may use it on streams which were not named. It orders no
-/// stream. The last drop invalidates every CUDA graph capture that has no `CaptureGuard`.
+/// stream. For a host tensor it covers every device in use. The last drop invalidates every CUDA
+/// graph capture that has no `CaptureGuard`.
 TENSORLEASE_API void hold_for_all_streams(const Tensor& tensor);
 
 /// Returns a page-locked address of a host tensor's element zero, for asynchronous copies on

@@ -63,6 +63,12 @@ void BackgroundThread::wake() noexcept {
   woken_.notify_one();
 }
 
+void BackgroundThread::wake_at_once() noexcept {
+  const std::lock_guard lock(mutex_);
+  is_urged_ = true;
+  woken_.notify_one();
+}
+
 void BackgroundThread::run() {
   const bool calls_driver = calls_ == Calls::driver;
   if (calls_driver) RelaxedCaptureMode::keep_on_this_thread();
@@ -70,6 +76,7 @@ void BackgroundThread::run() {
   std::unique_lock lock(mutex_);
   while (!stopping_) {
     sleeping_.store(true);
+    is_urged_ = false;
     lock.unlock();
     std::optional<Timeout> pause = idle_period;
     running_steps.fetch_add(1);
@@ -81,7 +88,8 @@ void BackgroundThread::run() {
     const bool brief = *pause < idle_period;
     if (brief) sleeping_.store(false);
     lock.lock();
-    woken_.wait_for(lock, *pause, [&] { return stopping_ || (!brief && !sleeping_.load()); });
+    woken_.wait_for(lock, *pause,
+                    [&] { return stopping_ || is_urged_ || (!brief && !sleeping_.load()); });
   }
 }
 

@@ -35,6 +35,8 @@ class BackgroundThread {
 
   /// Ends the current sleep early if that sleep is at least `idle_period` long.
   void wake() noexcept;
+  /// Ends any sleep early, at the cost of a system call each time.
+  void wake_at_once() noexcept;
 
  private:
   void run();
@@ -45,6 +47,7 @@ class BackgroundThread {
   std::mutex mutex_;
   std::condition_variable woken_;
   std::atomic<bool> sleeping_{false};
+  bool is_urged_ = false;
   bool stopping_ = false;
   pthread_t thread_{};
 };

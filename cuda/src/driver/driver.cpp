@@ -182,6 +182,14 @@ CUcontext context_of(const Gpu& gpu) {
   return context;
 }
 
+bool is_in_use(const Gpu& gpu) noexcept {
+  const Loaded& known = *loaded.load();
+  unsigned flags = 0;
+  int active = 0;
+  return known.contexts[gpu.ordinal].load() != nullptr ||
+         !known.driver.get_context_state.retry(gpu.device, &flags, &active) || active != 0;
+}
+
 CUstream create_private_stream(const Gpu& gpu) {
   const ContextGuard guard(gpu);
   CUstream stream = nullptr;

@@ -26,6 +26,7 @@
   X(get_total_memory, cuDeviceTotalMem, 3020)                          \
   X(get_free_memory, cuMemGetInfo, 3020)                               \
   X(retain_context, cuDevicePrimaryCtxRetain, 7000)                    \
+  X(get_context_state, cuDevicePrimaryCtxGetState, 7000)               \
   X(get_context, cuCtxGetCurrent, 4000)                                \
   X(push_context, cuCtxPushCurrent, 4000)                              \
   X(pop_context, cuCtxPopCurrent, 4000)                                \
@@ -136,6 +137,9 @@ const Gpu& gpu_with(const Uuid& uuid);
 
 /// Returns the device's primary context, which is retained once and never released.
 CUcontext context_of(const Gpu& gpu);
+
+/// Returns whether this process has the device's primary context, or may have it.
+bool is_in_use(const Gpu& gpu) noexcept;
 
 /// Returns a new non-blocking stream of this library's own, which is never destroyed.
 CUstream create_private_stream(const Gpu& gpu);

@@ -75,8 +75,7 @@ void ExportedBlock::publish(ImportMethod method, CUdeviceptr base, std::uint64_t
   }
   hold_ = member.allocate_block(size);
   ref.record = {hold_.slot, generation_of(member.region(), hold_.slot)};
-  record().dropped_holds.store(0);
-  request_close(false);
+  std::construct_at(&record());
 }
 
 ExportedBlock::~ExportedBlock() {
@@ -131,10 +130,6 @@ bool ExportedBlock::is_imported() const noexcept {
 
 BlockRecord& ExportedBlock::record() const noexcept {
   return record_at<BlockRecord>(domain_.member().region(), hold_.slot);
-}
-
-bool ExportedBlock::has_dropped_holds() const noexcept {
-  return record().dropped_holds.load() != 0;
 }
 
 void ExportedBlock::request_close(bool requested) noexcept {

@@ -41,8 +41,7 @@ class ExportedBlock {
   [[nodiscard]] bool is_freed() const;
   /// Returns whether another member has the block open.
   [[nodiscard]] bool is_imported() const noexcept;
-  /// Returns whether an importer has dropped a storage in the block, and is yet to release it.
-  [[nodiscard]] bool has_dropped_holds() const noexcept;
+  [[nodiscard]] DropCounts& drops() const noexcept { return record().drops; }
   /// Asks the importers to close the block, or withdraws that request.
   void request_close(bool requested) noexcept;
 
@@ -56,6 +55,8 @@ class ExportedBlock {
   bool owner_frees = false;  ///< Whether the last slice was shared with `cuda::Owner::frees`.
   /// The keep-alive of the last slice. It stops the memory's owner from freeing an imported block.
   std::shared_ptr<void> last_keep_alive;
+  /// If the owner has freed the block while it was imported, destroying this really frees it.
+  std::shared_ptr<void> deferred_free;
   bool is_pool = false;
   /// The sizes of a pool block's free ranges, by offset.
   std::map<std::uint64_t, std::uint64_t> free;

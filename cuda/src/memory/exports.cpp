@@ -18,6 +18,7 @@ constexpr std::uint64_t max_usual_block = std::uint64_t{1} << 30;
 
 // An owner that frees waits this long for its keep-alive, in case it shares the block again.
 constexpr Timeout owner_wait = 250ms;
+constexpr std::size_t max_idle_vmm_blocks = 1024;
 
 // What the driver knows about a foreign address. The constructor throws `NotExportable` for memory
 // that cannot be shared. Each field is wide enough for the type that the driver writes into it.
@@ -86,7 +87,9 @@ BlockSlice Exports::grow(const Gpu& gpu, std::uint64_t size) {
 std::shared_ptr<ExportedBlock> Exports::find_vmm_block(CUdeviceptr address, std::uint64_t size) {
   for (auto next = by_base_.upper_bound(address); next != by_base_.begin();) {
     const std::shared_ptr<ExportedBlock>& block = blocks_.at((--next)->second);
+    // A slice keeps all the allocations of its block, also those that their owner has released.
     if (!block->covers(address, size)) continue;
+    if (block->ref.size > 2 * (size + block->vmm_allocations.front().size())) continue;
     if (block->is_still_mapped(address, size)) return block;
     next = by_base_.erase(next);
   }
@@ -203,10 +206,21 @@ void Exports::reclaim(std::size_t budget) {
   destroy_unlocked(ended, lock);
 }
 
-bool Exports::expects_releases() {
-  const std::lock_guard lock(mutex_);
-  return std::ranges::any_of(
-      limbo_, [](const LimboEntry& entry) { return entry.slice.block->has_dropped_holds(); });
+void Exports::await_drops(DropStage stage, Timeout timeout, bool gives_up, std::uint64_t min_size) {
+  std::map<std::shared_ptr<ExportedBlock>, std::uint32_t> awaited;
+  {
+    const std::lock_guard lock(mutex_);
+    for (const auto& [number, block] : blocks_) {
+      if (block->ref.size < min_size || block->slice_count == 0) continue;
+      const std::uint32_t dropped = block->drops().dropped();
+      if (!block->drops().have_reached(stage, dropped)) awaited.emplace(block, dropped);
+    }
+  }
+  Deadline deadline(timeout);
+  for (const auto& [block, count] : awaited) {
+    while (!block->drops().have_reached(stage, count) && !deadline.passed()) sleep_for(50us);
+    if (gives_up) block->drops().give_up_on(stage, count);
+  }
 }
 
 void Exports::request_all_idle() {
@@ -214,6 +228,20 @@ void Exports::request_all_idle() {
   for (const auto& [number, block] : blocks_) {
     if (block->slice_count == 0) block->request_close(true);
   }
+}
+
+// Ranges of one segment can overlap in countless ways, and each is a block of its own.
+void Exports::request_oldest_vmm_blocks() {
+  if (by_base_.size() <= max_idle_vmm_blocks) return;
+  std::vector<ExportedBlock*> idle;
+  for (const auto& [base, number] : by_base_) {
+    ExportedBlock& block = *blocks_.at(number);
+    if (block.slice_count == 0 && !block.close_requested_at) idle.push_back(&block);
+  }
+  if (idle.size() <= max_idle_vmm_blocks) return;
+  std::ranges::sort(idle, {}, &ExportedBlock::idle_since);
+  idle.resize(idle.size() - max_idle_vmm_blocks / 2);
+  for (ExportedBlock* block : idle) block->request_close(true);
 }
 
 void Exports::request_for_owners() {
@@ -226,6 +254,7 @@ void Exports::request_for_owners() {
     if (block->owner_frees) block->request_close(true);
     if (checks_cached && !block->close_requested_at) cached.push_back(block);
   }
+  request_oldest_vmm_blocks();
   lock.unlock();
   // An import or a retained VMM handle would keep memory that a caching owner has freed.
   for (const std::shared_ptr<ExportedBlock>& block : cached) {
@@ -235,29 +264,46 @@ void Exports::request_for_owners() {
   }
 }
 
-std::optional<Clock::time_point> Exports::request_before_free(CUdeviceptr base) {
-  const std::lock_guard lock(mutex_);
-  const auto is_idle = [](const ExportedBlock& block) {
-    return !block.is_pool && block.slice_count == 0;
-  };
-  const auto found = std::ranges::find_if(blocks_, [&](const auto& entry) {
-    return entry.second->ref.base == base && is_idle(*entry.second) && entry.second->is_imported();
-  });
-  if (found == blocks_.end()) return std::nullopt;
-  for (const auto& [number, block] : blocks_) {
-    if (is_idle(*block)) block->request_close(true);
+ExportedBlock* Exports::find_imported(CUdeviceptr base) {
+  for (const auto& [buffer_id, number] : by_buffer_id_) {
+    ExportedBlock& block = *blocks_.at(number);
+    if (block.ref.base == base && block.is_imported()) return &block;
   }
-  return found->second->close_requested_at;
+  return nullptr;
 }
 
-bool Exports::free_closed_blocks() {
+std::optional<Clock::time_point> Exports::request_before_free(CUdeviceptr base) {
+  const std::lock_guard lock(mutex_);
+  const ExportedBlock* found = find_imported(base);
+  if (found == nullptr) return std::nullopt;
+  for (const auto& [number, block] : blocks_) {
+    if (!block->is_pool && block->slice_count == 0) block->request_close(true);
+  }
+  return found->close_requested_at;
+}
+
+void Exports::defer_free(CUdeviceptr base, std::shared_ptr<void>& deferred_free) {
+  const std::lock_guard lock(mutex_);
+  for (const auto& [buffer_id, number] : by_buffer_id_) {
+    ExportedBlock& block = *blocks_.at(number);
+    if (block.ref.base != base || (block.slice_count == 0 && !block.is_imported())) continue;
+    const auto free = [&gpu = block.gpu](const void* address) {
+      try_in_context(gpu, [address](const Driver& calls) { calls.free(address_of(address)); });
+    };
+    if (!deferred_free) deferred_free.reset(to_pointer(base), free);
+    block.deferred_free = deferred_free;
+    block.owner_frees = true;
+  }
+}
+
+bool Exports::free_closed_blocks(Clock::time_point since) {
   std::vector<std::shared_ptr<ExportedBlock>> gone;
   bool all_gone = true;
   std::unique_lock lock(mutex_);
   for (const auto& [number, block] : blocks_) {
     if (!block->close_requested_at) continue;
     if (block->is_imported()) {
-      all_gone = false;
+      all_gone &= *block->close_requested_at < since;
     } else {
       gone.push_back(block);
     }

@@ -50,19 +50,24 @@ class Exports {
   /// Checks up to `budget` slices in limbo, in rotation, and releases those whose storages have
   /// ended.
   void reclaim(std::size_t budget);
-  /// Returns whether a slice in limbo may be waiting only for a receiver's queued work.
-  [[nodiscard]] bool expects_releases();
+  /// Waits until the holds that importers have dropped so far, in blocks of at least `min_size`
+  /// bytes, have reached `stage`. With `gives_up`, later calls do not wait for the same holds.
+  void await_drops(DropStage stage, Timeout timeout, bool gives_up, std::uint64_t min_size = 0);
 
   /// Asks importers to close every idle block.
   void request_all_idle();
   /// Asks importers to close the idle blocks that their owners want to free, or have freed.
   void request_for_owners();
-  /// If another member has the block at `base` open, asks importers to close all the idle foreign
-  /// blocks, since owners free many at once. Returns when that block was first asked for.
+  /// If another member has the block at `base` open, asks importers to close it and all the idle
+  /// foreign blocks, since owners free many at once. Returns when that block was first asked for.
   std::optional<Clock::time_point> request_before_free(CUdeviceptr base);
-  /// Frees the blocks that were asked for and that nobody imports. Returns false if some such block
-  /// is not freed yet, or another thread is still destroying blocks or keep-alives.
-  bool free_closed_blocks();
+  /// If other members use the allocation at `base`, keeps it until they have closed it. That makes
+  /// `deferred_free` if it is null, so that several domains can share it.
+  void defer_free(CUdeviceptr base, std::shared_ptr<void>& deferred_free);
+  /// Frees the blocks that were asked for and that nobody imports. Returns false if a block that
+  /// was asked for after `since` is left, or another thread is still destroying blocks or
+  /// keep-alives.
+  bool free_closed_blocks(Clock::time_point since = {});
 
   /// Returns whether other members would lose access to some block if this process left the domain.
   [[nodiscard]] bool needs_this_process();
@@ -77,6 +82,8 @@ class Exports {
     BlockSlice slice;
   };
 
+  void request_oldest_vmm_blocks();
+  ExportedBlock* find_imported(CUdeviceptr base);
   std::shared_ptr<ExportedBlock> find_vmm_block(CUdeviceptr address, std::uint64_t size);
   std::shared_ptr<ExportedBlock> find_or_export(CUdeviceptr address, std::uint64_t size,
                                                 std::unique_lock<std::mutex>& lock);

@@ -13,6 +13,7 @@ namespace tensorlease::detail {
 namespace {
 
 constexpr int overlap_retries = 20;
+constexpr std::chrono::milliseconds max_dying_time{200};
 
 [[noreturn]] void throw_producer_gone() {
   throw ProducerGone(
@@ -33,9 +34,9 @@ ImportedBlock::~ImportedBlock() {
   ++give_back_count;
 }
 
-std::atomic<std::uint32_t>& ImportedBlock::dropped_holds() noexcept {
+DropCounts& ImportedBlock::drops() noexcept {
   if (hold_.word == nullptr) return unseen_drops_;
-  return record_at<BlockRecord>(domain_.member().region(), hold_.slot).dropped_holds;
+  return record_at<BlockRecord>(domain_.member().region(), hold_.slot).drops;
 }
 
 // The block's record is gone only if the exporter has ended, and then nobody waits for this import.
@@ -109,7 +110,12 @@ std::shared_ptr<ImportedBlock> ImportCache::open(const Gpu& gpu, const BlockRef&
       if (block.method == ImportMethod::ask_exporter) import->map_from_exporter();
       if (block.method == ImportMethod::fd_store) import->map_from_fd_store();
     } catch (const Error&) {
-      if (block.method != ImportMethod::fd_store && is_gone()) throw_producer_gone();
+      if (block.method == ImportMethod::fd_store) throw;
+      // A dying exporter loses its memory a moment before its liveness lock.
+      for (Deadline deadline(max_dying_time); !deadline.passed();
+           std::this_thread::sleep_for(std::chrono::milliseconds(1))) {
+        if (is_gone()) throw_producer_gone();
+      }
       throw;
     }
     return import;

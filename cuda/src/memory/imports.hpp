@@ -23,8 +23,8 @@ class ImportedBlock {
   ~ImportedBlock();
 
   [[nodiscard]] CUdeviceptr base() const noexcept { return range_ ? range_->base() : ipc_address_; }
-  /// Returns the count of `BlockRecord`, or a private one if that record is gone.
-  [[nodiscard]] std::atomic<std::uint32_t>& dropped_holds() noexcept;
+  /// Returns the counts of `BlockRecord`, or private ones if that record is gone.
+  [[nodiscard]] DropCounts& drops() noexcept;
 
  private:
   friend class ImportCache;
@@ -41,7 +41,7 @@ class ImportedBlock {
   Hold hold_;
   CUdeviceptr ipc_address_ = 0;
   std::optional<VmmRange> range_;
-  std::atomic<std::uint32_t> unseen_drops_{0};
+  DropCounts unseen_drops_;
 };
 
 /// The imports of one member, by exporter and block number. Unlike addresses and pids, those keys

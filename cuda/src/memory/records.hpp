@@ -8,6 +8,7 @@
 #include <cstdint>
 
 #include "driver/driver.hpp"
+#include "memory/drop_counts.hpp"
 #include "tensorlease/core/holds.hpp"
 
 namespace tensorlease::detail {
@@ -35,9 +36,7 @@ struct BlockRef {
 /// The contents of a storage of kind `block`.
 struct BlockRecord {
   std::atomic<std::uint32_t> close_requested;  ///< The exporter asks importers to close the block.
-  /// How many holds importers have dropped in the block, but not released yet. This is only a hint
-  /// that waiting may help, since an importer that dies leaves the count too high.
-  std::atomic<std::uint32_t> dropped_holds;
+  DropCounts drops;
 };
 
 /// One numbered point of a storage's fence, and the member that added it, in one atomic word:

@@ -8,6 +8,9 @@
 
 namespace tensorlease::detail {
 
+// An idle GPU passes an event within this time.
+constexpr std::chrono::microseconds idle_gpu_delay{300};
+
 DeviceHold::DeviceHold(Runtime& runtime, const LocalHold& local) noexcept
     : runtime_(runtime),
       id_{local.hold.slot, local.generation},
@@ -128,7 +131,10 @@ void DeviceHold::release_later(Hold hold) noexcept {
   if (is_exiting()) return runtime_.abandon(std::unique_ptr<DeviceHold>(this));
   hold_ = hold;
   if (index_entry_) runtime_.addresses.remove(*index_entry_);
-  if (import_) ++import_->dropped_holds();
+  if (import_) {
+    import_->drops().note_drop();
+    polled_by_ = Clock::now() + idle_gpu_delay;
+  }
   record_end_of_use();
   runtime_.release_when_drained(std::unique_ptr<DeviceHold>(this));
 }
@@ -137,6 +143,13 @@ void DeviceHold::release_later(Hold hold) noexcept {
 void DeviceHold::record_end_of_use() noexcept {
   // A stream that is capturing would swallow an event, so a later context event stands in for it.
   const CaptureExclusion no_capture;
+  if (host_data_ != nullptr && all_streams_.load() && !uses_.empty()) {
+    // Every device can read pinned memory, also one that was first used after the pinning.
+    for (const Gpu& gpu : gpus()) {
+      if (is_in_use(gpu)) round_ = ContextEvents::get().record(gpu);
+    }
+    return;
+  }
   const Gpu* covered = nullptr;
   for (const StreamUse& use : uses_) {
     bool recorded = use.gpu == covered || (!all_streams_.load() && !use.delays_release);
@@ -176,9 +189,16 @@ bool DeviceHold::is_drained() {
   return false;
 }
 
+void DeviceHold::note_still_busy(Clock::time_point polled) noexcept {
+  if (!polled_by_ || polled < *polled_by_) return;
+  polled_by_.reset();
+  import_->drops().note(DropStage::polled);
+}
+
 void DeviceHold::release() {
   hold_.release();
-  if (import_) --import_->dropped_holds();
+  if (polled_by_) import_->drops().note(DropStage::polled);
+  if (import_) import_->drops().note(DropStage::released);
   if (slice_.block) runtime_.exports.release_after(id_, std::move(slice_));
 }
 

@@ -18,6 +18,10 @@ namespace tensorlease::detail {
 
 class Runtime;
 
+/// Memory of this size is released and reclaimed without the usual delays, since each delay may
+/// make its owner allocate it once more.
+inline constexpr std::uint64_t large_size = std::uint64_t{1} << 20;
+
 /// Tracks the streams of this process that use one storage, which is on a device or is pinned on
 /// the host. This class is thread-safe while the storage has a handle. After that only the runtime
 /// uses the object.
@@ -55,7 +59,11 @@ class DeviceHold final : public DeviceUse {
   /// Returns whether the streams have finished with the storage, after which `release` may be
   /// called.
   [[nodiscard]] bool is_drained();
+  /// Tells the exporter not to expect a quick release, unless the poll came right after the drop.
+  void note_still_busy(Clock::time_point polled) noexcept;
   void release();
+  /// Returns whether the exporter may be about to allocate as much again.
+  [[nodiscard]] bool is_large_import() const noexcept { return import_ && size_ >= large_size; }
 
  private:
   struct StreamUse {
@@ -93,6 +101,7 @@ class DeviceHold final : public DeviceUse {
   std::vector<StreamEvent> events_;
   std::uint64_t round_ = 0;
   bool fence_done_ = false;
+  std::optional<Clock::time_point> polled_by_;
 };
 
 }  // namespace tensorlease::detail

@@ -8,6 +8,7 @@
 
 #include "driver/captures.hpp"
 #include "tensorlease/core/text.hpp"
+#include "tensorlease/cuda/internal_calls.hpp"
 
 namespace tensorlease::detail {
 
@@ -34,10 +35,7 @@ std::vector<Fences*>& instances() {
 
 // Exiting discards a process's queued work, so this handler first waits for the process's points.
 void wait_at_exit() {
-  if (is_forked_from_cuda()) return;
-  const std::lock_guard lock(instances_mutex);
-  for (Deadline deadline(max_exit_wait);
-       std::ranges::any_of(instances(), &Fences::has_pending) && !deadline.passed();) {
+  for (Deadline deadline(max_exit_wait); has_pending_sends() && !deadline.passed();) {
     std::this_thread::sleep_for(poll_period);
   }
 }
@@ -58,6 +56,12 @@ bool is_context_broken(const Gpu& gpu) {
 }
 
 }  // namespace
+
+bool has_pending_sends() {
+  if (is_forked_from_cuda()) return false;
+  const std::lock_guard lock(instances_mutex);
+  return std::ranges::any_of(instances(), &Fences::has_pending);
+}
 
 Fences::Fences(Member& member, PinCache& pins, std::function<void()> start_polling)
     : member_(member),

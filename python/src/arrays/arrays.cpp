@@ -79,7 +79,17 @@ bool should_release_gil(const DimList& shape, DType dtype) noexcept {
   return should_release_gil(static_cast<std::size_t>(std::clamp(bytes, 0., 1e18)));
 }
 
+bool share_the_gpu_with_torch() {
+  static constinit bool is_sharing = false;
+  if (!is_sharing && is_imported("torch")) {
+    callbacks::share_the_gpu();
+    is_sharing = true;
+  }
+  return is_sharing;
+}
+
 cuda::Stream stream_of(Library library, int device) {
+  share_the_gpu_with_torch();
   if (library != Library::torch) return nullptr;
   return static_cast<cuda::Stream>(PyLong_AsVoidPtr(callbacks::current_stream(device).ptr()));
 }

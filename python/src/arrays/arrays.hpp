@@ -111,6 +111,10 @@ nb::object owner_of_elements(nb::handle array);
 /// tensor ignores `read_only`, because torch has no such flag.
 nb::object make_array(Tensor tensor, Library library, bool read_only = false);
 
+/// If the program has imported torch, fits torch's allocator and captures to this library's use of
+/// the GPU, and returns true. Call this before such a use, for any library's array.
+bool share_the_gpu_with_torch();
+
 /// Returns the stream on which a library's arrays are used: torch's current one, else the default.
 cuda::Stream stream_of(Library library, int device);
 

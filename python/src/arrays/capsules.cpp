@@ -75,22 +75,24 @@ std::shared_ptr<void> consume_capsule(nb::handle capsule) {
   return versioned ? versioned : consume<DLManagedTensor>(capsule);
 }
 
+void open_on(const Tensor& tensor, cuda::Stream stream) {
+  without_gil([&] { cuda::use_on(tensor, stream); });
+}
+
 nb::object make_capsule(Tensor tensor, std::optional<std::uint64_t> flags, cuda::Stream stream) {
-  // The first use opens the GPU memory, and may have to ask its producer.
-  if (tensor.storage().on_device()) without_gil([&] { cuda::use_on(tensor, stream); });
+  if (tensor.storage().on_device()) open_on(tensor, stream);
   if (!flags) return wrap_in_capsule(to_dlpack<DLManagedTensor>(std::move(tensor), stream));
   auto* managed = to_dlpack<DLManagedTensorVersioned>(std::move(tensor), stream);
   managed->flags = *flags;
   return wrap_in_capsule(managed);
 }
 
-nb::object make_pinned_capsule(Tensor tensor, const std::vector<int>& devices) {
-  if (devices.empty()) throw InvalidArgument("pinning needs a device");
+nb::object make_pinned_capsule(Tensor tensor, int device) {
   void* address = nullptr;
   {
     // Registering memory for the first time takes milliseconds.
     const WithoutGil unlocked;
-    for (const int device : devices) address = cuda::pin(tensor, device);
+    address = cuda::pin(tensor, device);
     cuda::hold_for_all_streams(tensor);
   }
   auto* managed = to_dlpack<DLManagedTensor>(std::move(tensor));

@@ -3,7 +3,6 @@
 #pragma once
 
 #include <memory>
-#include <vector>
 
 #include "arrays/arrays.hpp"
 
@@ -19,11 +18,14 @@ std::optional<Elements> elements_in_capsule(nb::handle capsule);
 /// object, the result may be dropped on any thread.
 std::shared_ptr<void> consume_capsule(nb::handle capsule);
 
+/// Does `cuda::use_on` without the GIL, since the first use may have to ask the tensor's producer.
+void open_on(const Tensor& tensor, cuda::Stream stream);
+
 /// Makes a capsule, which is a versioned one if `flags` are given.
 nb::object make_capsule(Tensor tensor, std::optional<std::uint64_t> flags, cuda::Stream stream);
 
 /// Makes a capsule of a host tensor at a page-locked address. When the consumer drops the tensor,
-/// its hold lasts until the work that this process has queued on `devices` is done.
-nb::object make_pinned_capsule(Tensor tensor, const std::vector<int>& devices);
+/// its hold lasts until the work that this process has queued on any device is done.
+nb::object make_pinned_capsule(Tensor tensor, int device);
 
 }  // namespace tensorlease::python

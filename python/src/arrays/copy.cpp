@@ -19,7 +19,7 @@ Tensor copy_on_same_device(const Domain& domain, nb::handle array, const Element
     if (elements.is_row_major() && !elements.empty()) {
       const detail::ForeignView view = elements.view();
       const std::span<std::byte> bytes = view.bytes();
-      return view.over(allocate_beside(Library::torch, true, [&, device = *elements.device] {
+      return view.over(allocate_beside_torch(true, [&, device = *elements.device] {
         const WithoutGil unlocked;
         return cuda::copy(domain, bytes.data(), bytes.size(), device, elements.stream);
       }));
@@ -51,7 +51,7 @@ Tensor copy_array(const Domain& domain, nb::handle array, nb::handle device) {
   Tensor source = elements.view().find_lent();
   if (!source) source = copy_on_same_device(domain, array, elements);
   const cuda::Stream stream = target ? stream_of(library, *target) : elements.stream;
-  return allocate_beside(library, target.has_value(), [&] {
+  return allocate_beside_torch(target.has_value(), [&] {
     const WithoutGil unlocked;
     return target ? cuda::copy(domain, source, *target, stream)
                   : cuda::to_host(domain, source, stream);

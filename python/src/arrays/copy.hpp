@@ -10,14 +10,14 @@ namespace tensorlease::python {
 /// host and for None.
 std::optional<int> parse_device(nb::handle device, Library library);
 
-/// Runs `allocate`. If that finds no memory on a GPU for a torch tensor, torch gives up its cached
+/// Runs `allocate`. If that finds no memory on a GPU, torch gives up its cached
 /// memory, and `allocate` runs once more.
 template <typename Allocate>
-Tensor allocate_beside(Library library, bool is_on_gpu, const Allocate& allocate) {
+Tensor allocate_beside_torch(bool is_on_gpu, const Allocate& allocate) {
   try {
     return allocate();
   } catch (const OutOfMemory&) {
-    if (library != Library::torch || !is_on_gpu) throw;
+    if (!is_on_gpu || !share_the_gpu_with_torch()) throw;
   }
   callbacks::empty_cuda_cache();
   return allocate();

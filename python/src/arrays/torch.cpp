@@ -191,10 +191,9 @@ nb::object make_torch_tensor(Tensor tensor) {
   if (std::ranges::any_of(tensor.strides(), [](std::int64_t stride) { return stride < 0; })) {
     throw nb::value_error("torch has no negative strides; copy the tensor first");
   }
-  if (tensor.storage().on_device()) {
-    const cuda::Stream stream = stream_of(Library::torch, cuda::device_of(tensor));
-    return api.from_dlpack(make_capsule(std::move(tensor), std::nullopt, stream));
-  }
+  const bool on_device = tensor.storage().on_device();
+  const cuda::Stream stream =
+      on_device ? stream_of(Library::torch, cuda::device_of(tensor)) : nullptr;
   // Old versions of torch have floats of one byte, but cannot import them.
   if (api.exchange == nullptr && tensor.dtype().element_bits() == 8 &&
       buffer_format_of(tensor.dtype()) == nullptr) {
@@ -207,10 +206,11 @@ nb::object make_torch_tensor(Tensor tensor) {
   // dtypes that it is known to accept.
   if (api.exchange == nullptr ||
       (buffer_format_of(tensor.dtype()) == nullptr && tensor.dtype() != bfloat16)) {
-    return api.from_dlpack(make_capsule(std::move(tensor), std::nullopt, nullptr));
+    return api.from_dlpack(make_capsule(std::move(tensor), std::nullopt, stream));
   }
+  if (on_device) open_on(tensor, stream);
   void* result = nullptr;
-  auto* managed = to_dlpack<DLManagedTensorVersioned>(std::move(tensor));
+  auto* managed = to_dlpack<DLManagedTensorVersioned>(std::move(tensor), stream);
   if (api.exchange->managed_tensor_to_py_object_no_sync(managed, &result) != 0) {
     throw nb::python_error();
   }

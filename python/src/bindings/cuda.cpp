@@ -16,15 +16,18 @@ nb::capsule make_capture_guard() {
   return {guard.release(), destroy};
 }
 
-void give_back_device_memory() {
-  without_gil([] { detail::give_back_device_memory(detail::Urgency::tidying); });
+template <detail::Urgency urgency>
+void give_back() {
+  without_gil([] { detail::give_back_device_memory(urgency); });
 }
 
 }  // namespace
 
 void bind_cuda(nb::module_& module) {
   module.def("_capture_guard", make_capture_guard);
-  module.def("_give_back_device_memory", give_back_device_memory);
+  module.def("_give_back_device_memory", give_back<detail::Urgency::tidying>);
+  module.def("_reclaim_keep_alives", give_back<detail::Urgency::keep_alives>);
+  module.def("_has_pending_sends", [] { return without_gil(detail::has_pending_sends); });
   module.def("_hook_torch_cuda_allocator", hook_torch_cuda_allocator);
   module.def("_stand_in_for_leased", stand_in_for_leased);
   module.def("_stop_destroying_keep_alives", [] { without_gil(stop_destroying_keep_alives); });

@@ -90,7 +90,7 @@ nb::object empty(const Domain& self, nb::handle shape, nb::handle dtype, nb::han
   const auto unlocked = [&] {
     return without_gil(allocate, gpu || should_release_gil(sizes, type.dtype));
   };
-  return make_array(allocate_beside(type.library, gpu.has_value(), unlocked), type.library);
+  return make_array(allocate_beside_torch(gpu.has_value(), unlocked), type.library);
 }
 
 // Returns a tensor to stack `samples` into, or None unless they are exactly torch tensors, all of

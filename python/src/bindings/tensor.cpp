@@ -3,7 +3,6 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
-#include <nanobind/stl/vector.h>
 
 #include <array>
 #include <atomic>
@@ -51,8 +50,7 @@ nb::object export_dlpack(const PyTensor& self, std::optional<std::intptr_t> stre
   if (device && *device != dlpack_device(self)) {
     throw nb::buffer_error("the tensor cannot be exported to another device");
   }
-  // The consumer may be torch, whose captures the support for torch guards.
-  if (tensor.storage().on_device()) is_any_torch_tensor(nb::none());
+  if (tensor.storage().on_device()) share_the_gpu_with_torch();
   const bool copied = copy.value_or(false);
   const bool read_only = self.read_only && !copied;
   if (copied) {
@@ -113,8 +111,8 @@ nb::object to_py_tensor(nb::handle array) {
   return make_array(lent_view(array, elements), Library::tensorlease, elements.read_only);
 }
 
-nb::object pin(nb::handle array, const std::vector<int>& devices) {
-  return make_pinned_capsule(shared_view(array), devices);
+nb::object pin(nb::handle array, int device) {
+  return make_pinned_capsule(shared_view(array), device);
 }
 
 bool is_lent(std::uintptr_t address) {
@@ -168,7 +166,7 @@ void bind_tensor(nb::module_& module) {
       .def("_fetch_add", fetch_add, "index"_a, "amount"_a);
 
   module.def("from_dlpack", to_py_tensor, "array"_a, docstring("from_dlpack"));
-  module.def("_pin", pin, "array"_a, "devices"_a);
+  module.def("_pin", pin, "array"_a, "device"_a);
   module.def("_find_bytes", find_bytes, "address"_a, "size"_a);
   module.def("_is_lent", is_lent, "address"_a);
   module.def("_ndarray_under", ndarray_at, "storage_address"_a);

@@ -27,6 +27,10 @@ constinit c10::Allocate stock_allocate = nullptr;
 constinit CudaFree stock_free = nullptr;
 
 c10::DataPtr allocate_or_retry(c10::Allocator* self, std::size_t size) {
+  {
+    const IgnoringWaits observer;
+    detail::reclaim_before_allocating(size);
+  }
   const std::uint64_t give_backs = detail::device_memory_give_backs();
   try {
     return stock_allocate(self, size);
@@ -41,10 +45,7 @@ c10::DataPtr allocate_or_retry(c10::Allocator* self, std::size_t size) {
   return stock_allocate(self, size);
 }
 
-int close_imports_and_free(void* base) {
-  detail::close_imports_before_free(base);
-  return stock_free(base);
-}
+int free_once_closed(void* base) { return detail::take_over_free(base) ? 0 : stock_free(base); }
 
 bool hook_allocate(void* library) noexcept {
   const auto* const* allocator = static_cast<const c10::Allocator* const*>(
@@ -71,7 +72,7 @@ bool hook_free(void* library) noexcept {
   void** entry = find_import(library, "cudaFree");
   if (function == nullptr || entry == nullptr) return false;
   stock_free = reinterpret_cast<CudaFree>(function);
-  return redirect(library, entry, reinterpret_cast<void*>(close_imports_and_free));
+  return redirect(library, entry, reinterpret_cast<void*>(free_once_closed));
 }
 
 bool install() noexcept {

@@ -11,9 +11,9 @@ namespace tensorlease::python {
 
 // allocator_hooks.cpp: what the allocator does when memory is short.
 
-/// Makes a failed allocation try again once this library has given back its idle memory, and makes
-/// the allocator wait for importers before it frees a block. Returns false if this build of torch
-/// does not allow both. Torch must have initialised CUDA.
+/// Gives the allocator this library's idle memory before a large allocation and after a failed one,
+/// and keeps it from freeing a block that is imported. Returns false if this build of torch
+/// does not allow both.
 bool hook_torch_cuda_allocator() noexcept;
 
 // allocation_leases.cpp: keeping an allocation, whatever becomes of its storage.

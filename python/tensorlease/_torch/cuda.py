@@ -2,7 +2,9 @@
 """Sharing torch's CUDA tensors. Each use of a tensor is ordered on torch's current stream."""
 
 import sys
+import time
 from collections.abc import Callable
+from functools import partial
 from multiprocessing import util
 from typing import Any
 
@@ -15,6 +17,7 @@ from tensorlease._native import Domain, Tensor, _memory_order
 from tensorlease._serialization import transport
 from tensorlease._torch import captures, compat, patches, storages, tensors  # noqa: F401
 
+_SEND_WAIT, _STREAM_WAIT = 60.0, 5.0
 _used_devices: set[int] = set()
 
 
@@ -22,25 +25,27 @@ def current_stream(device: int) -> int:
     """Returns the handle of torch's current stream on `device`, for the native module."""
     if device not in _used_devices:
         torch.cuda.current_stream(device)  # This initialises CUDA, and checks the device.
-        share_the_gpu_with_torch()
         _used_devices.add(device)
     return compat.cuda_raw_stream(device)  # type: ignore[no-any-return]
 
 
 def share_the_gpu_with_torch() -> None:
     """Makes torch ask for our idle memory when it tidies up or runs out."""
+    if torch.version.cuda is None:
+        return
     for patch in filter(patches.Patch.has_target, patches.CUDA_RELEASES):
-        patch.wrap(_giving_back_first)
-    if torch.cuda.is_initialized() and not _native._hook_torch_cuda_allocator():  # type: ignore[no-untyped-call]
+        patch.wrap(partial(_preceded_by, _native._give_back_device_memory))
+    patches.CUDA_IPC_COLLECT.wrap(partial(_preceded_by, _native._reclaim_keep_alives))
+    if not _native._hook_torch_cuda_allocator():
         _fallbacks.leave_to_torch(
             "retries of CUDA allocations",
             "this allocator cannot be hooked, so only empty_cache frees tensorlease's idle memory",
         )
 
 
-def _giving_back_first(release: Callable[[], Any]) -> Callable[[], Any]:
+def _preceded_by(give_back: Callable[[], None], release: Callable[[], Any]) -> Callable[[], Any]:
     def give_back_and_release() -> Any:
-        _native._give_back_device_memory()
+        give_back()
         return release()
 
     return give_back_and_release
@@ -109,15 +114,31 @@ def _rebuild_in_place(data: Tensor, dtype: torch.dtype, *geometry: Any) -> torch
     return tensors.view_of(storage, dtype, *geometry)
 
 
-def _synchronize() -> None:
-    for device in _used_devices if torch.cuda.is_initialized() else ():  # type: ignore[no-untyped-call]
-        torch.cuda.synchronize(device)
+def _wait_while(is_pending: Callable[[], bool], timeout: float) -> None:
+    deadline = time.monotonic() + timeout
+    while is_pending() and time.monotonic() < deadline:
+        time.sleep(0.001)
 
 
-def _synchronize_at_exit(_module: object) -> None:
-    """A child of multiprocessing ends by `os._exit`, which would lose the fences of its sends."""
-    util.Finalize(None, _synchronize, exitpriority=0)
+def _is_current_stream_busy() -> bool:
+    return not torch.cuda.is_current_stream_capturing() and not all(  # type: ignore[no-untyped-call]
+        torch.cuda.current_stream(device).query()
+        for device in _used_devices  # type: ignore[no-untyped-call]
+    )
 
 
-_synchronize_at_exit(None)
-util.register_after_fork(sys.modules[__name__], _synchronize_at_exit)
+def _finish_queued_work() -> None:
+    """Waits for the work that others may depend on, but lets no stuck kernel prevent the exit."""
+    if _used_devices and torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        _wait_while(_native._has_pending_sends, _SEND_WAIT)
+        # A receiver's writes in place have no fence.
+        _wait_while(_is_current_stream_busy, _STREAM_WAIT)
+
+
+def _finish_at_exit(_module: object) -> None:
+    """A child of multiprocessing ends by `os._exit`, which would lose its queued work."""
+    util.Finalize(None, _finish_queued_work, exitpriority=0)
+
+
+_finish_at_exit(None)
+util.register_after_fork(sys.modules[__name__], _finish_at_exit)

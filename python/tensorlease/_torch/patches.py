@@ -11,7 +11,7 @@ these moments:
    they are imported.
 2. When `tensorlease.multiprocessing` is imported, by `reducers.share_in_place_everywhere`. The
    pickler's patch also comes with the first numpy array, and with a loader that does not fork.
-3. When tensorlease first uses one of torch's CUDA streams, by `cuda.current_stream`, and when it
+3. When tensorlease first uses a GPU beside torch, by `cuda.share_the_gpu_with_torch`, and when it
    first shares a CUDA tensor in place, by `cuda.prepare_to_lend`.
 4. When the program calls `tensorlease.torch.install`, until it calls `uninstall`. The same
    happens in the processes that it starts, through `child_processes`.
@@ -156,8 +156,8 @@ TENSOR_SHARE_MEMORY = Patch("torch:Tensor", "share_memory_")
 CUDA_RELEASES = (
     Patch("torch:_C", "_cuda_emptyCache"),
     Patch("torch:_C", "_accelerator_emptyCache"),
-    Patch("torch:_C", "_cuda_ipc_collect"),
 )
+CUDA_IPC_COLLECT = Patch("torch:_C", "_cuda_ipc_collect")
 # Torch's allocator goes on heeding `record_stream` for a tensor that has been shared in place.
 TENSOR_RECORD_STREAM = Patch("torch:Tensor", "record_stream")
 

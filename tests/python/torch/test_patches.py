@@ -17,7 +17,7 @@ MOMENTS = """
 
     groups = {name: value for name, value in vars(patches).items() if name.isupper()}
     groups = {name: each if type(each) is tuple else (each,) for name, each in groups.items()}
-    for name in "CUDA_RELEASES", "CAPTURE_ENDS":
+    for name in "CUDA_RELEASES", "CUDA_IPC_COLLECT", "CAPTURE_ENDS":
         groups[name] = [patch for patch in groups[name] if patch.has_target()]
     groups = {name: group for name, group in groups.items() if group}
     owners = [compat.require(patch.owner) for group in groups.values() for patch in group]
@@ -59,8 +59,8 @@ MOMENTS = """
 
     assert not applied()
     check(import_multiprocessing, "PICKLER_OVERRIDE TENSOR_DLPACK TENSOR_SHARE_MEMORY")
-    if "CUDA_RELEASES" in groups:
-        check(cuda.share_the_gpu_with_torch, "CUDA_RELEASES")
+    if "CUDA_IPC_COLLECT" in groups:
+        check(cuda.share_the_gpu_with_torch, "CUDA_RELEASES CUDA_IPC_COLLECT")
     on_gpu = type("OnGpu", (torch.Tensor,), {"is_cuda": True})
     check(lambda: cuda.prepare_to_lend(torch.ones(1).as_subclass(on_gpu)), "TENSOR_RECORD_STREAM")
     install = tensorlease.torch.install

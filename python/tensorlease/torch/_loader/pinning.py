@@ -13,20 +13,11 @@ from tensorlease._errors import DeviceError, OutOfMemoryError
 from tensorlease._torch import compat, tensors
 
 
-def _devices_in_use() -> list[int]:
-    """Returns the NVIDIA GPUs to which this process may upload, with the current device last."""
-    if torch.version.cuda is None or not torch.cuda.is_available():
-        return []
-    current = torch.cuda.current_device()
-    others = (device for device in range(torch.cuda.device_count()) if device != current)
-    return [*filter(compat.cuda_has_primary_context, others), current]
-
-
 class _PinInPlace(TorchFunctionMode):
     """Takes over `Tensor.pin_memory` on this thread, also inside a batch's own `pin_memory`."""
 
-    def __init__(self, devices: list[int]) -> None:
-        self._devices = devices
+    def __init__(self, device: int) -> None:
+        self._device = device
 
     def __torch_function__(
         self, func: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None
@@ -35,7 +26,7 @@ class _PinInPlace(TorchFunctionMode):
         can_pin = func is torch.Tensor.pin_memory and args[0].dtype not in tensors.OPAQUE_DTYPES
         if can_pin and tensors.is_plain(args[0]) and _native._is_lent(args[0].data_ptr()):
             try:
-                return from_dlpack(_native._pin(args[0], self._devices))
+                return from_dlpack(_native._pin(args[0], self._device))
             except (DeviceError, OutOfMemoryError) as error:
                 _fallbacks.leave_to_torch("pinning the batches that CUDA refuses", str(error))
         return func(*args, **(kwargs or {}))
@@ -43,8 +34,9 @@ class _PinInPlace(TorchFunctionMode):
 
 def pin(batch: Any, device: str | None = None) -> Any:
     """Pins the tensors that torch would pin, and copies only those that are not plain or shared."""
-    if (device or "cuda").startswith("cuda") and (devices := _devices_in_use()):
-        mode = _PinInPlace(devices)
+    is_for_cuda = (device or "cuda").startswith("cuda") and torch.version.cuda is not None
+    if is_for_cuda and torch.cuda.is_available():
+        mode = _PinInPlace(torch.cuda.current_device())
         # A signal handler could raise inside a `with` statement's calls, and leave the mode on. It
         # could also raise while an alias is resolved, so both are resolved before the mode is on.
         push, pop = compat.push_function_mode, compat.pop_function_mode
