@@ -14,7 +14,7 @@ import contextlib
 import ctypes
 import enum
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -50,6 +50,20 @@ class _Route(enum.IntEnum):
 
 class PeerLostError(RelayError):
     """The peer is gone or has failed, so it need not be told of the error."""
+
+
+class _ErrorTranslation:
+    """From Python 3.12, a generator in this role would keep a message in a cycle with its error."""
+
+    def __init__(self, explain: Callable[[BaseException], str]) -> None:
+        self._explain = explain
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, RuntimeError | TimeoutError):
+            raise PeerLostError(self._explain(error)) from error
 
 
 def _as_tensor(data: bytearray) -> torch.Tensor:
@@ -113,22 +127,19 @@ class PeerConnection:
             work = self._gloo.recv([_as_tensor(bytearray(1))], self._other, _UNUSED_TAG)
             work.wait(timedelta(milliseconds=1))
 
-    @contextlib.contextmanager
-    def _translating_errors(self) -> Iterator[None]:
+    def _translating_errors(self) -> _ErrorTranslation:
         """Turns the errors of Gloo and NCCL into `PeerLostError`."""
-        try:
-            yield
-        except (RuntimeError, TimeoutError) as error:
-            if self._pending_receive is not None:
-                # A peer that fails sends the reason before it disconnects.
-                with contextlib.suppress(RuntimeError):
-                    self._pending_receive.wait(timedelta(milliseconds=1))
-                    self._read_frame()
-            if isinstance(error, TimeoutError) or "timed out" in str(error).lower():
-                text = f"rank {self._peer} gave no answer for {self.timeout:g} s"
-            else:
-                text = f"the connection to rank {self._peer} was lost"
-            raise PeerLostError(text) from error
+        return _ErrorTranslation(self._explain)
+
+    def _explain(self, error: BaseException) -> str:
+        if self._pending_receive is not None:
+            # A peer that fails sends the reason before it disconnects.
+            with contextlib.suppress(RuntimeError):
+                self._pending_receive.wait(timedelta(milliseconds=1))
+                self._read_frame()
+        if isinstance(error, TimeoutError) or "timed out" in str(error).lower():
+            return f"rank {self._peer} gave no answer for {self.timeout:g} s"
+        return f"the connection to rank {self._peer} was lost"
 
     def _post_receive(self) -> None:
         if self._pending_receive is None:
