@@ -7,7 +7,9 @@ Data is written and checked by contiguous copies alone, since the simulation run
 import collections
 import contextlib
 import gc
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pairs
@@ -83,9 +85,16 @@ class Exchange:
 
     def drop_mine(self):
         """Torch removes its files in /dev/shm only once its sent tensors have been collected."""
-        self.mine = None
-        gc.collect()
-        torch.cuda.ipc_collect()
+
+        def drop():
+            self.mine = None
+            gc.collect()
+            torch.cuda.ipc_collect()
+
+        # Torch frees a tensor by a recursion as deep as the number of times that it was sent.
+        threading.stack_size(256 << 20)
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(drop).result()
 
 
 class SameTensor(Exchange):

@@ -70,8 +70,14 @@ class _Pair:
     def __init__(self, transport, make_subject):
         queues, empty = transport()
         ends = [End(n == 0, queues[n].put, queues[1 - n].get, empty) for n in range(2)]
-        self._second = Worker(lambda: make_subject(ends[1]))
-        self._subject = make_subject(ends[0])
+
+        def start(end):
+            # The first process must not wait for the second when the benchmark is stopped.
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            return make_subject(end)
+
+        self._second = Worker(partial(start, ends[1]))
+        self._subject = start(ends[0])
 
     def call(self, function, *args):
         self._second.begin(partial(_in_second, function, os.getpid()), *args)
