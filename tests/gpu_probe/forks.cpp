@@ -87,7 +87,7 @@ void a_lock_whose_holder_had_forked(bool child_drops_uvm) {
     fill(memory.get(), block, 1, nullptr);
     parent.post_and_linger(holds_pattern(memory.get(), block, 1, nullptr) ? "works" : "FAILS");
   });
-  const std::string cuda = holder.await();
+  std::string cuda = holder.await();
   if (!is_locked(file)) throw Unavailable("a mapping does not hold a lock here");
 
   const std::string child = child_drops_uvm ? "a child without nvidia-uvm" : "an ordinary child";
