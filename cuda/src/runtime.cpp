@@ -221,7 +221,8 @@ bool Runtime::collect(Timeout timeout) {
 void Runtime::reclaim_before_allocating(std::uint64_t size) {
   // Only for this much memory is it worth delaying the allocation.
   constexpr std::uint64_t huge_size = std::uint64_t{64} << 20;
-  constexpr std::size_t budget = 64;
+  // The time that is spent here grows with the size, as the time of the kernel that follows does.
+  const std::size_t budget = std::min<std::uint64_t>(small_budget + size / large_size, 64);
   if (size >= huge_size) exports.await_drops(DropStage::polled, 5ms, true, huge_size);
   if (fences.use_counters()) release_drained(small_budget);
   exports.reclaim(budget);

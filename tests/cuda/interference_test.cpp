@@ -109,7 +109,7 @@ TEST_F(Capture, UnderAGuardSurvivesDropsAndRefusesASend) {
     const cuda::CaptureGuard guard;
     const auto drop_and_send = [&] {
       named = {};
-      std::jthread([&] { for_all = {}; });
+      std::thread([&] { for_all = {}; }).join();
       EXPECT_ERROR(send(kept), InvalidArgument, "capturing a CUDA graph");
     };
     EXPECT_EQ(capture(stream.get(), drop_and_send), CUDA_SUCCESS);

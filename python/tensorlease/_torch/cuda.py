@@ -121,10 +121,9 @@ def _wait_while(is_pending: Callable[[], bool], timeout: float) -> None:
 
 
 def _is_current_stream_busy() -> bool:
-    return not torch.cuda.is_current_stream_capturing() and not all(  # type: ignore[no-untyped-call]
-        torch.cuda.current_stream(device).query()
-        for device in _used_devices  # type: ignore[no-untyped-call]
-    )
+    if torch.cuda.is_current_stream_capturing():
+        return False
+    return not all(torch.cuda.current_stream(device).query() for device in _used_devices)
 
 
 def _finish_queued_work() -> None:
