@@ -95,6 +95,7 @@ inline Callback is_sent_by_torch{"is_sent_by_torch", &load_torch};
 inline Callback check_exportable{"check_exportable", &load_torch};
 inline Callback share_tensor{"share_tensor", &load_torch};
 inline Callback copy_empty_tensor{"copy_empty_tensor", &load_torch};
+inline Callback view_of_storage{"view_of_storage", &load_torch};
 inline Callback current_stream{"current_stream", &load_torch};
 inline Callback copy_to_pool{"copy_to_pool", &load_torch};
 inline Callback prepare_to_lend{"prepare_to_lend", &load_torch};

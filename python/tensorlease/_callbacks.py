@@ -57,6 +57,7 @@ def _load_torch() -> dict[str, object]:
         "check_exportable": tensors.check_exportable,
         "share_tensor": storages.share_tensor,
         "copy_empty_tensor": tensors.copy_empty,
+        "view_of_storage": tensors.view_of,
         "current_stream": cuda.current_stream,
         "copy_to_pool": cuda.copy_to_pool,
         "prepare_to_lend": cuda.prepare_to_lend,

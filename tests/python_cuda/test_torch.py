@@ -210,3 +210,25 @@ def test_a_copy_moves_a_tensor_between_the_host_and_the_pool(new_queue):
         assert on_host.is_cpu and tensorlease.is_shared(on_host) and on_host.equal(numbers)
 
     alone(copy_both_ways)
+
+
+@routes("drop_in")
+def test_a_storage_that_is_known_arrives_again_with_any_dtype(new_queue):
+    queue = new_queue()
+    names = "bool uint16 uint64 bfloat16 float8_e4m3fn float8_e5m2 complex32 complex128"
+    dtypes = [getattr(torch, name) for name in names.split()]
+
+    def produce():
+        queue.put(whole := filled(0))
+        for dtype in dtypes:
+            queue.put(whole.view(dtype)[3:9:2])
+
+    def consume():
+        whole = get(queue)
+        for dtype in dtypes:
+            view = get(queue)
+            assert (view.dtype, view.shape, view.stride()) == (dtype, (3,), (2,))
+            assert view.data_ptr() == whole.data_ptr() + 3 * dtype.itemsize
+            assert view.untyped_storage()._cdata == whole.untyped_storage()._cdata
+
+    together(produce, consume)

@@ -7,6 +7,7 @@
 
 #include <unordered_map>
 
+#include "arrays/capsules.hpp"
 #include "codec/names.hpp"
 #include "tensorlease/core/shape.hpp"
 
@@ -93,11 +94,20 @@ void note_storage_of(nb::handle tensor, const std::byte* start, std::size_t size
 }
 
 nb::object make_on_canonical_storage(const Tensor& view, std::size_t offset, std::size_t size) {
-  // On a GPU this orders torch's stream, and must come first: `data` would order the default one.
-  nb::object tensor = make_torch_tensor(view);
+  // Torch's stream must be named first, or `data` would order the default stream.
+  const bool on_device = view.storage().on_device();
+  if (on_device) open_on(view, stream_of(Library::torch, cuda::device_of(view)));
   const Range range(reinterpret_cast<std::uintptr_t>(view.storage().data() + offset), size);
   const std::size_t first = view.byte_offset() - offset;
+  const std::size_t first_element = first * 8 / view.dtype().element_bits();
   nb::object storage = table().find(range);
+  if (on_device && storage.is_valid()) {
+    // The known storage keeps the memory, so this hold is spared an event on the whole context.
+    const nb::object dtype = callbacks::torch_module.get().attr(to_string(view.dtype()).c_str());
+    return callbacks::view_of_storage(storage, dtype, first_element, to_tuple(view.shape()),
+                                      to_tuple(view.strides()));
+  }
+  nb::object tensor = make_torch_tensor(view);
   if (!storage.is_valid()) {
     // A new tensor's storage has exactly the bytes that the tensor spans.
     const std::int64_t span = detail::reach_of(view.shape(), view.strides(), view.dtype()).end;
@@ -109,8 +119,8 @@ nb::object make_on_canonical_storage(const Tensor& view, std::size_t offset, std
     storage = table().enter(range, own);
     if (is_whole && storage.is(own)) return tensor;
   }
-  return tensor.attr(load_once<Names>().set)(storage, first * 8 / view.dtype().element_bits(),
-                                             to_tuple(view.shape()), to_tuple(view.strides()));
+  return tensor.attr(load_once<Names>().set)(storage, first_element, to_tuple(view.shape()),
+                                             to_tuple(view.strides()));
 }
 
 void bind_canonical_storages(nb::module_& module) {
