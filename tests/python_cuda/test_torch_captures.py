@@ -7,6 +7,7 @@ import time
 
 import pytest
 from on_torch import (
+    IS_SIMULATED,
     OURS,
     SETTLING_TIME,
     Cue,
@@ -25,10 +26,12 @@ from tensorlease.torch import DataLoader
 
 pytestmark = pytest.mark.filterwarnings("default")
 
+Graph = torch.cuda.CUDAGraph
+
 
 def capture_a_copy(meanwhile, graph=None):
     """Captures a copy in torch's strictest mode while `meanwhile` runs, and checks its replay."""
-    source, target, graph = filled(1), filled(0), graph or torch.cuda.CUDAGraph()
+    source, target, graph = filled(1), filled(0), graph or Graph()
     graph.tensors = source, target
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
@@ -94,6 +97,30 @@ def test_a_training_loop_captures_between_and_among_pinned_batches(default_domai
     alone(train)
 
 
+def test_torch_compile_captures_while_pinned_batches_are_dropped(default_domain):
+    """This backend has the graphs of `mode="reduce-overhead"`, and needs no kernel compiler."""
+
+    def train():
+        rows = torch.arange(4, dtype=torch.int32).repeat_interleave(4096).view(4, -1)
+        batches = list(DataLoader(rows, num_workers=1, pin_memory=True))
+        spares, begin = list(DataLoader(rows, num_workers=1, pin_memory=True)), Graph.capture_begin
+
+        def begin_and_drop(graph, *args, **kwargs):
+            begin(graph, *args, **kwargs)
+            spares.pop()
+            time.sleep(SETTLING_TIME)
+
+        Graph.capture_begin = begin_and_drop
+        step = torch.compile(lambda x: x.clone(), backend="cudagraphs")
+        for index, batch in enumerate(batches):
+            result = step(upload := batch.cuda(non_blocking=True))
+            # A kernel copies the graph's inputs, and so does nothing on the simulation.
+            assert values(upload if IS_SIMULATED else result) == {index}
+        assert len(spares) < len(rows)
+
+    alone(train)
+
+
 @routes("native", "drop_in")
 def test_a_send_from_a_capturing_stream_is_refused_and_loses_nothing(new_queue, default_domain):
     queue, replayed = new_queue(), Cue()
@@ -125,7 +152,7 @@ def test_a_capture_that_fails_or_never_begins_holds_up_no_release(new_queue):
     queue, failed = new_queue(), Cue()
 
     def consume():
-        tensor, graph = get(queue), torch.cuda.CUDAGraph()
+        tensor, graph = get(queue), Graph()
         with pytest.raises(RuntimeError, match="non-default stream") as never_begun:
             graph.capture_begin()
         with pytest.raises(RuntimeError, match="captur") as broken:
