@@ -99,9 +99,7 @@ BlockSlice Runtime::take_from_pool(const Gpu& gpu, std::uint64_t size) {
         if (collected) throw;
       }
       if (collected) break;
-      for (const Domain& domain : domains()) {
-        of(DomainState::of(domain).member()).give_back(Urgency::out_of_memory);
-      }
+      give_back_device_memory(Urgency::out_of_memory);
       if (BlockSlice slice = exports.take(gpu, size); slice.block) return slice;
     }
   }

@@ -6,7 +6,14 @@ import ctypes as c
 import functools
 import threading
 
+import pytest
+
 import tensorlease
+
+try:
+    c.CDLL("libcuda.so.1")
+except OSError:
+    pytest.skip("there is no CUDA driver", allow_module_level=True)
 
 _DELETER = c.CFUNCTYPE(None, c.c_void_p)
 _NON_BLOCKING = _ATTACH_GLOBAL = 1

@@ -4,7 +4,6 @@
 CUDA does not survive a fork, so the tests use CUDA only in children.
 """
 
-import ctypes
 import time
 import uuid
 
@@ -13,11 +12,6 @@ from driver import Array, hold_up, warm_up
 from support import WAIT_LIMIT, finish, kill, run, start, wait_until
 
 import tensorlease
-
-try:
-    ctypes.CDLL("libcuda.so.1")
-except OSError:
-    pytest.skip("there is no CUDA driver", allow_module_level=True)
 
 SIZE = 4096
 

@@ -1,7 +1,6 @@
 # SPDX-License-Identifier: Apache-2.0
 """Tests GPU tensors through a Gloo relay, on a real or simulated driver. Run it with `with-gpu`."""
 
-import ctypes
 import multiprocessing
 import time
 import uuid
@@ -12,11 +11,6 @@ from driver import Array, hold_up, warm_up
 from support import WAIT_LIMIT
 
 import tensorlease
-
-try:
-    ctypes.CDLL("libcuda.so.1")
-except OSError:
-    pytest.skip("there is no CUDA driver", allow_module_level=True)
 
 pytest.importorskip("torch")
 from ranks import run_ranks

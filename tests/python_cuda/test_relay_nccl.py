@@ -13,11 +13,6 @@ from support import WAIT_LIMIT, wait_until
 
 import tensorlease
 
-try:
-    ctypes.CDLL("libcuda.so.1")
-except OSError:
-    pytest.skip("there is no CUDA driver", allow_module_level=True)
-
 pytest.importorskip("torch")
 import torch
 import torch.distributed as dist

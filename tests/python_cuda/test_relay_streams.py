@@ -2,7 +2,6 @@
 """Tests that a relay and a trainer in one process never wait for each other's GPU work."""
 
 import contextlib
-import ctypes
 import multiprocessing
 import time
 import uuid
@@ -13,11 +12,6 @@ from driver import Array, capturing, hold_up, warm_up
 from support import WAIT_LIMIT, finish, start, wait_until
 
 import tensorlease
-
-try:
-    ctypes.CDLL("libcuda.so.1")
-except OSError:
-    pytest.skip("there is no CUDA driver", allow_module_level=True)
 
 pytest.importorskip("torch")
 import torch

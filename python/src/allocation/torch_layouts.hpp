@@ -27,6 +27,10 @@ struct StorageImpl {
   DataPtr memory;
 };
 
+inline DataPtr& memory_of(const void* storage_implementation) noexcept {
+  return static_cast<StorageImpl*>(const_cast<void*>(storage_implementation))->memory;
+}
+
 /// An allocator starts with its table of virtual functions.
 struct Allocator {
   void* const* functions;

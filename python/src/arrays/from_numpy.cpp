@@ -1,11 +1,12 @@
 // SPDX-License-Identifier: Apache-2.0
 // Finding the array that `torch.from_numpy` made a storage over. Torch has no call for that.
 //
-// Such a storage has its data, a deleter and the deleter's context in three consecutive words. The
-// context has the data again, and then a `std::function` that has captured the array. A sample
-// shows whether this torch is laid out so. If it is not, no array is ever found.
+// The context of such a storage's deleter has the data again, and then a `std::function` that has
+// captured the array. A sample shows whether this torch is laid out so. If it is not, no array is
+// ever found.
 #include <dlfcn.h>
 
+#include "allocation/torch_layouts.hpp"
 #include "arrays/arrays.hpp"
 
 namespace tensorlease::python {
@@ -14,16 +15,13 @@ namespace {
 
 using Words = void* const*;
 
-// These are positions in a `StorageImpl`, and in the context.
-constexpr int data_word = 2;
-constexpr int deleter_word = 3;
-constexpr int context_word = 4;
+// These are positions in the context.
 constexpr int array_word = 1;
 constexpr int invoker_word = 4;
 
-bool is_code(const void* address) noexcept {
+bool is_code(c10::Deleter function) noexcept {
   Dl_info info;
-  return dladdr(address, &info) != 0;
+  return dladdr(reinterpret_cast<const void*>(function), &info) != 0;
 }
 
 // The two functions by which the storages of `from_numpy` are recognised.
@@ -33,16 +31,16 @@ struct FromNumpyLayout {
     if (sample.is_none()) return;
     const nb::object array = sample[0];
     const nb::object storage = sample[1];
-    const auto* words = static_cast<Words>(PyLong_AsVoidPtr(storage.attr("_cdata").ptr()));
+    const c10::DataPtr& memory = c10::memory_of(PyLong_AsVoidPtr(storage.attr("_cdata").ptr()));
     const void* data = PyLong_AsVoidPtr(storage.attr("data_ptr")().ptr());
-    if (words[data_word] != data || !is_code(words[deleter_word])) return;
-    const auto* context = static_cast<Words>(words[context_word]);
+    if (memory.data != data || !is_code(memory.deleter)) return;
+    const auto* context = static_cast<Words>(memory.context);
     if (context == nullptr || context[0] != data || context[array_word] != array.ptr()) return;
-    deleter = words[deleter_word];
+    deleter = memory.deleter;
     invoker = context[invoker_word];
   }
 
-  const void* deleter = nullptr;
+  c10::Deleter deleter = nullptr;
   const void* invoker = nullptr;
 };
 
@@ -50,9 +48,9 @@ struct FromNumpyLayout {
 
 nb::object ndarray_under(const void* storage_implementation) {
   const auto& layout = load_once<FromNumpyLayout>();
-  const auto* words = static_cast<Words>(storage_implementation);
-  if (layout.deleter == nullptr || words[deleter_word] != layout.deleter) return nb::none();
-  const auto* context = static_cast<Words>(words[context_word]);
+  const c10::DataPtr& memory = c10::memory_of(storage_implementation);
+  if (layout.deleter == nullptr || memory.deleter != layout.deleter) return nb::none();
+  const auto* context = static_cast<Words>(memory.context);
   if (context[invoker_word] != layout.invoker) return nb::none();
   return nb::borrow(static_cast<PyObject*>(context[array_word]));
 }

@@ -20,8 +20,7 @@ struct SharedAllocation {
 void drop_share(void* context) { delete static_cast<SharedAllocation*>(context); }
 
 c10::DataPtr& memory_of(nb::handle tensor) {
-  return static_cast<c10::StorageImpl*>(const_cast<void*>(storage_implementation_of(tensor)))
-      ->memory;
+  return c10::memory_of(storage_implementation_of(tensor));
 }
 
 // A plain allocation has its data as its deleter's context.
