@@ -1,12 +1,4 @@
 # SPDX-License-Identifier: Apache-2.0
-find_package(CLI11 2 CONFIG QUIET)
-find_package(nlohmann_json 3.11 CONFIG QUIET)
-if(NOT CLI11_FOUND OR NOT nlohmann_json_FOUND)
-  message(FATAL_ERROR "The tensorlease command needs CLI11 and nlohmann-json. On Debian or Ubuntu:\n"
-    "  sudo apt-get install libcli11-dev nlohmann-json3-dev\n"
-    "Or leave it out with -DTENSORLEASE_BUILD_CLI=OFF.")
-endif()
-
 # This library has everything but the parsing of the command line, so that tests can link it.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
 list(FILTER sources EXCLUDE REGEX "/main.cpp$")

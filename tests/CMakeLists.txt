@@ -1,9 +1,4 @@
 # SPDX-License-Identifier: Apache-2.0
-find_package(GTest CONFIG QUIET)
-if(NOT TARGET GTest::gmock)
-  message(FATAL_ERROR "The tests need GoogleTest and GoogleMock. On Debian or Ubuntu:\n"
-    "  sudo apt-get install libgtest-dev libgmock-dev")
-endif()
 include(GoogleTest)
 
 # The tests spend their time in the library. Optimising the assertions would only slow the build.

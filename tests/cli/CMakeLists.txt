@@ -3,7 +3,6 @@ if(NOT TENSORLEASE_BUILD_CLI)
   return()
 endif()
 
-find_package(nlohmann_json CONFIG REQUIRED)
 tensorlease_add_test(cli_test INTERNAL
   SOURCES command_test.cpp parts_test.cpp ../examples/program.cpp
   LIBRARIES tensorlease_commands nlohmann_json::nlohmann_json)
