@@ -1,5 +1,6 @@
 # SPDX-License-Identifier: Apache-2.0
-find_package(Python 3.11 QUIET COMPONENTS Interpreter Development.Module)
+# The module is built for the stable ABI if scikit-build-core names that component.
+find_package(Python 3.11 QUIET COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 if(NOT Python_FOUND)
   message(FATAL_ERROR "The Python package needs Python 3.11 or later, with its headers. "
     "On Debian or Ubuntu:\n  sudo apt-get install python3-dev")
@@ -13,7 +14,10 @@ if(NOT nanobind_FOUND)
 endif()
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
-nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
+nanobind_add_module(_native STABLE_ABI FREE_THREADED NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
+# The name of nanobind's own library depends on the ABI.
+get_target_property(nanobind_library _native LINK_LIBRARIES)
+list(FILTER nanobind_library INCLUDE REGEX ^nanobind)
 tensorlease_compile_layer(_native)
 # The module links the shared library, so it can use only the internal names that the library
 # exports.
@@ -23,8 +27,8 @@ target_link_libraries(_native PRIVATE tensorlease::tensorlease Boost::headers ${
 target_compile_definitions(_native PRIVATE "TENSORLEASE_VERSION=\"${PROJECT_VERSION}\"")
 # GCC 12 sees overreads in Boost's small_vector that cannot happen.
 target_compile_options(_native PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-stringop-overread>)
-target_compile_options(nanobind-static PRIVATE -w)
-set_target_properties(nanobind-static PROPERTIES UNITY_BUILD OFF)
+target_compile_options(${nanobind_library} PRIVATE -w)
+set_target_properties(${nanobind_library} PROPERTIES UNITY_BUILD OFF)
 # src/daemon_threads.cpp says why the personality routine is wrapped.
 target_link_options(_native PRIVATE LINKER:--wrap=__gxx_personality_v0)
 

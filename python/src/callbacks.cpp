@@ -18,8 +18,7 @@ void Callback::register_all(const Callback* loader, const nb::dict& objects) {
   }
 }
 
-// The loader gives up the GIL while it imports, so two threads may both run it. Both then register
-// the same objects.
+// Two threads may both run the loader. Both then register the same objects.
 void Callback::load() {
   if (loader_ == nullptr) throw nb::import_error("the package has not registered its callbacks");
   register_all(loader_, nb::cast<nb::dict>((*loader_)()));

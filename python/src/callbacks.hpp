@@ -7,6 +7,7 @@
 
 #include <nanobind/nanobind.h>
 
+#include <atomic>
 #include <utility>
 
 namespace tensorlease::python {
@@ -14,7 +15,7 @@ namespace tensorlease::python {
 namespace nb = nanobind;
 
 /// A Python function, class or other object that the package registers under a name. The object is
-/// kept until the process ends. Every use needs the GIL.
+/// kept until the process ends. Only a thread that is attached to the interpreter may use it.
 class Callback {
  public:
   /// A callback with a `loader` is registered on first use: the loader imports a large library, and
@@ -23,8 +24,8 @@ class Callback {
       : name_(name), loader_(loader), next_(std::exchange(first, this)) {}
 
   nb::handle get() {
-    if (object_ == nullptr) load();
-    return object_;
+    if (object_.load() == nullptr) load();
+    return object_.load();
   }
   template <typename... Arguments>
   nb::object operator()(Arguments&&... arguments) {
@@ -42,17 +43,19 @@ class Callback {
   const char* name_;
   Callback* loader_;
   Callback* next_;
-  PyObject* object_ = nullptr;
+  std::atomic<PyObject*> object_ = nullptr;
 };
 
 /// Returns the process's `Api`, which is made on first use and never destroyed. Its constructor may
 /// import a library and so give up the GIL, on which the guard of an ordinary static would
-/// deadlock.
+/// deadlock. If two threads make one at once, both get the first.
 template <typename Api>
 const Api& load_once() {
-  static constinit const Api* loaded = nullptr;
-  if (loaded == nullptr) loaded = new Api;
-  return *loaded;
+  static constinit std::atomic<const Api*> loaded = nullptr;
+  const Api* first = loaded.load();
+  if (first != nullptr) return *first;
+  const Api* made = new Api;
+  return loaded.compare_exchange_strong(first, made) ? *made : *first;
 }
 
 namespace callbacks {

@@ -3,6 +3,7 @@
 #include "daemon_threads.hpp"
 
 #include <Python.h>
+#include <dlfcn.h>
 #include <pthread.h>
 #include <unistd.h>
 #include <unwind.h>
@@ -28,12 +29,12 @@ namespace tensorlease::python {
 
 namespace {
 
+// One build serves Python 3.12, and the later versions that have renamed this function.
+const auto is_finalizing = reinterpret_cast<int (*)()>(
+    dlsym(RTLD_DEFAULT, Py_Version >= 0x030d0000 ? "Py_IsFinalizing" : "_Py_IsFinalizing"));
+
 void park_if_finalizing(void* /*unused*/) {
-#if PY_VERSION_HEX >= 0x030D0000
-  while (Py_IsFinalizing() != 0) pause();
-#else
-  while (_Py_IsFinalizing() != 0) pause();
-#endif
+  while (is_finalizing() != 0) pause();
 }
 
 // `pthread_exit` runs a cleanup handler that is not on the stack before it unwinds any frame.

@@ -1,17 +1,29 @@
 // SPDX-License-Identifier: Apache-2.0
 // The operations on the arrays of any library, which choose the code for that library.
+#include <atomic>
+
 #include "arrays/capsules.hpp"
 #include "arrays/numpy.hpp"
 #include "gil.hpp"
 #include "tensorlease/ipc/private_block.hpp"
+#include "type_info.hpp"
 
 namespace tensorlease::python {
 
 namespace {
 
 // Each of these types is null until `library_of` first meets a class of that name.
-PyObject* torch_type = nullptr;
-PyObject* numpy_type = nullptr;
+constinit std::atomic<PyObject*> torch_type = nullptr;
+constinit std::atomic<PyObject*> numpy_type = nullptr;
+
+struct OwnType {
+  nb::handle type = nb::type<PyTensor>();
+};
+
+bool may_be_torch_type(nb::handle type) {
+  if (has_flag(type, Py_TPFLAGS_IMMUTABLETYPE)) return false;
+  return utf8(checked(PyType_GetName(as_type(type)))) == "Tensor";
+}
 
 bool is_imported(const char* module) noexcept {
   const PyObject* found = PyDict_GetItemString(PyImport_GetModuleDict(), module);
@@ -44,8 +56,7 @@ nb::object last_base_of(nb::handle view) {
 
 bool is_any_torch_tensor(nb::handle object) {
   if (!is_imported("torch")) return false;
-  auto* type = reinterpret_cast<PyTypeObject*>(torch_tensor_type().ptr());
-  return PyObject_TypeCheck(object.ptr(), type) != 0;
+  return PyObject_TypeCheck(object.ptr(), as_type(torch_tensor_type())) != 0;
 }
 
 const PyTensor& as_py_tensor(nb::handle tensor) {
@@ -80,7 +91,7 @@ bool should_release_gil(const DimList& shape, DType dtype) noexcept {
 }
 
 bool share_the_gpu_with_torch() {
-  static constinit bool is_sharing = false;
+  static constinit std::atomic<bool> is_sharing = false;
   if (!is_sharing && is_imported("torch")) {
     callbacks::share_the_gpu();
     is_sharing = true;
@@ -96,21 +107,20 @@ cuda::Stream stream_of(Library library, int device) {
 
 std::optional<Library> library_of(nb::handle object) {
   const nb::handle type = object.type();
-  if (type.is(torch_type)) return Library::torch;
-  if (type.is(numpy_type)) return Library::numpy;
-  static const nb::handle own_type = nb::type<PyTensor>();
-  if (type.is(own_type)) return Library::tensorlease;
+  // Another thread may set these meanwhile, so each is read only once.
+  const nb::handle known_torch = torch_type.load();
+  const nb::handle known_numpy = numpy_type.load();
+  if (type.is(known_torch)) return Library::torch;
+  if (type.is(known_numpy)) return Library::numpy;
+  if (type.is(load_once<OwnType>().type)) return Library::tensorlease;
 
-  const std::string_view name = Py_TYPE(object.ptr())->tp_name;
-  // A class that Python code defines can take any name, but is always a heap type.
-  if (numpy_type == nullptr && name == "numpy.ndarray" &&
-      PyType_HasFeature(Py_TYPE(object.ptr()), Py_TPFLAGS_HEAPTYPE) == 0) {
+  if (!known_numpy.is_valid() && immutable_type_name(type) == "numpy.ndarray") {
     numpy_type = type.inc_ref().ptr();
     return Library::numpy;
   }
-  if (torch_type == nullptr && name == "Tensor" && is_imported("torch")) {
+  if (!known_torch.is_valid() && may_be_torch_type(type) && is_imported("torch")) {
     torch_type = torch_tensor_type().ptr();
-    if (type.is(torch_type)) return Library::torch;
+    if (type.is(torch_tensor_type())) return Library::torch;
   }
   return std::nullopt;
 }
@@ -158,7 +168,10 @@ std::pair<Elements, nb::object> foreign_elements(nb::handle array) {
     }
   } else if (PyObject_CheckBuffer(array.ptr()) != 0) {
     owner = checked(PyMemoryView_FromObject(array.ptr()));
-    elements = elements_of(*PyMemoryView_GET_BUFFER(owner.ptr()));
+    Py_buffer view;
+    if (PyObject_GetBuffer(owner.ptr(), &view, PyBUF_FULL_RO) != 0) throw nb::python_error();
+    const std::unique_ptr<Py_buffer, void (*)(Py_buffer*)> release(&view, PyBuffer_Release);
+    elements = elements_of(view);
     if (!elements) {
       throw nb::buffer_error(("this " + type_name_of(array) + " is not made of numbers").c_str());
     }

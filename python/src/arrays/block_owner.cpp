@@ -29,13 +29,6 @@ int get_bytes(PyObject* self, Py_buffer* view, int flags) noexcept {
                            static_cast<Py_ssize_t>(bytes.size()), 0, flags);
 }
 
-std::pair<nb::object, BlockOwner*> new_owner() {
-  nb::object object = nb::inst_alloc(nb::type<BlockOwner>());
-  auto* owner = new (nb::inst_ptr<BlockOwner>(object)) BlockOwner;
-  nb::inst_mark_ready(object);
-  return {std::move(object), owner};
-}
-
 }  // namespace
 
 nb::object own_as_private_block(const Storage& storage, std::string_view bytes) {
@@ -43,18 +36,24 @@ nb::object own_as_private_block(const Storage& storage, std::string_view bytes) 
       !PrivateBlock::is_affordable(Domain::of(storage), storage.size())) {
     return {};
   }
-  auto [object, owner] = new_owner();
+  nb::object owner = make_block_owner();
   if (!PrivateBlock::add(storage, PrivateBlock::Origin::message)) return {};
-  owner->block = storage.data();
-  owner->bytes = bytes;
-  return object;
+  nb::inst_ptr<BlockOwner>(owner)->block = storage.data();
+  nb::inst_ptr<BlockOwner>(owner)->bytes = bytes;
+  return owner;
 }
 
-nb::object make_block_owner(const PrivateBlock& block) {
-  auto [object, owner] = new_owner();
-  owner->block = block.data();
-  owner->bytes = {reinterpret_cast<const char*>(block.data()), block.storage().size()};
-  return object;
+nb::object make_block_owner() {
+  nb::object owner = nb::inst_alloc(nb::type<BlockOwner>());
+  new (nb::inst_ptr<BlockOwner>(owner)) BlockOwner;
+  nb::inst_mark_ready(owner);
+  return owner;
+}
+
+void give_block(nb::handle owner, const PrivateBlock& block) noexcept {
+  BlockOwner& contents = *nb::inst_ptr<BlockOwner>(owner);
+  contents.block = block.data();
+  contents.bytes = {reinterpret_cast<const char*>(block.data()), block.storage().size()};
 }
 
 void bind_block_owner(nb::module_& module) {

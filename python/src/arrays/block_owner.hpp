@@ -12,8 +12,10 @@ namespace tensorlease::python {
 /// they are few, or this process has enough blocks.
 nb::object own_as_private_block(const Storage& storage, std::string_view bytes);
 
-/// Returns an object that frees `block` as it ends. Its buffer is the whole block.
-nb::object make_block_owner(const detail::PrivateBlock& block);
+/// Returns an owner that has no block yet.
+nb::object make_block_owner();
+/// Makes such an owner free `block` as it ends. Its buffer is then the whole block.
+void give_block(nb::handle owner, const detail::PrivateBlock& block) noexcept;
 
 void bind_block_owner(nb::module_& module);
 

@@ -5,6 +5,7 @@
 
 #include "arrays/arrays.hpp"
 #include "tensorlease/core/shape.hpp"
+#include "type_info.hpp"
 
 namespace tensorlease::python {
 
@@ -35,6 +36,11 @@ constexpr std::array<BufferFormat, 16> buffer_formats{{
     {uint64, "Q"},
 }};
 static_assert(sizeof(long) == sizeof(std::int64_t), "the formats 'l' and 'L' must be 64 bits");
+
+// Asking numpy for a name takes microseconds. There are few keys, so the cache is never emptied.
+struct ParsedDtypes {
+  nb::dict by_argument;
+};
 
 // Returns the code, the bits and the library of a dtype argument, a byte each, as one Python int.
 nb::object look_up_dtype(nb::handle argument) {
@@ -68,16 +74,13 @@ bool is_named(DType dtype) noexcept {
 }
 
 DTypeArgument parse_dtype(nb::handle dtype) {
-  // Asking numpy for a name takes microseconds. There are few keys, so the cache is never emptied.
-  static const nb::handle cache = nb::dict().release();
+  const nb::handle cache = load_once<ParsedDtypes>().by_argument;
   const nb::tuple key = nb::make_tuple(dtype.type(), dtype);
   // An argument of any other type may have no hash, and is not cached.
-  const std::string_view type_name = Py_TYPE(dtype.ptr())->tp_name;
+  const std::string_view type_name = immutable_type_name(dtype.type());
   const bool is_cached = PyUnicode_CheckExact(dtype.ptr()) || PyType_CheckExact(dtype.ptr()) ||
                          type_name.starts_with("torch.") || type_name.starts_with("numpy.dtype");
-  nb::object entry;
-  if (is_cached) entry = nb::borrow(PyDict_GetItemWithError(cache.ptr(), key.ptr()));
-  if (PyErr_Occurred() != nullptr) throw nb::python_error();
+  nb::object entry = is_cached ? dict_item(cache, key) : nb::object();
   if (!entry.is_valid()) {
     entry = look_up_dtype(dtype);
     if (is_cached) cache[key] = entry;

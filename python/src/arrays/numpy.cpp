@@ -2,6 +2,7 @@
 // The parts of numpy's binary interface that this module uses. Building needs no numpy headers.
 #include "arrays/numpy.hpp"
 
+#include <dlfcn.h>
 #include <sys/mman.h>
 
 #include <array>
@@ -11,10 +12,6 @@
 #include "arrays/block_owner.hpp"
 #include "copied_bytes.hpp"
 #include "gil.hpp"
-
-// The headers of Python 3.11 declare this function without C linkage.
-extern "C" int untrack_allocation(unsigned domain,
-                                  std::uintptr_t data) asm("PyTraceMalloc_Untrack");
 
 namespace tensorlease::python {
 
@@ -70,6 +67,10 @@ struct NumpyApi {
   nb::object itemsize = checked(PyUnicode_InternFromString("itemsize"));
 };
 
+// This function is public, but the stable ABI does not promise it.
+const auto untrack_allocation = reinterpret_cast<int (*)(unsigned domain, std::uintptr_t data)>(
+    dlsym(RTLD_DEFAULT, "PyTraceMalloc_Untrack"));
+
 constexpr std::uint8_t uint8_type_number = 2;
 // An unpickled array owns up to this many bytes. A larger one keeps the pickle's `bytes`.
 constexpr std::size_t most_owned = 1000;
@@ -114,7 +115,7 @@ Order order_of(const NumpyArray& fields) noexcept {
 bool has_protocol_5() noexcept { return Py_Version >= 0x030e0000; }
 
 char* contents_of(nb::handle bytes) noexcept {
-  return has_protocol_5() ? PyByteArray_AS_STRING(bytes.ptr()) : PyBytes_AS_STRING(bytes.ptr());
+  return has_protocol_5() ? PyByteArray_AsString(bytes.ptr()) : PyBytes_AsString(bytes.ptr());
 }
 
 // Returns a `bytes` or a `bytearray` with a copy of `source`. Faulting in small pages would take
@@ -254,13 +255,19 @@ void disown_block(nb::handle array, detail::PrivateBlock& block) {
   auto* owner = reinterpret_cast<NumpyArray*>(array.ptr());
   // Only an array that owns its data drops the objects that its items refer to.
   if (!size_of_plain_item(owner->dtype)) return;
+  nb::object base = make_block_owner();
+  // Another thread may be sending the same array.
+  const nb::ft_object_guard guard(array);
   const bool owns_data = (owner->flags & NumpyArray::owns_data) != 0 && owner->base == nullptr;
   if (!owns_data || owner->data != block.data()) return;
-  owner->base = make_block_owner(block).release().ptr();
+  give_block(base, block);
+  owner->base = base.release().ptr();
   owner->flags &= ~NumpyArray::owns_data;
-  constexpr unsigned numpy_trace_domain = 389047;
-  untrack_allocation(numpy_trace_domain, reinterpret_cast<std::uintptr_t>(owner->data));
   block.note_passive_owner();
+  constexpr unsigned numpy_trace_domain = 389047;
+  if (untrack_allocation != nullptr) {
+    untrack_allocation(numpy_trace_domain, reinterpret_cast<std::uintptr_t>(owner->data));
+  }
 }
 
 nb::object ndarray_from_bytes(nb::handle bytes, nb::handle dtype) {

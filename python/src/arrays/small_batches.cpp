@@ -47,9 +47,7 @@ nb::object stack_dicts(const Domain& domain, const nb::tuple& samples) {
   }
   for (const nb::handle key : batch.keys()) {
     const nb::object stacked = stack_field(domain, samples.size(), [&](std::size_t index) {
-      PyObject* value = PyDict_GetItemWithError(samples[index].ptr(), key.ptr());
-      if (value == nullptr && PyErr_Occurred() != nullptr) throw nb::python_error();
-      return nb::borrow(value);
+      return dict_item(samples[index].ptr(), key);
     });
     if (stacked.is_none()) return nb::none();
     batch[key] = stacked;
@@ -69,7 +67,7 @@ nb::object stack_tuples(const Domain& domain, const nb::tuple& samples) {
   nb::list batch;
   for (std::size_t field = 0; field < first.size(); ++field) {
     const nb::object stacked = stack_field(domain, samples.size(), [&](std::size_t index) {
-      return nb::borrow(PyTuple_GET_ITEM(samples[index].ptr(), field));
+      return nb::borrow(PyTuple_GetItem(samples[index].ptr(), static_cast<Py_ssize_t>(field)));
     });
     if (stacked.is_none()) return nb::none();
     batch.append(stacked);

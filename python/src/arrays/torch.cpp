@@ -6,6 +6,7 @@
 
 #include "arrays/capsules.hpp"
 #include "arrays/small_batches.hpp"
+#include "type_info.hpp"
 
 namespace tensorlease::python {
 
@@ -23,7 +24,7 @@ TorchGetter find_torch_getter(const char* name) noexcept {
 std::size_t find_implementation_word(nb::handle tensor) {
   const auto implementation = nb::cast<std::uintptr_t>(tensor.attr("_cdata"));
   const std::span words(reinterpret_cast<const std::uintptr_t*>(tensor.ptr()),
-                        Py_TYPE(tensor.ptr())->tp_basicsize / sizeof(std::uintptr_t));
+                        basic_size(tensor.type()) / sizeof(std::uintptr_t));
   const auto found = std::ranges::find(words, implementation);
   return found == words.end() ? 0 : found - words.begin();
 }
@@ -77,7 +78,7 @@ std::optional<Elements> describe_torch(nb::handle tensor) {
     DLTensor view{};
     if (api.exchange->dltensor_from_py_object_no_sync(tensor.ptr(), &view) == 0)
       return elements_of(view);
-  } else if (PyObject* capsule = PyObject_CallOneArg(api.to_dlpack.ptr(), tensor.ptr())) {
+  } else if (PyObject* capsule = try_call(api.to_dlpack, tensor)) {
     std::optional<Elements> elements = elements_in_capsule(nb::steal(capsule));
     // Old versions of torch export a stride of 1 for each dimension of fewer than two elements.
     if (elements && std::ranges::any_of(elements->shape, [](auto size) { return size < 2; })) {
@@ -145,7 +146,7 @@ std::optional<Elements> plain_torch_elements(nb::handle tensor) {
   const auto& api = load_once<TorchApi>();
   if (checked(PyObject_GetAttr(tensor.ptr(), api.requires_grad.ptr())).is(Py_True)) return {};
   for (const nb::object& check : api.not_plain_checks) {
-    if (checked(PyObject_CallOneArg(check.ptr(), tensor.ptr())).is(Py_True)) return std::nullopt;
+    if (checked(try_call(check, tensor)).is(Py_True)) return std::nullopt;
   }
   std::optional<Elements> elements = describe_torch(tensor);
   if (!elements || elements->dtype.bits < 8 || !is_named(elements->dtype) ||
@@ -174,7 +175,7 @@ const std::byte* torch_data_if_like(nb::handle tensor, const Elements& model) {
   // The first check is `is_conj`, which changes no real number.
   const std::size_t skipped = model.dtype.code == DType::Code::complex ? 0 : 1;
   for (const nb::object& check : std::span(api.not_plain_checks).subspan(skipped)) {
-    if (checked(PyObject_CallOneArg(check.ptr(), tensor.ptr())).is(Py_True)) return {};
+    if (checked(try_call(check, tensor)).is(Py_True)) return {};
   }
   if (model.dtype == uint8 || model.dtype == int8) {
     const nb::object dtype = checked(PyObject_GetAttr(tensor.ptr(), api.dtype.ptr()));

@@ -41,7 +41,8 @@ class PyAllocating {
   std::vector<Entry> scopes_;
 };
 
-// Sends objects by the snapshot policy, in the two steps that `Handover` describes.
+// Sends objects by the snapshot policy, in the two steps that `Handover` describes. Only the thread
+// of a worker's loop uses it.
 class PyBatchSender {
  public:
   explicit PyBatchSender(PyQueue queue) : queue_(std::move(queue)) {}
@@ -105,8 +106,10 @@ void bind_allocation(nb::module_& module) {
   bind_block_owner(module);
   nb::class_<PyAllocating>(module, "_Allocating", nb::is_final())
       .def(nb::init<const Domain&, bool>(), "domain"_a, "for_worker"_a)
-      .def("__enter__", &PyAllocating::enter)
-      .def("__exit__", [](PyAllocating& self, const nb::args& /*error*/) { self.exit(); });
+      .def("__enter__", &PyAllocating::enter, nb::lock_self())
+      .def(
+          "__exit__", [](PyAllocating& self, const nb::args& /*error*/) { self.exit(); },
+          nb::lock_self());
 
   using Sender = const PyBatchSender&;
   nb::class_<PyBatchSender>(module, "_BatchSender", nb::is_final())

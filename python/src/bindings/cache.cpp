@@ -17,16 +17,12 @@ using namespace nb::literals;
 using detail::CacheAccess;
 using detail::CacheLookup;
 
-std::string_view contents_of(nb::handle bytes) noexcept {
-  return {PyBytes_AS_STRING(bytes.ptr()), static_cast<std::size_t>(PyBytes_GET_SIZE(bytes.ptr()))};
-}
-
 CacheKey parse_key(nb::handle key) {
   if (PyUnicode_Check(key.ptr()) != 0) {
     if (const std::optional<std::string_view> text = utf8(key)) return *text;
-    return contents_of(checked(PyUnicode_AsEncodedString(key.ptr(), "utf-8", "surrogatepass")));
+    return bytes_view(checked(PyUnicode_AsEncodedString(key.ptr(), "utf-8", "surrogatepass")));
   }
-  if (PyBytes_Check(key.ptr()) != 0) return std::as_bytes(std::span(contents_of(key)));
+  if (PyBytes_Check(key.ptr()) != 0) return std::as_bytes(std::span(bytes_view(key)));
   if (PyIndex_Check(key.ptr()) == 0) {
     throw nb::type_error(
         ("the key of a cache is an integer, a string or bytes, not " + type_name_of(key)).c_str());

@@ -4,7 +4,9 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 
+#include <atomic>
 #include <cmath>
+#include <memory>
 
 #include "arrays/copy.hpp"
 #include "arrays/small_batches.hpp"
@@ -23,7 +25,11 @@ using namespace nb::literals;
 constexpr double default_seconds = std::chrono::duration<double>(default_timeout).count();
 
 // The process stays in its default domain until it ends.
-const Domain* chosen_default = nullptr;
+constinit std::atomic<const Domain*> chosen_default = nullptr;
+
+struct Names {
+  nb::object dtype = checked(PyUnicode_InternFromString("dtype"));
+};
 
 // Calls a method that takes a name. Such a method may wait for the heap's lock.
 template <auto method>
@@ -39,7 +45,9 @@ std::optional<Handle> find(const Domain& self, nb::handle name) {
 }
 
 void adopt_default(const Domain& domain) {
-  if (chosen_default == nullptr) chosen_default = new Domain(domain);
+  auto copy = std::make_unique<Domain>(domain);
+  const Domain* earlier = nullptr;
+  if (chosen_default.compare_exchange_strong(earlier, copy.get())) std::ignore = copy.release();
 }
 
 // Unlike `Domain::open_default`, this starts no thread in a forked child that has inherited one.
@@ -97,7 +105,7 @@ nb::object empty(const Domain& self, nb::handle shape, nb::handle dtype, nb::han
 // one dtype, and the first is plain and on the host. In Python, these checks would cost a fifth of
 // the time to collate small samples.
 nb::object empty_batch(const Domain& self, nb::handle samples) {
-  static PyObject* const dtype_name = checked(PyUnicode_InternFromString("dtype")).release().ptr();
+  PyObject* dtype_name = load_once<Names>().dtype.ptr();
   const auto all = nb::steal<nb::tuple>(checked(PySequence_Tuple(samples.ptr())).release());
   nb::object dtype;
   for (const nb::handle sample : all) {

@@ -90,16 +90,33 @@ class TrainerTimer {
 };
 
 // The slowest of the samples of one batch that have been timed so far.
-struct SlowestInBatch {
-  std::uint64_t time = 0;
-  Py_ssize_t position = 0;
-  Py_ssize_t count = 0;
-  nb::object key = {};
+class SlowestInBatch {
+ public:
+  struct Sample {
+    std::uint64_t time = 0;
+    Py_ssize_t position = 0;
+    Py_ssize_t count = 0;
+    nb::object key = {};
+  };
 
-  void add(std::uint64_t sample_time, nb::handle sample_key) noexcept {
-    if (sample_time > time) time = sample_time, position = count, key = nb::borrow(sample_key);
-    ++count;
+  void add(std::uint64_t time, nb::object key) noexcept {
+    const nb::ft_lock_guard lock(mutex_);
+    if (time > slowest_.time) {
+      slowest_.time = time, slowest_.position = slowest_.count;
+      std::swap(slowest_.key, key);  // The old key ends once the lock is free.
+    }
+    ++slowest_.count;
   }
+  // Returns the slowest sample, and begins a new batch.
+  Sample take() noexcept {
+    const nb::ft_lock_guard lock(mutex_);
+    return std::exchange(slowest_, {});
+  }
+
+ private:
+  // Several threads may fetch from one loader that has no workers.
+  nb::ft_mutex mutex_;
+  Sample slowest_;
 };
 
 // Stands for a batch's indices in torch's loop over them. One sample is fetched between two steps.
@@ -114,15 +131,18 @@ struct TimedIndices {
   static TimedIndices& of(PyObject* self) noexcept { return *nb::inst_ptr<TimedIndices>(self); }
   static Py_ssize_t size(PyObject* self) noexcept { return PyObject_Size(of(self).indices.ptr()); }
   static PyObject* begin(PyObject* self) noexcept {
+    const nb::ft_object_guard guard(self);
     TimedIndices& timed = of(self);
     if (!timed.iterator.is_valid())
       timed.iterator = nb::steal(PyObject_GetIter(timed.indices.ptr()));
     return timed.iterator.is_valid() ? Py_NewRef(self) : nullptr;
   }
   static PyObject* step(PyObject* self) noexcept {
+    const nb::ft_object_guard guard(self);
     TimedIndices& timed = of(self);
     const std::uint64_t now = PhaseClock::now();
-    if (timed.current.is_valid()) timed.slowest->add(now - timed.last_step, timed.current);
+    if (timed.current.is_valid())
+      timed.slowest->add(now - timed.last_step, std::move(timed.current));
     timed.last_step = now;
     PyObject* next = timed.iterator.is_valid() ? PyIter_Next(timed.iterator.ptr()) : nullptr;
     timed.current = nb::borrow(next);
@@ -141,7 +161,7 @@ void add_sample(LoaderRecord& record, std::uint64_t time, nb::handle key) {
     }
     PyErr_Clear();
   }
-  const bool is_text = nb::isinstance<nb::str>(key) && PyUnicode_GET_LENGTH(key.ptr()) != 0;
+  const bool is_text = nb::isinstance<nb::str>(key) && PyUnicode_GetLength(key.ptr()) != 0;
   record.add_sample(time, 0, is_text ? printable(nb::borrow(key)) : repr_of(key));
 }
 
@@ -167,7 +187,7 @@ class FetchTimer {
     try {
       batch = function(fetcher(), times_indices_ ? timed(index) : nb::borrow(index));
     } catch (const nb::python_error& error) {
-      stream_position_ += std::exchange(slowest_, {}).count;
+      stream_position_ += slowest_.take().count;
       if (trainer_ && error.matches(PyExc_StopIteration)) trainer_->rest();
       end_fetch(false);
       throw;
@@ -202,7 +222,7 @@ class FetchTimer {
   }
 
   void record_slowest(nb::handle index) {
-    const SlowestInBatch slowest = std::exchange(slowest_, {});
+    const SlowestInBatch::Sample slowest = slowest_.take();
     const std::uint64_t position = stream_position_ + slowest.position;
     stream_position_ += slowest.count;
     LoaderRecord& record = clock_.record();

@@ -16,10 +16,13 @@ PyObject* call_by_subscript(PyObject* /*self*/, PyObject* call) noexcept {
   // A thread that only gives jobs to a pool makes no other native call, yet it frees their tensors.
   park_this_thread_at_exit();
   if (!PyTuple_Check(call)) return PyObject_CallNoArgs(call);
-  const Py_ssize_t size = PyTuple_GET_SIZE(call);
-  if (size == 0) return PyErr_Format(PyExc_TypeError, "there is no function to call");
-  PyObject** items = PySequence_Fast_ITEMS(call);
-  return PyObject_Vectorcall(items[0], items + 1, size - 1, nullptr);
+  const Py_ssize_t size = Py_SIZE(call);
+  std::array<PyObject*, 16> items{};
+  if (size == 0 || std::cmp_greater(size, items.size())) {
+    return PyErr_Format(PyExc_TypeError, "expected a function and at most 15 arguments");
+  }
+  for (Py_ssize_t index = 0; index < size; ++index) items[index] = PyTuple_GetItem(call, index);
+  return PyObject_Vectorcall(items[0], &items[1], size - 1, nullptr);
 }
 
 }  // namespace

@@ -1,11 +1,12 @@
 // SPDX-License-Identifier: Apache-2.0
-// The table of canonical storages. The GIL guards it, so no iterator is kept while Python code
-// runs.
+// The table of canonical storages.
 #include "codec/canonical_storages.hpp"
 
 #include <boost/container_hash/hash.hpp>
 
+#include <mutex>
 #include <unordered_map>
+#include <vector>
 
 #include "arrays/capsules.hpp"
 #include "codec/names.hpp"
@@ -25,19 +26,37 @@ struct Names {
   nb::object untyped_storage = intern_name("untyped_storage");
 };
 
+// No Python code runs under the table's lock, and no object ends there. So the lock is free
+// whenever Python forks or stops its threads.
 class StorageTable {
  public:
   // This is cheaper than `find`, but also counts a storage that has been pointed at other memory.
   [[nodiscard]] bool may_have(Range range) const {
-    const auto entry = references_.find(range);
-    return entry != references_.end() && !entry->second().is_none();
+    const nb::object reference = reference_at(range);
+    return reference.is_valid() && !reference().is_none();
   }
 
   // Returns null if the range has no live storage.
-  [[nodiscard]] nb::object find(Range range) const {
-    const auto entry = references_.find(range);
-    if (entry == references_.end()) return {};
-    nb::object storage = entry->second();
+  [[nodiscard]] nb::object find(Range range) const { return follow(reference_at(range), range); }
+
+  // Returns the range's canonical storage, which is `storage` if the range has none.
+  nb::object enter(Range range, nb::handle storage) {
+    const nb::object reference = checked(PyWeakref_NewRef(storage.ptr(), nullptr));
+    for (;;) {
+      const nb::object old = reference_at(range);
+      if (nb::object known = follow(old, range); known.is_valid()) return known;
+      if (replace(range, old, reference)) break;
+    }
+    sweep_if_large();
+    return nb::borrow(storage);
+  }
+
+ private:
+  static constexpr std::size_t least_sweep_size = 256;
+
+  static nb::object follow(nb::handle reference, Range range) {
+    if (!reference.is_valid()) return {};
+    nb::object storage = reference();
     if (storage.is_none()) return {};
     // Torch may have kept the Python object alive on behalf of the tensors, and must learn of this
     // reference. The storage may also have been pointed at other memory since it was entered.
@@ -47,22 +66,42 @@ class StorageTable {
     return address == range.first ? storage : nb::object();
   }
 
-  // Returns the range's canonical storage, which is `storage` if the range has none.
-  nb::object enter(Range range, nb::handle storage) {
-    // This allocation can run the garbage collector, and thus other threads, so it comes first.
-    nb::object reference = checked(PyWeakref_NewRef(storage.ptr(), nullptr));
-    if (nb::object known = find(range); known.is_valid()) return known;
-    references_[range] = std::move(reference);
-    if (references_.size() > sweep_size_) {
-      std::erase_if(references_, [](const auto& entry) { return entry.second().is_none(); });
-      sweep_size_ = std::max(2 * references_.size(), least_sweep_size);
-    }
-    return nb::borrow(storage);
+  [[nodiscard]] nb::object reference_at(Range range) const {
+    const std::lock_guard lock(mutex_);
+    const auto entry = references_.find(range);
+    return entry == references_.end() ? nb::object() : entry->second;
   }
 
- private:
-  static constexpr std::size_t least_sweep_size = 256;
+  // Returns false if the range's entry is no longer `old`, which the caller must keep alive. A null
+  // reference stands for no entry.
+  bool replace(Range range, nb::handle old, const nb::object& reference) {
+    const std::lock_guard lock(mutex_);
+    const auto entry = references_.find(range);
+    if (!old.is(entry == references_.end() ? nullptr : entry->second.ptr())) return false;
+    if (reference.is_valid()) {
+      references_.insert_or_assign(entry, range, reference);
+    } else {
+      references_.erase(range);
+    }
+    return true;
+  }
 
+  void sweep_if_large() {
+    std::vector<std::pair<Range, nb::object>> entries;
+    {
+      const std::lock_guard lock(mutex_);
+      if (references_.size() <= sweep_size_) return;
+      entries.assign(references_.begin(), references_.end());
+      sweep_size_ = 2 * references_.size();
+    }
+    for (const auto& [range, reference] : entries) {
+      if (reference().is_none()) replace(range, reference, {});
+    }
+    const std::lock_guard lock(mutex_);
+    sweep_size_ = std::max(2 * references_.size(), least_sweep_size);
+  }
+
+  mutable std::mutex mutex_;
   std::unordered_map<Range, nb::object, boost::hash<Range>> references_;
   // The entries of dead storages are removed when the table grows beyond this size.
   std::size_t sweep_size_ = least_sweep_size;
@@ -81,7 +120,8 @@ nb::object storage_of(nb::handle tensor) {
 nb::object to_tuple(Dims numbers) {
   nb::object tuple = checked(PyTuple_New(static_cast<Py_ssize_t>(numbers.size())));
   for (std::size_t index = 0; index < numbers.size(); ++index) {
-    PyTuple_SET_ITEM(tuple.ptr(), index, nb::int_(numbers[index]).release().ptr());
+    PyTuple_SetItem(tuple.ptr(), static_cast<Py_ssize_t>(index),
+                    nb::int_(numbers[index]).release().ptr());
   }
   return tuple;
 }

@@ -30,12 +30,10 @@ Message finish(ArrayTable& table, Format format, unsigned flags, Writer body) {
 // Calls `visit(key, value)` for each item. Python code that runs meanwhile may change the dict.
 template <typename Visit>
 void for_each_item(nb::handle dict, Visit visit) {
-  const Py_ssize_t size = PyDict_GET_SIZE(dict.ptr());
-  PyObject* key = nullptr;
-  PyObject* value = nullptr;
-  for (Py_ssize_t at = 0; PyDict_Next(dict.ptr(), &at, &key, &value) != 0;) {
-    visit(nb::borrow(key), nb::borrow(value));
-    if (PyDict_GET_SIZE(dict.ptr()) != size) {
+  const Py_ssize_t size = PyDict_Size(dict.ptr());
+  for (DictItems items(dict); const auto item = items.next();) {
+    visit(item->first, item->second);
+    if (PyDict_Size(dict.ptr()) != size) {
       throw std::runtime_error("dictionary changed size while it was being sent");
     }
   }
@@ -68,8 +66,7 @@ Message encode_bare(nb::handle object, const Domain& domain, CopyBudget* budget)
     }
     const nb::object name =
         checked(PyUnicode_AsEncodedString(key.ptr(), "utf-8", "surrogateescape"));
-    const std::optional<ArrayTable::Added> added = table.add(
-        value, std::string_view(PyBytes_AS_STRING(name.ptr()), PyBytes_GET_SIZE(name.ptr())));
+    const std::optional<ArrayTable::Added> added = table.add(value, bytes_view(name));
     if (!added || added->is_bytes) {
       throw nb::type_error(("a Message maps strings to plain arrays, but its " + repr_of(key) +
                             " is a " + type_name_of(value) + " that needs pickling")

@@ -5,6 +5,8 @@
 #include <unordered_map>
 #include <vector>
 
+#include "type_info.hpp"
+
 namespace tensorlease::python {
 
 namespace {
@@ -13,6 +15,12 @@ struct Names {
   nb::object count_weak_references = nb::module_::import_("weakref").attr("getweakrefcount");
   nb::object base = checked(PyUnicode_InternFromString("base"));
 };
+
+bool is_collectable(nb::handle object) noexcept {
+  const auto is_gc = slot_of<inquiry>(object.type(), Py_tp_is_gc);
+  return has_flag(object.type(), Py_TPFLAGS_HAVE_GC) &&
+         (is_gc == nullptr || is_gc(object.ptr()) != 0);
+}
 
 // An object is doomed once doomed objects account for all its references.
 struct Doomed {
@@ -29,23 +37,26 @@ struct Doomed {
 }  // namespace
 
 bool would_run_finalizers(nb::handle root) {
+  // Another thread could change an object that has another reference while it is visited.
+  if (Py_REFCNT(root.ptr()) != 1) return true;
   const auto& names = load_once<Names>();
   Doomed doomed{{}, {root.ptr()}};
   while (!doomed.unvisited.empty()) {
     const nb::handle object = doomed.unvisited.back();
     doomed.unvisited.pop_back();
-    const PyTypeObject& type = *Py_TYPE(object.ptr());
-    if (type.tp_finalize != nullptr || type.tp_del != nullptr) return true;
-    if (type.tp_weaklistoffset != 0 && nb::cast<int>(names.count_weak_references(object)) != 0) {
+    const nb::handle type = object.type();
+    if (slot_of(type, Py_tp_finalize) != nullptr || slot_of(type, Py_tp_del) != nullptr)
+      return true;
+    if (weak_list_offset(type) != 0 && nb::cast<int>(names.count_weak_references(object)) != 0) {
       return true;
     }
-    if (PyObject_IS_GC(object.ptr()) != 0) {
+    if (is_collectable(object)) {
       const auto visit = [](PyObject* referent, void* state) {
         static_cast<Doomed*>(state)->note_reference(referent);
         return 0;
       };
-      type.tp_traverse(object.ptr(), visit, &doomed);
-    } else if (std::string_view(type.tp_name) == "numpy.ndarray") {
+      slot_of<traverseproc>(type, Py_tp_traverse)(object.ptr(), visit, &doomed);
+    } else if (immutable_type_name(type) == "numpy.ndarray") {
       // The array goes on holding its base.
       PyObject* base = nb::object(object.attr(names.base)).ptr();
       doomed.note_reference(base);

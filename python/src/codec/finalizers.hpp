@@ -7,7 +7,8 @@
 namespace tensorlease::python {
 
 /// Returns whether an object that would end with the caller's reference to `root` has a finalizer
-/// or a weak reference. Such code might write to an array just before the array is freed.
+/// or a weak reference. Such code might write to an array just before the array is freed. It also
+/// returns true if `root` has another reference, and so could end at any time.
 bool would_run_finalizers(nb::handle root);
 
 }  // namespace tensorlease::python

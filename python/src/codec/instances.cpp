@@ -6,6 +6,7 @@
 #include <array>
 
 #include "codec/names.hpp"
+#include "type_info.hpp"
 
 namespace tensorlease::python {
 
@@ -19,22 +20,28 @@ constexpr std::array<std::string_view, 6> called_classes{"datetime.date",     "d
 // An instance with more attributes is left to the pickler at once, since the walk would give up.
 constexpr Py_ssize_t most_attributes = 4096;
 
-PyTypeObject* as_type(nb::handle type) noexcept {
-  return reinterpret_cast<PyTypeObject*>(type.ptr());
+nb::object inherited(nb::handle type, nb::handle name) {
+  return TypeAttributes(type).inherited(name);
 }
 
-// Returns what a class defines or inherits under a name, or null. This runs no Python code.
-PyObject* inherited(PyTypeObject* type, nb::handle name) noexcept {
-  return _PyType_Lookup(type, name.ptr());
+bool has_generic_getattr(nb::handle type) noexcept {
+  return slot_of<getattrofunc>(type, Py_tp_getattro) == PyObject_GenericGetAttr;
+}
+
+bool has_new_of_object(nb::handle type) noexcept {
+  return slot_of(type, Py_tp_new) == slot_of(&PyBaseObject_Type, Py_tp_new);
 }
 
 // The names that pickle looks up, and the standard library's objects that it may find there.
 struct Standard {
   nb::object class_name = intern_name("__class__");
+  nb::object code = intern_name("__code__");
   nb::object dataclass_fields = intern_name("__dataclass_fields__");
   nb::object dict = intern_name("__dict__");
   nb::object dumps = intern_name("dumps");
   nb::object field_type = intern_name("_field_type");
+  nb::object find_class_event = intern_name("pickle.find_class");
+  nb::object func = intern_name("__func__");
   nb::object getnewargs = intern_name("__getnewargs__");
   nb::object getnewargs_ex = intern_name("__getnewargs_ex__");
   nb::object getstate = intern_name("__getstate__");
@@ -47,10 +54,14 @@ struct Standard {
   nb::object slotnames = intern_name("__slotnames__");
   nb::object slots = intern_name("__slots__");
 
-  nb::handle object_class = inherited(&PyBaseObject_Type, class_name);
-  nb::handle object_getstate = inherited(&PyBaseObject_Type, getstate);
-  nb::handle object_reduce = inherited(&PyBaseObject_Type, reduce);
-  nb::handle object_reduce_ex = inherited(&PyBaseObject_Type, reduce_ex);
+  nb::object object_class = inherited(&PyBaseObject_Type, class_name);
+  nb::object object_getstate = inherited(&PyBaseObject_Type, getstate);
+  nb::object object_reduce = inherited(&PyBaseObject_Type, reduce);
+  nb::object object_reduce_ex = inherited(&PyBaseObject_Type, reduce_ex);
+
+  nb::object audit = nb::module_::import_("sys").attr("audit");
+  nb::object function_type = nb::module_::import_("types").attr("FunctionType");
+  nb::object method_type = nb::module_::import_("types").attr("MethodType");
 
   nb::handle rules = callbacks::pickle_rules.get();
   nb::object forking_pickler = rules.attr("ForkingPickler");
@@ -65,13 +76,12 @@ struct Standard {
 const Standard& standard() { return load_once<Standard>(); }
 
 // Returns a list of the names of a dataclass's fields, or null if the class is unusual.
-nb::object field_names(PyTypeObject* type) {
-  const nb::object fields = nb::borrow(inherited(type, standard().dataclass_fields));
+nb::object field_names(const TypeAttributes& attributes) {
+  const nb::object fields = attributes.inherited(standard().dataclass_fields);
   if (!fields.is_valid() || !PyDict_CheckExact(fields.ptr())) return {};
   nb::list names;
-  PyObject* value = nullptr;
-  for (Py_ssize_t at = 0; PyDict_Next(fields.ptr(), &at, nullptr, &value) != 0;) {
-    const nb::object field = nb::borrow(value);
+  for (DictItems items(fields); const auto item = items.next();) {
+    const nb::handle field = item->second;
     const nb::object kind = optional_attribute(field, standard().field_type);
     const nb::object name = optional_attribute(field, standard().name);
     if (!kind.is_valid() || !name.is_valid()) return {};
@@ -82,73 +92,74 @@ nb::object field_names(PyTypeObject* type) {
 
 // Returns whether an instance has nothing but a dict, weak references and this many slots. Pickle
 // refuses an instance that is larger, since it has state that only C code knows.
-bool has_only_slots(const PyTypeObject* type, std::size_t slot_count) noexcept {
-  const std::size_t words =
-      slot_count + (type->tp_dictoffset > 0 ? 1 : 0) + (type->tp_weaklistoffset > 0 ? 1 : 0);
-  return type->tp_itemsize == 0 &&
-         (type->tp_flags & (Py_TPFLAGS_LIST_SUBCLASS | Py_TPFLAGS_DICT_SUBCLASS)) == 0 &&
-         std::cmp_less_equal(type->tp_basicsize, sizeof(PyObject) + words * sizeof(PyObject*));
+bool has_only_slots(nb::handle type, std::size_t slot_count) {
+  if (item_size(type) != 0 || has_flag(type, Py_TPFLAGS_LIST_SUBCLASS | Py_TPFLAGS_DICT_SUBCLASS)) {
+    return false;
+  }
+  const std::size_t words = (basic_size(type) - sizeof(PyObject)) / sizeof(PyObject*);
+  return words <= slot_count || words <= slot_count + (dict_offset(type) > 0 ? 1 : 0) +
+                                             (weak_list_offset(type) > 0 ? 1 : 0);
 }
 
-bool is_named_tuple(PyTypeObject* type, PyObject* getnewargs) {
-  return PyFunction_Check(getnewargs) &&
-         standard().named_tuple_getnewargs_code.is(PyFunction_GET_CODE(getnewargs)) &&
-         PyType_FastSubclass(type, Py_TPFLAGS_TUPLE_SUBCLASS) != 0 &&
-         type->tp_iter == PyTuple_Type.tp_iter;
+bool is_named_tuple(nb::handle type, nb::handle getnewargs) {
+  const Standard& known = standard();
+  return getnewargs.type().is(known.function_type) &&
+         known.named_tuple_getnewargs_code.is(getnewargs.attr(known.code)) &&
+         has_flag(type, Py_TPFLAGS_TUPLE_SUBCLASS) &&
+         slot_of(type, Py_tp_iter) == slot_of(&PyTuple_Type, Py_tp_iter);
 }
 
 // Returns how pickle treats a class, whatever its name. Sets `member_names` if it has members.
-Pickling pickling_of(PyTypeObject* type, nb::object& member_names) {
+Pickling pickling_of(nb::handle type, nb::object& member_names) {
   const Standard& known = standard();
-  if (PyType_HasFeature(type, Py_TPFLAGS_IMMUTABLETYPE) != 0) {
-    const bool is_called = std::ranges::find(called_classes, type->tp_name) != called_classes.end();
+  if (const std::string_view name = immutable_type_name(type); !name.empty()) {
+    const bool is_called = std::ranges::find(called_classes, name) != called_classes.end();
     return is_called ? Pickling::call : Pickling::other;
   }
-  const PyObject* reduce_ex = inherited(type, known.reduce_ex);
-  if (reduce_ex == known.enum_reduce_ex.ptr()) return Pickling::call;
-  if (reduce_ex != known.object_reduce_ex.ptr() || type->tp_new == nullptr ||
-      type->tp_getattro != PyObject_GenericGetAttr ||
-      !known.object_reduce.is(inherited(type, known.reduce)) ||
-      !known.object_class.is(inherited(type, known.class_name)) ||
-      inherited(type, known.getnewargs_ex) != nullptr) {
+  const TypeAttributes attributes(type);
+  const nb::object reduce_ex = attributes.inherited(known.reduce_ex);
+  if (reduce_ex.is(known.enum_reduce_ex)) return Pickling::call;
+  if (!reduce_ex.is(known.object_reduce_ex) || slot_of(type, Py_tp_new) == nullptr ||
+      !has_generic_getattr(type) || !known.object_reduce.is(attributes.inherited(known.reduce)) ||
+      !known.object_class.is(attributes.inherited(known.class_name)) ||
+      attributes.inherited(known.getnewargs_ex).is_valid()) {
     return Pickling::other;
   }
 
-  const PyObject* getstate = inherited(type, known.getstate);
-  PyObject* getnewargs = inherited(type, known.getnewargs);
-  if (getstate == known.dataclass_getstate.ptr() && getnewargs == nullptr &&
-      type->tp_new == PyBaseObject_Type.tp_new) {
-    member_names = field_names(type);
+  const nb::object getstate = attributes.inherited(known.getstate);
+  const nb::object getnewargs = attributes.inherited(known.getnewargs);
+  if (getstate.is(known.dataclass_getstate) && !getnewargs.is_valid() && has_new_of_object(type)) {
+    member_names = field_names(attributes);
     return member_names.is_valid() ? Pickling::fields : Pickling::other;
   }
-  if (getstate != known.object_getstate.ptr()) return Pickling::other;
+  if (!getstate.is(known.object_getstate)) return Pickling::other;
 
   // The pickler lists a class's slots under this name when it meets the first instance.
-  PyObject* slot_names = PyDict_GetItem(type->tp_dict, known.slotnames.ptr());
-  if (slot_names == nullptr ? inherited(type, known.slots) != nullptr
-                            : !PyList_CheckExact(slot_names)) {
+  const nb::object slot_names = attributes.own(known.slotnames);
+  if (slot_names.is_valid() ? !PyList_CheckExact(slot_names.ptr())
+                            : attributes.inherited(known.slots).is_valid()) {
     return Pickling::other;
   }
-  member_names = nb::borrow(slot_names);
-  if (getnewargs != nullptr) {
+  member_names = slot_names;
+  if (getnewargs.is_valid()) {
     return is_named_tuple(type, getnewargs) ? Pickling::named_tuple : Pickling::other;
   }
-  const bool is_plain =
-      has_only_slots(type, slot_names == nullptr ? 0 : PyList_GET_SIZE(slot_names));
+  const bool is_plain = has_only_slots(type, slot_names.is_valid() ? nb::len(slot_names) : 0);
   return is_plain ? Pickling::attributes : Pickling::other;
 }
 
 void take_items(nb::handle tuple, Values& values) {
-  for (Py_ssize_t index = 0; index < PyTuple_GET_SIZE(tuple.ptr()); ++index) {
-    values.push_back(nb::borrow(PyTuple_GET_ITEM(tuple.ptr(), index)));
+  for (Py_ssize_t index = 0; index < Py_SIZE(tuple.ptr()); ++index) {
+    values.push_back(nb::borrow(PyTuple_GetItem(tuple.ptr(), index)));
   }
 }
 
 bool take_call(nb::handle instance, Values& arguments) {
-  const nb::object method = instance.attr(standard().reduce_ex);
-  const bool is_standard = PyMethod_Check(method.ptr())
-                               ? standard().enum_reduce_ex.is(PyMethod_GET_FUNCTION(method.ptr()))
-                               : Py_TYPE(instance.ptr())->tp_dictoffset == 0;
+  const Standard& known = standard();
+  const nb::object method = instance.attr(known.reduce_ex);
+  const bool is_standard = method.type().is(known.method_type)
+                               ? known.enum_reduce_ex.is(method.attr(known.func))
+                               : dict_offset(instance.type()) == 0;
   if (!is_standard) return false;
   // These classes give the same reduction under protocols 4 and 5.
   const nb::object reduction = method(4);
@@ -164,29 +175,30 @@ bool take_call(nb::handle instance, Values& arguments) {
 }
 
 bool take_attributes(nb::handle instance, Attributes& attributes) {
-  if (Py_TYPE(instance.ptr())->tp_dictoffset == 0) return true;
+  if (dict_offset(instance.type()) == 0) return true;
   const nb::object dict = checked(PyObject_GenericGetDict(instance.ptr(), nullptr));
   // If something else refers to the dict, its values may occur twice with one reference each.
   if (!PyDict_CheckExact(dict.ptr()) || Py_REFCNT(dict.ptr()) > 2) return false;
-  if (PyDict_GET_SIZE(dict.ptr()) > most_attributes) return false;
-  PyObject* name = nullptr;
-  PyObject* value = nullptr;
-  for (Py_ssize_t at = 0; PyDict_Next(dict.ptr(), &at, &name, &value) != 0;) {
-    if (!PyUnicode_CheckExact(name)) return false;
+  if (PyDict_Size(dict.ptr()) > most_attributes) return false;
+  for (DictItems items(dict); auto item = items.next();) {
+    auto& [name, value] = *item;
+    if (!PyUnicode_CheckExact(name.ptr())) return false;
     // Pickle would call a `__getstate__` or the like that only this instance has.
     if (const auto text = utf8(name); !text || text->starts_with("__")) return false;
-    attributes.push_back({nb::borrow(name), nb::borrow(value)});
+    attributes.push_back({std::move(name), std::move(value)});
   }
   return true;
 }
 
 // Takes the slots of these names that have a value. Returns false if a name is not that of a slot.
 bool take_slots(nb::handle instance, nb::handle names, Attributes& slots) {
-  for (Py_ssize_t index = 0; index < PyList_GET_SIZE(names.ptr()); ++index) {
-    nb::object name = nb::borrow(PyList_GET_ITEM(names.ptr(), index));
-    if (!PyUnicode_CheckExact(name.ptr())) return false;
-    const PyObject* descriptor = inherited(Py_TYPE(instance.ptr()), name);
-    if (descriptor == nullptr || descriptor->ob_type != &PyMemberDescr_Type) return false;
+  const auto type = nb::borrow(instance.type());
+  const TypeAttributes attributes(type);
+  for (Py_ssize_t index = 0; index < PyList_Size(names.ptr()); ++index) {
+    nb::object name = list_item(names, index);
+    if (!name.is_valid() || !PyUnicode_CheckExact(name.ptr())) return false;
+    const nb::object descriptor = attributes.inherited(name);
+    if (!descriptor.is_valid() || !descriptor.type().is(&PyMemberDescr_Type)) return false;
     if (nb::object value = optional_attribute(instance, name); value.is_valid()) {
       slots.push_back({std::move(name), std::move(value)});
     }
@@ -196,13 +208,10 @@ bool take_slots(nb::handle instance, nb::handle names, Attributes& slots) {
 
 // Returns whether pickle would find this instance's `__setstate__`, or its lack, on its class.
 bool has_setstate_of_class(nb::handle instance, nb::handle expected) {
-  PyTypeObject* type = Py_TYPE(instance.ptr());
-  if (type->tp_getattro != PyObject_GenericGetAttr ||
-      !expected.is(inherited(type, standard().setstate))) {
-    return false;
-  }
+  const nb::handle type = instance.type();
   // Only a `__new__` of the program can have given the instance attributes.
-  return type->tp_new == PyBaseObject_Type.tp_new;
+  return has_generic_getattr(type) && has_new_of_object(type) &&
+         expected.is(inherited(type, standard().setstate));
 }
 
 nb::object dict_of(const Attributes& attributes) {
@@ -215,8 +224,8 @@ nb::object dict_of(const Attributes& attributes) {
 
 bool has_registered_reducer(nb::handle type) {
   PyObject* tables = callbacks::reducer_tables.get().ptr();
-  for (Py_ssize_t index = 0; index < PyTuple_GET_SIZE(tables); ++index) {
-    const int found = PySequence_Contains(PyTuple_GET_ITEM(tables, index), type.ptr());
+  for (Py_ssize_t index = 0; index < Py_SIZE(tables); ++index) {
+    const int found = PySequence_Contains(PyTuple_GetItem(tables, index), type.ptr());
     if (found < 0) throw nb::python_error();
     if (found != 0) return true;
   }
@@ -225,12 +234,12 @@ bool has_registered_reducer(nb::handle type) {
 
 bool is_forking_pickler_replaced() {
   const Standard& known = standard();
-  return !known.stock_dumps.is(inherited(as_type(known.forking_pickler), known.dumps));
+  return !known.stock_dumps.is(inherited(known.forking_pickler, known.dumps));
 }
 
 ClassPlan plan_class(nb::handle type) {
   ClassPlan plan;
-  plan.pickling = pickling_of(as_type(type), plan.member_names);
+  plan.pickling = pickling_of(type, plan.member_names);
   if (plan.pickling == Pickling::other) return {};
   // The class is pickled too, as an instance of its metaclass.
   if (!PyType_CheckExact(type.ptr()) && has_registered_reducer(type.type())) return {};
@@ -260,18 +269,15 @@ bool take_apart(nb::handle instance, const ClassPlan& plan, InstanceParts& parts
 nb::object find_class(std::string_view module_name, std::string_view qualified_name) {
   const nb::object module = intern_name(module_name);
   const nb::object name = intern_name(qualified_name);
-  if (PySys_Audit("pickle.find_class", "OO", module.ptr(), name.ptr()) != 0) {
-    throw nb::python_error();
-  }
+  standard().audit(standard().find_class_event, module, name);
   nb::object found = find_imported(module, qualified_name);
   return found.is_valid() ? found : standard().rules.attr("find_class")(module, name);
 }
 
 nb::object new_instance(nb::handle type, nb::handle arguments) {
-  if (PyType_Check(type.ptr()) == 0 || as_type(type)->tp_new == nullptr) {
-    return standard().rules.attr("new_instance")(type, arguments);
-  }
-  return checked(as_type(type)->tp_new(as_type(type), arguments.ptr(), nullptr));
+  const newfunc make = PyType_Check(type.ptr()) == 0 ? nullptr : slot_of<newfunc>(type, Py_tp_new);
+  if (make == nullptr) return standard().rules.attr("new_instance")(type, arguments);
+  return checked(make(as_type(type), arguments.ptr(), nullptr));
 }
 
 void set_attributes(nb::handle instance, const Attributes& attributes, const Attributes& slots) {
@@ -293,7 +299,8 @@ void set_attributes(nb::handle instance, const Attributes& attributes, const Att
 
 void set_fields(nb::handle instance, const Values& fields) {
   const bool is_dataclass = has_setstate_of_class(instance, standard().dataclass_setstate);
-  const nb::object names = is_dataclass ? field_names(Py_TYPE(instance.ptr())) : nb::object();
+  const nb::object names =
+      is_dataclass ? field_names(TypeAttributes(instance.type())) : nb::object();
   if (!names.is_valid() || nb::len(names) != fields.size()) {
     nb::list state;
     for (const nb::object& value : fields) state.append(value);

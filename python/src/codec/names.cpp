@@ -3,6 +3,7 @@
 #include "codec/names.hpp"
 
 #include <array>
+#include <atomic>
 
 namespace tensorlease::python {
 
@@ -10,19 +11,25 @@ namespace {
 
 constexpr std::size_t longest_cached_name = 100;
 
-// The GIL guards this cache. Each name in it is ASCII, and has the cell that its hash chooses.
-constinit std::array<PyObject*, 1024> cached_names{};
+// Each name in this cache has the cell that its hash chooses. Without a GIL an interned name is
+// immortal, so a thread can go on reading a name that another has just replaced.
+constinit std::array<std::atomic<PyObject*>, 1024> cached_names{};
+
+struct Names {
+  nb::object spec = intern_name("__spec__");
+};
 
 nb::object imported_module(nb::handle name) {
-  static PyObject* const spec_name = intern_name("__spec__").release().ptr();
-  PyObject* module = PyDict_GetItem(PyImport_GetModuleDict(), name.ptr());
-  if (module == nullptr || module == Py_None) return {};
+  const nb::handle spec_name = load_once<Names>().spec;
+  nb::object found = dict_item(PyImport_GetModuleDict(), name);
+  if (!found.is_valid() || found.is_none()) return {};
   // A script has no spec, and `PyImport_GetModule` would raise and clear an exception to learn so.
-  if (PyModule_Check(module) && PyDict_GetItem(PyModule_GetDict(module), spec_name) == Py_None) {
-    return nb::borrow(module);
+  if (PyModule_Check(found.ptr()) &&
+      dict_item(PyModule_GetDict(found.ptr()), spec_name).is_none()) {
+    return found;
   }
   // This waits if another thread is still importing the module.
-  module = PyImport_GetModule(name.ptr());
+  PyObject* module = PyImport_GetModule(name.ptr());
   if (module == nullptr && PyErr_Occurred() != nullptr) throw nb::python_error();
   return nb::steal(module);
 }
@@ -30,17 +37,16 @@ nb::object imported_module(nb::handle name) {
 }  // namespace
 
 nb::object intern_name(std::string_view name) {
-  PyObject*& cell = cached_names[std::hash<std::string_view>{}(name) % cached_names.size()];
-  if (cell != nullptr && name == std::string_view(static_cast<const char*>(PyUnicode_DATA(cell)),
-                                                  PyUnicode_GET_LENGTH(cell))) {
-    return nb::borrow(cell);
+  auto& cell = cached_names[std::hash<std::string_view>{}(name) % cached_names.size()];
+  if (PyObject* cached = cell.load(); cached != nullptr && utf8(cached) == name) {
+    return nb::borrow(cached);
   }
   PyObject* text = decode_name(name).release().ptr();
   PyUnicode_InternInPlace(&text);
-  if (PyUnicode_IS_ASCII(text) && name.size() <= longest_cached_name) {
-    Py_XDECREF(std::exchange(cell, Py_NewRef(text)));
-  }
-  return nb::steal(text);
+  nb::object interned = nb::steal(text);
+  if (name.size() <= longest_cached_name && utf8(interned))
+    Py_XDECREF(cell.exchange(Py_NewRef(text)));
+  return interned;
 }
 
 nb::object find_imported(nb::handle module_name, std::string_view qualified_name) {

@@ -4,6 +4,8 @@
 
 #include <vector>
 
+#include "type_info.hpp"
+
 namespace tensorlease::python {
 
 namespace {
@@ -13,18 +15,16 @@ static_assert(sizeof(PyObject) % alignof(long double) == 0);
 constexpr std::uint8_t boolean_code = 0;
 
 struct ScalarType {
-  PyTypeObject* sent;
-  PyTypeObject* unpickled;
+  nb::handle sent;
+  nb::handle unpickled;
   std::size_t size;
 };
 
 struct ScalarTypes {
   ScalarTypes() {
     for (const nb::handle row : callbacks::numpy_scalar_types.get()) {
-      const ScalarType type{reinterpret_cast<PyTypeObject*>(row[0].ptr()),
-                            reinterpret_cast<PyTypeObject*>(row[1].ptr()),
-                            nb::cast<std::size_t>(row[2])};
-      if (std::cmp_less(type.unpickled->tp_basicsize, sizeof(PyObject) + type.size)) {
+      const ScalarType type{row[0].ptr(), row[1].ptr(), nb::cast<std::size_t>(row[2])};
+      if (std::cmp_less(basic_size(type.unpickled), sizeof(PyObject) + type.size)) {
         throw nb::import_error("this version of tensorlease knows numpy 1 and 2 only");
       }
       by_code.push_back(type);
@@ -43,15 +43,11 @@ char* value_of(nb::handle scalar) noexcept {
 
 }  // namespace
 
-std::optional<std::uint8_t> numpy_scalar_code(const PyTypeObject* type) {
-  // A class that Python code defines can take any name, but is always a heap type.
-  if ((type->tp_flags & Py_TPFLAGS_HEAPTYPE) != 0 ||
-      !std::string_view(type->tp_name).starts_with("numpy.")) {
-    return std::nullopt;
-  }
+std::optional<std::uint8_t> numpy_scalar_code(nb::handle type) {
+  if (!immutable_type_name(type).starts_with("numpy.")) return std::nullopt;
   const std::vector<ScalarType>& types = load_once<ScalarTypes>().by_code;
   for (std::size_t code = 0; code < types.size(); ++code) {
-    if (types[code].sent == type) return static_cast<std::uint8_t>(code);
+    if (types[code].sent.is(type)) return static_cast<std::uint8_t>(code);
   }
   return std::nullopt;
 }
@@ -67,7 +63,8 @@ nb::object read_numpy_scalar(Reader& in) {
   const ScalarType& type = types.by_code[code];
   const std::string_view value = in.take(type.size);
   if (code == boolean_code) return value[0] == 0 ? types.false_value : types.true_value;
-  nb::object scalar = checked(type.unpickled->tp_alloc(type.unpickled, 0));
+  nb::object scalar =
+      checked(slot_of<allocfunc>(type.unpickled, Py_tp_alloc)(as_type(type.unpickled), 0));
   value.copy(value_of(scalar), value.size());
   return scalar;
 }

@@ -12,7 +12,7 @@
 namespace tensorlease::python {
 
 /// Returns the code of exactly that scalar type, or nothing for any other class.
-std::optional<std::uint8_t> numpy_scalar_code(const PyTypeObject* type);
+std::optional<std::uint8_t> numpy_scalar_code(nb::handle type);
 
 /// Appends a scalar whose type has that `code`.
 void write_numpy_scalar(nb::handle scalar, std::uint8_t code, Writer& out);

@@ -29,7 +29,7 @@ class PickleSink {
   // Only the encoding thread may call the sink. Python code runs within a call, so another thread's
   // call could still be running when the target is destroyed.
   [[nodiscard]] Target& target() const {
-    if (target_ == nullptr || thread_ != PyThread_get_thread_ident()) {
+    if (thread_ != PyThread_get_thread_ident() || target_ == nullptr) {
       throw nb::value_error("this thread is not encoding that message");
     }
     return *target_;

@@ -123,9 +123,10 @@ class WalkReader {
     if (size == 0) return sequence;
     // Python code can reach whatever the garbage collector tracks, and must not find a null item.
     PyObject_GC_UnTrack(sequence.ptr());
-    PyObject** items = PySequence_Fast_ITEMS(sequence.ptr());
+    const auto set_item = tag == Tag::list ? PyList_SetItem : PyTuple_SetItem;
     for (Py_ssize_t index = 0; index < size; ++index) {
-      items[index] = build(depth + 1).release().ptr();
+      if (set_item(sequence.ptr(), index, build(depth + 1).release().ptr()) != 0)
+        throw nb::python_error();
     }
     PyObject_GC_Track(sequence.ptr());
     return sequence;

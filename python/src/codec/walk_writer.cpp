@@ -21,13 +21,14 @@ class WalkWriter {
  public:
   WalkWriter(ArrayTable& table, Writer& out) noexcept : table_(table), out_(out) {}
 
-  // `borrowers` is the number of references to the object that this writer has made.
-  bool walk(PyObject* object, int depth = 0, int borrowers = 0) {
+  // `kept` is this writer's only reference to the object, unless the object has been met before.
+  bool walk(const nb::object& kept, int depth = 0) {
+    PyObject* object = kept.ptr();
     if (out_.bytes.size() > largest_walk) return false;
     const PyTypeObject* type = Py_TYPE(object);
     if (object == Py_None) return put(Tag::none);
     if (type == &PyBool_Type) return put(object == Py_True ? Tag::true_value : Tag::false_value);
-    if (type == &PyFloat_Type) return put(Tag::real, PyFloat_AS_DOUBLE(object));
+    if (type == &PyFloat_Type) return put(Tag::real, PyFloat_AsDouble(object));
     if (type == &PyLong_Type) {
       int overflow = 0;
       const long long value = PyLong_AsLongLongAndOverflow(object, &overflow);
@@ -35,9 +36,8 @@ class WalkWriter {
       out_.put_signed(value);
       return overflow == 0;
     }
-    const bool may_repeat = Py_REFCNT(object) > 1 + borrowers;
-    // Adding an array or examining a class can run Python code, which may drop this object.
-    const nb::object kept = nb::borrow(object);
+    // Without a GIL, a count of references that is read while it changes can be too low.
+    const bool may_repeat = is_free_threaded || Py_REFCNT(object) > 2;
     const bool is_string = type == &PyUnicode_Type || type == &PyBytes_Type;
     if (is_string || type == &PyDict_Type || type == &PyList_Type || type == &PyTuple_Type) {
       return (is_string || depth < max_depth) &&
@@ -118,19 +118,19 @@ class WalkWriter {
       return text && put_bytes(object, *text, Tag::text, Tag::long_text);
     }
     if (PyBytes_CheckExact(object)) {
-      const auto size = static_cast<std::size_t>(PyBytes_GET_SIZE(object));
-      return put_bytes(object, {PyBytes_AS_STRING(object), size}, Tag::bytes, Tag::long_bytes);
+      return put_bytes(object, bytes_view(object), Tag::bytes, Tag::long_bytes);
     }
-    const Py_ssize_t size = PySequence_Fast_GET_SIZE(object);
+    const bool is_list = PyList_CheckExact(object);
+    const auto size_of = is_list ? PyList_Size : PyTuple_Size;
+    const Py_ssize_t size = size_of(object);
     if (std::cmp_greater(size, largest_walk / 2)) return false;
-    put_sized(PyList_CheckExact(object) ? Tag::list : Tag::tuple, size);
+    put_sized(is_list ? Tag::list : Tag::tuple, size);
     for (Py_ssize_t index = 0; index < size; ++index) {
-      if (!walk(PySequence_Fast_GET_ITEM(object, index), depth + 1) ||
-          PySequence_Fast_GET_SIZE(object) != size) {
-        return false;
-      }
+      const nb::object item =
+          is_list ? list_item(object, index) : nb::borrow(PyTuple_GetItem(object, index));
+      if (!item.is_valid() || !walk(item, depth + 1)) return false;
     }
-    return true;
+    return size_of(object) == size;
   }
 
   bool put_bytes(PyObject* owner, std::string_view bytes, Tag if_short, Tag if_long) {
@@ -146,16 +146,14 @@ class WalkWriter {
   }
 
   bool walk_dict(PyObject* dict, int depth) {
-    const Py_ssize_t size = PyDict_GET_SIZE(dict);
+    const Py_ssize_t size = PyDict_Size(dict);
     put_sized(Tag::dict, size);
-    PyObject* key = nullptr;
-    PyObject* value = nullptr;
     Py_ssize_t left = size;
-    for (Py_ssize_t at = 0; PyDict_Next(dict, &at, &key, &value) != 0; --left) {
-      // Walking a key of these types runs no Python code, so `value` is still alive afterwards.
-      const bool is_plain_key = PyUnicode_CheckExact(key) || PyLong_CheckExact(key);
+    for (DictItems items(dict); const auto item = items.next(); --left) {
+      const auto& [key, value] = *item;
+      const bool is_plain_key = PyUnicode_CheckExact(key.ptr()) || PyLong_CheckExact(key.ptr());
       if (!is_plain_key || !walk(key, depth + 1) || !walk(value, depth + 1) ||
-          PyDict_GET_SIZE(dict) != size) {
+          PyDict_Size(dict) != size) {
         return false;
       }
     }
@@ -172,7 +170,7 @@ class WalkWriter {
         classes_.size() == most_classes || has_registered_reducer(type) ||
         (table_.sharing() != Sharing::copy && is_forking_pickler_replaced());
     if (!is_left_to_program) {
-      known.scalar_code = numpy_scalar_code(reinterpret_cast<PyTypeObject*>(type.ptr()));
+      known.scalar_code = numpy_scalar_code(type);
       if (!known.scalar_code) known.plan = plan_class(type);
     }
     return classes_.emplace_back(std::move(known));
@@ -212,14 +210,14 @@ class WalkWriter {
 
   bool walk_values(const Values& values, int depth) {
     out_.put_size(values.size());
-    return std::ranges::all_of(
-        values, [&](const nb::object& value) { return walk(value.ptr(), depth + 1, 1); });
+    return std::ranges::all_of(values,
+                               [&](const nb::object& value) { return walk(value, depth + 1); });
   }
 
   bool walk_attributes(const Attributes& attributes, int depth) {
     out_.put_size(attributes.size());
     return std::ranges::all_of(attributes, [&](const Attribute& attribute) {
-      return put_name(attribute.name) && walk(attribute.value.ptr(), depth + 1, 1);
+      return put_name(attribute.name) && walk(attribute.value, depth + 1);
     });
   }
 
@@ -236,7 +234,7 @@ class WalkWriter {
 
 bool write_walk(nb::handle object, ArrayTable& table, Writer& out) {
   WalkWriter writer(table, out);
-  if (!writer.walk(object.ptr())) return false;
+  if (!writer.walk(nb::borrow(object))) return false;
   writer.copy_long_values();
   return true;
 }

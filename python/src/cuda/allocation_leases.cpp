@@ -4,6 +4,8 @@
 // A reference to the storage would not do: `resize_` frees the memory of a live storage, and FSDP
 // calls it at every step. So the storage's deleter and context move into a shared pointer, and the
 // storage gets a copy of that pointer. Dropping a lease runs no Python code.
+#include <mutex>
+
 #include "allocation/torch_layouts.hpp"
 #include "arrays/arrays.hpp"
 #include "cuda/torch_cuda.hpp"
@@ -16,6 +18,9 @@ struct SharedAllocation {
   std::shared_ptr<void> owner;
   c10::Deleter stock_deleter;
 };
+
+// Two threads may send one storage at once. No Python code runs under this lock.
+constinit std::mutex deleters_mutex;
 
 void drop_share(void* context) { delete static_cast<SharedAllocation*>(context); }
 
@@ -44,6 +49,7 @@ std::shared_ptr<void> lease_allocation(nb::handle tensor) {
         "in an unknown way; use Domain.copy");
   }
   c10::DataPtr& memory = memory_of(tensor);
+  const std::lock_guard lock(deleters_mutex);
   if (memory.context == nullptr) return nullptr;  // The storage does not own its memory.
   if (memory.deleter != drop_share) {
     // The storage stays the only owner until nothing can fail any more.
@@ -60,6 +66,7 @@ std::shared_ptr<void> lease_allocation(nb::handle tensor) {
 bool stand_in_for_leased(nb::handle empty, nb::handle tensor) {
   const c10::DataPtr& leased = memory_of(tensor);
   c10::DataPtr& stand_in = memory_of(empty);
+  const std::lock_guard lock(deleters_mutex);
   if (leased.deleter != drop_share || stand_in.context != nullptr) return false;
   stand_in.data = leased.data;
   stand_in.deleter = static_cast<const SharedAllocation*>(leased.context)->stock_deleter;
