@@ -12,7 +12,7 @@ import queue
 
 from tensorlease import _arrays, _errors, _messages, _native, _signals, _stats, _threads
 from tensorlease._serialization import handles, ndarrays, pickle_rules, pickling
-from tensorlease._torch import registration
+from tensorlease._torch import fork_server_children, registration
 
 
 def _load_numpy() -> dict[str, object]:
@@ -87,4 +87,5 @@ CALLBACKS: dict[str, object] = {
 }
 _native._register_callbacks(**CALLBACKS)
 handles.register_reducers()
+fork_server_children.pass_default_domain_on()
 atexit.register(_native._stop_destroying_keep_alives)
