@@ -13,6 +13,28 @@ from typing import Any
 
 from tensorlease import _native
 
+_INTERRUPTS_ENTRY = sys.version_info[:2] == (3, 14)
+
+
+class _SafeEntry:
+    """Enters by a Python function, after which no handler runs, and leaves by the native call."""
+
+    __slots__ = ("__exit__", "_enter")
+
+    def __init__(self, manager: Any) -> None:
+        self._enter, self.__exit__ = manager.__enter__, manager.__exit__
+
+    def __enter__(self) -> Any:
+        return _native._call[self._enter]
+
+
+def signal_safe(manager: Any) -> Any:
+    """Wraps a native context manager, such as a lock, so that `with` always leaves what it enters.
+
+    Python 3.14 alone runs signal handlers between a native `__enter__` and the start of the block.
+    """
+    return _SafeEntry(manager) if _INTERRUPTS_ENTRY else manager
+
 
 def name_of(number: int) -> str:
     """Returns a name such as SIGKILL. Most real-time signals have only a number."""

@@ -23,6 +23,7 @@ from torch.utils import data
 import tensorlease
 import tensorlease.multiprocessing as mp
 from tensorlease import ServedLoader, ServerError, serve
+from tensorlease._signals import signal_safe
 from tensorlease._threads import Latch
 from tensorlease.torch import DataLoader
 
@@ -279,6 +280,42 @@ def test_a_drop_in_queue_sends_and_takes_once(make, error):
                 with pytest.raises(ValueError, match="too many"):
                     sweep.retry(queue.task_done)
                 sweep.retry(queue.join)
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+@in_a_child
+def test_an_interrupted_send_leaves_other_threads_and_subclasses_working():
+    queue, taken = mp.Queue(), []
+
+    def pass_a_tensor():
+        queue.put(torch.ones(2))
+        taken.append(queue._reader.poll(WAIT_LIMIT) and queue.get())
+
+    for sweep in Sweep():
+        sweep.retry(lambda: queue.put(torch.nn.Parameter(torch.ones(2))))
+        sweep.retry(queue._reader.fileno)
+        assert queue.get(timeout=WAIT_LIMIT).requires_grad
+        assert type(torch.ones(2).as_subclass(Tagged) + 1) is Tagged
+        thread = threading.Thread(target=pass_a_tensor, daemon=True)
+        thread.start()
+        thread.join(WAIT_LIMIT / 2)
+        assert taken.pop().tolist() == [1, 1]
+
+
+@in_a_child
+def test_a_with_statement_releases_a_wrapped_lock():
+    lock = threading.Lock()
+
+    def hold():
+        with signal_safe(lock):
+            assert lock.locked()
+
+    for sweep in Sweep():
+        sweep.attempt(hold)
+        assert not lock.locked()
 
 
 @in_a_child

@@ -15,6 +15,7 @@ from tensorlease import _fallbacks, _native
 from tensorlease._errors import NotExportableError
 from tensorlease._native import Domain, Tensor, _memory_order
 from tensorlease._serialization import transport
+from tensorlease._signals import signal_safe
 from tensorlease._torch import captures, compat, patches, storages, tensors  # noqa: F401
 
 _SEND_WAIT, _STREAM_WAIT = 60.0, 5.0
@@ -77,7 +78,7 @@ def _recording_on_leased(record: Callable[..., None]) -> Callable[..., None]:
     """Torch's allocator ignores `record_stream` for a storage with another deleter."""
 
     def record_stream(self: torch.Tensor, *args: Any, **kwargs: Any) -> None:
-        with compat.DisableTorchFunction(), compat.DisableTorchDispatch():
+        with signal_safe(compat.DisableTorchFunction()), compat.DisableTorchDispatch():
             if self.is_cuda and compat.has_storage(self):
                 stand_in = torch.empty(0, device=self.device)
                 if _native._stand_in_for_leased(stand_in, self):

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType
 from typing import Any
 
+from tensorlease._signals import signal_safe
 from tensorlease._torch import compat
 
 _MISSING = object()
@@ -141,7 +142,7 @@ def _try_native_functions() -> Iterator[str]:
     }
     for name, trial in trials.items():
         try:
-            with compat.DisableTorchFunction(), compat.DisableTorchDispatch():
+            with signal_safe(compat.DisableTorchFunction()), compat.DisableTorchDispatch():
                 works = trial()
         except ImportError:  # The missing name has been reported.
             continue

@@ -17,6 +17,7 @@ from torch.utils.hooks import warn_if_has_hooks
 
 from tensorlease import _fallbacks, _native
 from tensorlease._serialization import pickling, transport
+from tensorlease._signals import signal_safe
 from tensorlease._torch import compat, cuda, registration, storages, tensors
 from tensorlease._torch.tensors import Storage
 
@@ -84,7 +85,7 @@ def _reduce_subclass(tensor: torch.Tensor) -> Any:
     warn_if_has_hooks(tensor)
     kind = type(tensor)
     state = None if kind in tensors.ORDINARY_TYPES else compat.get_obj_state(tensor) or None
-    with compat.DisableTorchFunctionSubclass():
+    with signal_safe(compat.DisableTorchFunctionSubclass()):
         arguments = kind, tensor.detach(), tensor.requires_grad
     # The attributes go as pickle's state, so that they may refer back to the tensor.
     return _rebuild_subclass, arguments, state, None, None, _set_state
@@ -130,7 +131,7 @@ def _is_on_other_device(obj: object) -> bool:
         obj = obj._untyped_storage
     if not isinstance(obj, torch.Tensor | Storage):
         return False
-    with compat.DisableTorchFunctionSubclass():
+    with signal_safe(compat.DisableTorchFunctionSubclass()):
         kind = obj.device.type
         if kind in ("cpu", "meta") or tensors.is_on_cuda(obj):
             return False

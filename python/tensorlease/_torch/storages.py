@@ -19,6 +19,7 @@ from torch.multiprocessing.reductions import reduce_storage as _stock_reduce
 from tensorlease import _fallbacks, _native
 from tensorlease._native import Domain, Tensor
 from tensorlease._serialization import ndarrays, transport
+from tensorlease._signals import signal_safe
 from tensorlease._torch import compat, patches
 from tensorlease._torch.tensors import (
     Storage,
@@ -100,7 +101,7 @@ def share_storage(
         and not _has_other_views(storage)
     )
     if can_swap:
-        with _move_lock:
+        with signal_safe(_move_lock):
             if storage.data_ptr() != address:
                 return True
             other = domain._copy_bytes(address, size).untyped_storage()
@@ -313,14 +314,14 @@ def _keeping_shape(resize: Callable[..., Any]) -> Callable[..., Any]:
         if is_finalizing():
             return resize(self, *args, **kwargs)
         # A subclass must not see the calls that are made here on its behalf.
-        with compat.DisableTorchFunctionSubclass():
+        with signal_safe(compat.DisableTorchFunctionSubclass()):
             is_on_host = self.is_cpu and is_strided_over_memory(self)
             is_shared = is_on_host and _has_lent_bytes(self.untyped_storage())
             before = geometry(self) if is_shared else None
         try:
             return resize(self, *args, **kwargs)
         except RuntimeError:
-            with compat.DisableTorchFunctionSubclass():
+            with signal_safe(compat.DisableTorchFunctionSubclass()):
                 if before is not None and geometry(self) != before:
                     offset, shape, strides = before
                     self.as_strided_(shape, strides, offset)

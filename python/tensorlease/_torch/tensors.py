@@ -9,6 +9,7 @@ import torch
 from torch.utils import dlpack
 
 from tensorlease._errors import InvalidArgumentError
+from tensorlease._signals import signal_safe
 from tensorlease._torch import compat
 
 Storage = torch.UntypedStorage
@@ -25,7 +26,7 @@ def _is_opaque(name: str, dtype: torch.dtype) -> bool:
     if not _NEW_IN_DLPACK.fullmatch(name) or _NOT_IN_DLPACK.fullmatch(name):
         return bool(_NOT_IN_DLPACK.fullmatch(name))
     try:
-        with compat.DisableTorchFunction(), compat.DisableTorchDispatch():
+        with signal_safe(compat.DisableTorchFunction()), compat.DisableTorchDispatch():
             empty = torch.empty(0, dtype=dtype, device="cpu")
             dlpack.from_dlpack(dlpack.to_dlpack(empty))  # type: ignore[attr-defined]
     except (BufferError, RuntimeError):
@@ -38,13 +39,13 @@ OPAQUE_DTYPES = {dtype for name, dtype in vars(torch).items() if _is_opaque(name
 
 def sample_tensor() -> torch.Tensor:
     """Returns a tensor from which the native module learns the layout of the Python object."""
-    with compat.DisableTorchFunction(), compat.DisableTorchDispatch():
+    with signal_safe(compat.DisableTorchFunction()), compat.DisableTorchDispatch():
         return torch.empty(0)
 
 
 def sample_allocation() -> torch.Tensor:
     """Returns a tensor from which the native module learns the layout of a storage."""
-    with compat.DisableTorchFunction(), compat.DisableTorchDispatch():
+    with signal_safe(compat.DisableTorchFunction()), compat.DisableTorchDispatch():
         return torch.empty(1, device="cpu")
 
 
@@ -52,7 +53,7 @@ def sample_from_numpy() -> tuple[object, Storage] | None:
     """Returns an array and torch's storage over it, or None if torch has no use of numpy."""
     try:
         array = sys.modules["numpy"].zeros(1)
-        with compat.DisableTorchFunction(), compat.DisableTorchDispatch():
+        with signal_safe(compat.DisableTorchFunction()), compat.DisableTorchDispatch():
             return array, torch.from_numpy(array).untyped_storage()
     except (KeyError, AttributeError, RuntimeError):
         return None

@@ -19,6 +19,7 @@ from tensorlease import _native
 from tensorlease._errors import Error
 from tensorlease._native import _call
 from tensorlease._serialization import transport
+from tensorlease._signals import signal_safe
 from tensorlease.multiprocessing._ends import Reader, ReadLock, Writer
 from tensorlease.multiprocessing._handle import ChannelHandle
 from tensorlease.multiprocessing._watcher import Watcher, wait_until_noticed
@@ -90,7 +91,7 @@ class _Base(ChannelHandle):
 
     def _fileno(self) -> int:
         if (watcher := self._watcher) is None:
-            with _watchers_lock:
+            with signal_safe(_watchers_lock):
                 bell, channel = self._bell, self._open()
                 assert bell is not None
                 watcher = self._watcher = self._watcher or Watcher(channel, bell)

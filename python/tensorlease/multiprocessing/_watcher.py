@@ -15,6 +15,7 @@ from typing import Any
 
 from tensorlease import _threads
 from tensorlease._native import Queue, _call
+from tensorlease._signals import signal_safe
 
 # The bell wakes only one of the processes that watch a queue. The others look this often.
 _POLL_SECONDS = 0.05
@@ -42,7 +43,7 @@ class Watcher:
 
     def fileno(self) -> int:
         """Brings the descriptor up to date, since another process may have taken the message."""
-        with self._lock:
+        with signal_safe(self._lock):
             if not self._takers and not self._channel.empty():
                 self._may_be_readable = True
                 os.eventfd_write(self._eventfd, 1)

@@ -10,6 +10,8 @@ import weakref
 from types import MethodType
 from typing import Any
 
+from tensorlease._signals import signal_safe
+
 # For a smaller image, putting the copy off takes longer than making it.
 _FEWEST_PIXELS = 128 * 128
 
@@ -78,7 +80,7 @@ class PendingPixels:
 
     def _fill(self, image: Any) -> Any:
         # A second thread must not replace pixels on which the first has drawn.
-        with self._filling:
+        with signal_safe(self._filling):
             if self._is_pending(image):
                 image.im = self._merge(0, 0, *self._size)
         _restore_methods(image)

@@ -16,6 +16,7 @@ import time
 import weakref
 from typing import Any
 
+from tensorlease._signals import signal_safe
 from tensorlease._torch import compat
 
 # A pool is retired once it has this many successors.
@@ -77,7 +78,7 @@ def set_max_idle_pools(count: int) -> int:
     global _limit
     if operator.index(count) < 0:
         raise ValueError(f"the number of idle pools is {count}, but cannot be negative")
-    with _lock:
+    with signal_safe(_lock):
         previous, _limit = _limit, count
         _retire_surplus()
     return previous
@@ -98,7 +99,7 @@ def register(iterator: object, loader: Any) -> PoolUse:
     """Records that a loader starts persistent workers, and retires the pools that it replaces."""
     kind = id(loader.dataset), loader.batch_size, _describe(loader.sampler)
     use = PoolUse(vars(loader).get(_BUILT_AT, 0), kind)
-    with _lock:
+    with signal_safe(_lock):
         _uses[iterator] = use
         if type(_limit) is _DefaultLimit:
             for other, idle_since in list(_idle.items()):
@@ -109,14 +110,14 @@ def register(iterator: object, loader: Any) -> PoolUse:
 
 def add(iterator: object) -> None:
     """Marks a registered iterator's pool as idle, and retires the pools that exceed the limit."""
-    with _lock:
+    with signal_safe(_lock):
         _idle.setdefault(iterator, time.monotonic_ns())
         _retire_surplus()
 
 
 def discard(iterator: object) -> None:
     """Marks an iterator's pool as in use. Once this returns, no thread is retiring the pool."""
-    with _lock:
+    with signal_safe(_lock):
         _idle.pop(iterator, None)
 
 
