@@ -19,6 +19,8 @@ release_packages=("${library_packages[@]}" "${example_packages[@]}" libgtest-dev
 
 # These are the supported versions of torch, oldest first. The newest is the one in .venv.
 torch_versions=(2.6 2.7 2.8 2.9 2.10 2.11 2.12 2.13 2.14 2.15 2.16)
+# These are the supported versions of Python. A final t marks a free-threaded build.
+python_versions=(3.11 3.12 3.13 3.14 3.14t 3.15)
 
 say() { printf '%s: %s\n' "${0##*/}" "$*" >&2; }
 
@@ -97,27 +99,71 @@ install_python() {
   for group in "${wanted[@]}"; do cp "$root/pyproject.toml" "$venv/.has-$group"; done
 }
 
-# need_torch VERSION: makes build/torch/VERSION, an environment for the tests with that torch.
+# run_uv ARGUMENT...: runs uv, which is several times as fast as pip here, and stores once the CUDA
+# libraries that versions of torch share.
+run_uv() {
+  local index=${PIP_INDEX_URL-}
+  # uv does not read pip's settings.
+  [[ $index ]] || index=$("$venv/bin/python" -m pip config get global.index-url 2>/dev/null) || true
+  env ${index:+"UV_DEFAULT_INDEX=${UV_DEFAULT_INDEX:-$index}"} "$venv/bin/uv" --quiet \
+    --cache-dir "$root/build/torch/cache" --directory "$root" "$@" >&2
+}
+
+# torch_folder TORCH [PYTHON]: prints the folder of the environment that need_torch makes.
+torch_folder() { printf '%s\n' "$root/build/torch/$1${2:+-python$2}"; }
+
+# need_torch TORCH [PYTHON]: makes an environment for the tests with that version of torch. It has
+# that version of Python from conda-forge, or else the Python of .venv.
 need_torch() {
   need_python uv
   mkdir -p "$root/build/torch" || die "cannot create $root/build/torch"
-  in_turn "$root/build/torch" install_torch "$1"
+  in_turn "$root/build/torch" install_torch "$@"
 }
 
-# uv is several times as fast as pip here, and stores once the CUDA libraries that versions share.
 install_torch() {
-  local folder=$root/build/torch/$1 index=${PIP_INDEX_URL-}
+  local folder python=$venv/bin/python
+  folder=$(torch_folder "$@")
   cmp -s "$root/pyproject.toml" "$folder/.has-tests" && [[ -x $folder/bin/python ]] && return
-  # uv does not read pip's settings.
-  [[ $index ]] || index=$("$venv/bin/python" -m pip config get global.index-url 2>/dev/null) || true
-  local uv=(env ${index:+"UV_DEFAULT_INDEX=${UV_DEFAULT_INDEX:-$index}"} "$venv/bin/uv" --quiet
-    --cache-dir "$root/build/torch/cache" --directory "$root")
-  say "installing torch $1"
+  if [[ ${2-} ]]; then
+    python=$root/build/pythons/$2/bin/python
+    [[ -x $python ]] || install_conda_python "$2" "${python%/bin/python}"
+  fi
+  say "installing torch $1${2:+ for Python $2}"
   {
-    "${uv[@]}" venv --allow-existing --python "$venv/bin/python" "$folder" &&
-      "${uv[@]}" pip install --python "$folder/bin/python" --group matrix "torch==$1.*"
-  } >&2 || die "could not install torch $1"
+    run_uv venv --allow-existing --python "$python" "$folder" &&
+      run_uv pip install --python "$folder/bin/python" --no-build --group matrix "torch==$1.*"
+  } || die "could not install torch $1${2:+ for Python $2}"
   cp "$root/pyproject.toml" "$folder/.has-tests"
+}
+
+install_conda_python() {
+  local version=${1%t}
+  command -v micromamba >/dev/null ||
+    die "Python $1 needs micromamba, which is missing: see https://mamba.readthedocs.io"
+  say "installing Python $1"
+  micromamba create --yes --quiet --override-channels --channel conda-forge --prefix "$2" \
+    "python=$version" "python_abi=$version=*_cp${1/./}" >&2 || {
+    rm -rf -- "$2"
+    die "could not install Python $1"
+  }
+}
+
+# wheel_for PYTHON: builds the wheel that serves that version of Python, and prints its path.
+wheel_for() {
+  case $1 in
+    3.11) "$root/scripts/wheels" cp311 ;;
+    3.14t) "$root/scripts/wheels" cp314t ;;
+    *) "$root/scripts/wheels" abi3 ;;
+  esac
+}
+
+# need_installed TORCH PYTHON: does need_torch, and installs the current wheel in the environment.
+need_installed() {
+  local wheel
+  need_torch "$@"
+  wheel=$(wheel_for "$2") || die "could not build the wheel for Python $2"
+  in_turn "$root/build/torch" run_uv pip install --python "$(torch_folder "$@")/bin/python" \
+    --no-index --reinstall --link-mode copy "$wheel" || die "could not install $wheel"
 }
 
 # is_on PRESET VARIABLE: succeeds if the CMake variable is ON in the preset's build.

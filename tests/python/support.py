@@ -1,13 +1,17 @@
 # SPDX-License-Identifier: Apache-2.0
 """Provides the child processes and the deadlines that the tests use."""
 
+import importlib.util
 import multiprocessing
 import os
+import shutil
 import signal
 import subprocess
 import sys
+import sysconfig
 import textwrap
 import time
+from pathlib import Path
 
 WAIT_LIMIT = 60
 """Any wait fails after this many seconds."""
@@ -56,6 +60,14 @@ def run_script(source, *args, prefix=(), **environment):
     )
     assert (result.returncode, result.stderr) == (0, "")
     return result.stdout
+
+
+def find_program(name):
+    """Returns a program of the package's build tree or of its environment, or else None."""
+    build = Path(importlib.util.find_spec("tensorlease").origin).parents[2]
+    return shutil.which(name, path=str(build / "bin")) or shutil.which(
+        name, path=sysconfig.get_path("scripts")
+    )
 
 
 def through(queue, obj):

@@ -12,15 +12,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support import WAIT_LIMIT, run
-
-from tensorlease import _native
+from support import WAIT_LIMIT, find_program, run
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "python"
-PROGRAMS = Path(_native.__file__).parents[2] / "bin"
+COMMAND, PRODUCER, CONSUMER = map(find_program, ["tensorlease", "producer", "consumer"])
 
 needs_programs = pytest.mark.skipif(
-    not (PROGRAMS / "producer").exists(), reason="the C++ examples are not built beside the package"
+    PRODUCER is None, reason="the C++ examples are not built beside the package"
 )
 
 
@@ -48,13 +46,13 @@ def test_a_program_of_the_manual_prints_its_result(name, capfd):
     assert capfd.readouterr() == (OUTPUTS[name], "")
 
 
-@pytest.mark.skipif(not (PROGRAMS / "tensorlease").exists(), reason="the command is not built")
+@pytest.mark.skipif(COMMAND is None, reason="the command is not built")
 def test_the_commands_of_the_stress_guide_succeed():
     guide = (EXAMPLES.parents[1] / "docs/guides/stress-testing.md").read_text()
     commands = re.findall(r"(?m)^tensorlease ([^#\n]+)", guide)
     assert len(commands) == 2
     for command in commands:
-        subprocess.run([PROGRAMS / "tensorlease", *command.split()], check=True, timeout=WAIT_LIMIT)
+        subprocess.run([COMMAND, *command.split()], check=True, timeout=WAIT_LIMIT)
 
 
 def test_hogwild_trains_the_parents_model(capfd):
@@ -81,7 +79,7 @@ def test_a_sweep_trains_at_every_rate(capfd):
 
 @needs_programs
 def test_a_cpp_producer_feeds_torch(domain, capfd):
-    with subprocess.Popen([PROGRAMS / "producer", domain.name]) as producer:
+    with subprocess.Popen([PRODUCER, domain.name]) as producer:
         try:
             run_example("consumer.py", domain.name)
         finally:
@@ -99,5 +97,5 @@ def test_python_feeds_a_cpp_consumer(domain):
     queue.put({"same": labels, "images": labels})
     queue.put(collections.OrderedDict(images=domain.zeros(1, torch.float32)))
     queue.finish_sending()
-    output = subprocess.check_output([PROGRAMS / "consumer", domain.name], timeout=WAIT_LIMIT)
+    output = subprocess.check_output([CONSUMER, domain.name], timeout=WAIT_LIMIT)
     assert output == b"16 bytes of 5\n400000 bytes of 6\n12 bytes of 1\n4 bytes of 0\n"

@@ -4,7 +4,11 @@
 import ast
 from pathlib import Path
 
-PACKAGE = Path(__file__).resolve().parents[3] / "python" / "tensorlease"
+import tensorlease
+
+# In a build tree, the files of the package are links to those of the checkout.
+PACKAGE = Path(tensorlease.__file__).resolve().parent
+NATIVE = Path(__file__).parents[3] / "python" / "src"
 
 
 def modules(*excluded):

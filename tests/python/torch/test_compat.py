@@ -174,7 +174,7 @@ def test_subclasses_declare_the_private_members_that_they_share_with_a_foreign_b
 
 
 def test_the_native_module_reads_no_undeclared_private_name():
-    files = (source.PACKAGE.parent / "src").rglob("*.?pp")
+    files = source.NATIVE.rglob("*.?pp")
     names = {name for file in files for name in re.findall(r'attr\(.*?"(\w+)"', file.read_text())}
     own_names = {name for tree in source.modules().values() for name in defined_names(tree)}
     assert set(filter(is_private, names)) - DECLARED - own_names == set()

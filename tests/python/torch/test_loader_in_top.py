@@ -4,10 +4,8 @@
 import json
 import multiprocessing
 import os
-import shutil
 import subprocess
 import time
-from pathlib import Path
 
 import loading
 import pytest
@@ -17,10 +15,7 @@ from loading import Mapped
 import tensorlease
 from tensorlease.torch import DataLoader
 
-# The command lies in the build tree of the package, or else it was installed with the package.
-COMMAND = shutil.which(
-    "tensorlease", path=f"{Path(tensorlease.__file__).parents[2] / 'bin'}:{os.environ['PATH']}"
-)
+COMMAND = support.find_program("tensorlease")
 pytestmark = [
     loading.more_workers_than_cores,
     pytest.mark.skipif(COMMAND is None, reason="the command has not been built"),
