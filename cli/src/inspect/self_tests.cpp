@@ -79,9 +79,8 @@ CheckResult test_hole_punching(const Region& region) {
 
 std::string test_queue(const Domain& domain) {
   const Queue queue = domain.queue("trial");
-  if (!queue.try_send({{"zeros", domain.zeros({1024}, uint8)}}) || !queue.try_receive()) {
-    throw Error("a message did not pass through a new queue");
-  }
+  const bool sent = queue.try_send({{"zeros", domain.zeros({1024}, uint8)}});
+  if (!sent || !queue.try_receive()) throw Error("a message did not pass through a new queue");
   return "made a domain and passed a tensor through a queue";
 }
 

@@ -31,7 +31,7 @@ Transfer failure() noexcept {
 
 std::string encode_frame(const google::protobuf::MessageLite& message) {
   std::string frame(length_size, '\0');
-  message.AppendToString(&frame);
+  if (!message.AppendToString(&frame)) throw LimitError("a control frame would exceed 2 GiB");
   boost::endian::store_little_u32(reinterpret_cast<unsigned char*>(frame.data()),
                                   static_cast<std::uint32_t>(frame.size() - length_size));
   return frame;

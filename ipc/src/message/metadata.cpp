@@ -104,7 +104,8 @@ void MetadataEncoder::encode_anew(std::span<const Message::Entry> entries,
                          ", but the limit is 2 GiB"));
   }
   bytes_.resize(size);
-  meta_.SerializeWithCachedSizesToArray(reinterpret_cast<std::uint8_t*>(bytes_.data()));
+  static_cast<void>(
+      meta_.SerializeWithCachedSizesToArray(reinterpret_cast<std::uint8_t*>(bytes_.data())));
 }
 
 void MetadataDecoder::parse(std::string_view bytes) {

@@ -45,7 +45,7 @@ std::shared_ptr<DomainState> join_for(const proto::Ticket& ticket, Timeout timeo
 
 std::string encode_ticket(const proto::Ticket& ticket) {
   std::string bytes(ticket_magic);
-  ticket.AppendToString(&bytes);
+  if (!ticket.AppendToString(&bytes)) throw LimitError("the ticket would exceed 2 GiB");
   return bytes + checksum(bytes);
 }
 
