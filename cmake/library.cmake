@@ -2,6 +2,18 @@
 include(GNUInstallDirs)
 include(CMakePackageConfigHelpers)
 
+# scripts/wheels installs the library and the command once, and then builds a module for each Python
+# with this variable set to their prefix.
+if(TENSORLEASE_PREBUILT)
+  find_package(tensorlease ${PROJECT_VERSION} EXACT CONFIG REQUIRED
+    PATHS ${TENSORLEASE_PREBUILT} NO_DEFAULT_PATH)
+  install(PROGRAMS $<TARGET_FILE:tensorlease::tensorlease> DESTINATION tensorlease COMPONENT wheel
+    RENAME $<TARGET_SONAME_FILE_NAME:tensorlease::tensorlease>)
+  install(PROGRAMS ${TENSORLEASE_PREBUILT}/bin/tensorlease DESTINATION ${SKBUILD_SCRIPTS_DIR}
+    COMPONENT wheel)
+  return()
+endif()
+
 set(layers core ipc cuda)
 set(objects tensorlease_core tensorlease_proto tensorlease_ipc tensorlease_cuda)
 
@@ -30,3 +42,9 @@ install(EXPORT tensorlease NAMESPACE tensorlease:: FILE tensorlease-config.cmake
   DESTINATION ${package_dir})
 write_basic_package_version_file(tensorlease-config-version.cmake COMPATIBILITY AnyNewerVersion)
 install(FILES ${PROJECT_BINARY_DIR}/tensorlease-config-version.cmake DESTINATION ${package_dir})
+
+if(SKBUILD)
+  # A wheel has no symbolic links, so the library is one file, under the name that it is loaded by.
+  set_target_properties(tensorlease PROPERTIES VERSION ${PROJECT_VERSION_MAJOR})
+  install(TARGETS tensorlease LIBRARY DESTINATION tensorlease COMPONENT wheel NAMELINK_SKIP)
+endif()

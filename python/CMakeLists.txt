@@ -54,9 +54,7 @@ foreach(source IN LISTS sources)
 endforeach()
 
 if(SKBUILD)
-  # A wheel has no symbolic links, so the library is one file, under the name that it is loaded by.
-  set_target_properties(tensorlease PROPERTIES VERSION ${PROJECT_VERSION_MAJOR})
-  install(TARGETS _native tensorlease LIBRARY DESTINATION tensorlease COMPONENT wheel NAMELINK_SKIP)
+  install(TARGETS _native LIBRARY DESTINATION tensorlease COMPONENT wheel)
   if(TARGET tensorlease_cli)
     install(TARGETS tensorlease_cli RUNTIME DESTINATION ${SKBUILD_SCRIPTS_DIR} COMPONENT wheel)
   endif()
