@@ -29,6 +29,13 @@ else()
   target_compile_options(libprotobuf-lite PRIVATE -w)
 endif()
 
+# Only the tests that scripts/test-aarch64 builds ask for this package.
+set(INSTALL_GTEST OFF CACHE INTERNAL "")
+FetchContent_Declare(GTest EXCLUDE_FROM_ALL SYSTEM OVERRIDE_FIND_PACKAGE
+  URL https://deb.debian.org/debian/pool/main/g/googletest/googletest_1.12.1.orig.tar.gz
+      https://github.com/google/googletest/archive/refs/tags/release-1.12.1.tar.gz
+  URL_HASH SHA256=81964fe578e9bd7c94dfdb09c8e4d6e6759e19967e397dbea48d1c10e45d0df2)
+
 # This function runs at the end of the top CMakeLists.txt, when the targets exist.
 function(tensorlease_link_for_wheel)
   if(NOT TENSORLEASE_HAS_CUDA)
