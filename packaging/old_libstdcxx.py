@@ -25,12 +25,31 @@ NEWER_MEMBERS = [
     "sstream-inst.o",
     "string-inst.o",
 ]
-# Since GCC 13, <iostream> refers to this symbol and leaves it to libstdc++ to set up the standard
-# streams. An old libstdc++ expects its users to do that.
-STREAMS_SOURCE = """
+# These newer functions lie in members that have state, so they are written anew.
+NEWER_SOURCE = """
+#include <cxxabi.h>
+#include <cstdlib>
+#include <exception>
 #include <ios>
+
+// Since GCC 13, <iostream> refers to this symbol and leaves it to libstdc++ to set up the standard
+// streams. An old libstdc++ expects its users to do that.
 namespace std { void ios_base_library_init() {} }
 static const std::ios_base::Init streams __attribute__((init_priority(101)));
+
+// GCC 14 calls this function when an exception leaves a noexcept function.
+extern "C" void __cxa_call_terminate(void* exception) noexcept {
+  if (exception != nullptr) abi::__cxa_begin_catch(exception);
+  std::terminate();
+}
+
+// eh_ptr.o calls this function, which libstdc++ does not export.
+namespace __cxxabiv1 {
+void __terminate(std::terminate_handler handler) noexcept {
+  handler();
+  std::abort();
+}
+}
 """
 DIRECTIVES = {
     "FUNC": (".text", "%function"),
@@ -80,11 +99,11 @@ def main(compiler: str, folder: Path) -> None:
         "-Wl,-soname=libstdc++.so.6,--version-script=stub.map,-z,noexecstack",
     )
 
-    (folder / "streams.cpp").write_text(STREAMS_SOURCE)
-    run(compiler, "-O2", "-fPIC", "-c", "streams.cpp")
+    (folder / "newer.cpp").write_text(NEWER_SOURCE)
+    run(compiler, "-O2", "-fPIC", "-c", "newer.cpp")
     run(tool + "ar", "x", file("libstdc++.a"), *NEWER_MEMBERS)
     (folder / "newer.a").unlink(missing_ok=True)
-    run(tool + "ar", "rcs", "newer.a", "streams.o", *NEWER_MEMBERS)
+    run(tool + "ar", "rcs", "newer.a", "newer.o", *NEWER_MEMBERS)
     (folder / "libstdc++.so").write_text("GROUP(stub.so newer.a)\n")
 
 

@@ -54,6 +54,9 @@ function(tensorlease_link_for_wheel)
       endif()
     endif()
   endforeach()
+  if(TARGET tensorlease)
+    target_link_options(tensorlease PRIVATE -Wl,--no-undefined)
+  endif()
   # The command shares its process with no other C++, so it can have a runtime of its own.
   if(TARGET tensorlease_cli)
     target_link_options(tensorlease_cli PRIVATE

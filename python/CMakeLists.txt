@@ -23,7 +23,8 @@ tensorlease_compile_layer(_native)
 # exports.
 target_include_directories(_native PRIVATE ../core/internal ../ipc/internal ../cuda/internal)
 target_include_directories(_native SYSTEM PRIVATE ../third_party)
-target_link_libraries(_native PRIVATE tensorlease::tensorlease Boost::headers ${CMAKE_DL_LIBS})
+target_link_libraries(_native PRIVATE
+  tensorlease::tensorlease Boost::headers Threads::Threads ${CMAKE_DL_LIBS})
 target_compile_definitions(_native PRIVATE "TENSORLEASE_VERSION=\"${PROJECT_VERSION}\"")
 # GCC 12 sees overreads in Boost's small_vector that cannot happen.
 target_compile_options(_native PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-stringop-overread>)

@@ -14,8 +14,8 @@ from sessions import Session
 
 _CHECK_PYTHON = """
 import sys
-if sys.version_info[:2] != (3, 12):
-    sys.exit(f"it is Python {sys.version.split()[0]}, and the wheel is for 3.12")
+if sys.version_info < (3, 12):
+    sys.exit(f"it is Python {sys.version.split()[0]}, and the wheel is for 3.12 and later")
 import numpy, tensorlease, torch
 torch.zeros(1).cuda().cpu()
 print(f"Python {sys.version.split()[0]} with torch {torch.__version__}")
@@ -153,5 +153,5 @@ class Host:
                 self.python = program
                 return f"{answer}, at {program}"
             faults.append(f"{name}: {answer}")
-        self._no_python = "it needs Python 3.12 with numpy and a torch that can use CUDA"
-        return f"there is no Python 3.12 with numpy and torch for CUDA ({'; '.join(faults)})"
+        self._no_python = "it needs Python 3.12 or later with numpy and a torch that can use CUDA"
+        return f"there is no Python 3.12+ with numpy and torch for CUDA ({'; '.join(faults)})"

@@ -14,6 +14,7 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
+import warnings
 
 import tensorlease
 
@@ -75,6 +76,7 @@ def try_errors(domain):
 
 
 if __name__ == "__main__":
+    warnings.filterwarnings("ignore", ".*use of fork", DeprecationWarning)
     # A fraction and a relative path use the functions that an old libstdc++ lacks.
     os.environ["TENSORLEASE_CAPACITY"] = "0.5G"
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
