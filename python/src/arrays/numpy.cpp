@@ -8,6 +8,8 @@
 #include <array>
 #include <bit>
 #include <cstring>
+#include <functional>
+#include <numeric>
 
 #include "arrays/block_owner.hpp"
 #include "copied_bytes.hpp"
@@ -72,7 +74,8 @@ const auto untrack_allocation = reinterpret_cast<int (*)(unsigned domain, std::u
     dlsym(RTLD_DEFAULT, "PyTraceMalloc_Untrack"));
 
 constexpr std::uint8_t uint8_type_number = 2;
-// An unpickled array owns up to this many bytes. A larger one keeps the pickle's `bytes`.
+// Under protocol 4, an unpickled array owns up to this many bytes. A larger one keeps the pickle's
+// `bytes`.
 constexpr std::size_t most_owned = 1000;
 
 // Returns a tensor's dtype for a numpy dtype, or nothing if the conversion would lose something.
@@ -223,17 +226,26 @@ nb::object make_ndarray(const Tensor& tensor, std::uint8_t type_number, nb::hand
                      strides.data(), tensor.data(), base, read_only);
 }
 
-// Under protocol 5 numpy's layouts depend on its version,
-// and an array stays read-only. A large, contiguous and writable array arrives as it did before.
+// Under protocol 5 an array stays read-only, and the layout of one that is not contiguous depends
+// on numpy's version.
 bool can_imitate_pickle(const PlainArray& source) noexcept {
   const Elements& elements = source.elements;
   if (source.is_bytes || elements.empty()) return false;
-  return !has_protocol_5() || (source.order != Order::neither && !elements.read_only &&
-                               std::cmp_greater(elements.span(), most_owned));
+  return !has_protocol_5() || (source.order != Order::neither && !elements.read_only);
 }
 
 nb::object copy_ndarray(std::string_view bytes, std::uint8_t type_number, Dims shape, Order order) {
   count_copied_bytes(bytes.size());
+  if (has_protocol_5()) {
+    // Unpickling reshapes a flat array over a memoryview, which keeps the bytearray from resizing.
+    const nb::object copy = copy_to_bytes(bytes);
+    const nb::object view = checked(PyMemoryView_FromObject(copy.ptr()));
+    const std::array size{
+        std::reduce(shape.begin(), shape.end(), std::int64_t{1}, std::multiplies{})};
+    char* data = contents_of(copy);
+    const nb::object flat = new_unpickled(type_number, size, Order::row_major, data, view);
+    return new_unpickled(type_number, shape, order, data, flat);
+  }
   if (bytes.size() > most_owned) {
     const nb::object base = copy_to_bytes(bytes);
     return new_unpickled(type_number, shape, order, contents_of(base), base);

@@ -31,11 +31,16 @@ def channel(request, queue):
     return getattr(queue, request.param)()
 
 
+def bases(owner):
+    while (owner := getattr(owner, "base", getattr(owner, "obj", None))) is not None:
+        yield owner
+
+
 def describe(array):
     """Returns all that a program can find out about an array, except its address."""
     dtype = array.dtype
     # The base of a large array is a listed difference.
-    base = array.base is None if array.nbytes >= LARGE else type(array.base)
+    base = array.base is None if array.nbytes >= LARGE else [*map(type, bases(array))]
     return (
         (type(array), base, array.shape, array.strides, repr(array.flags)),
         (dtype, dtype.num, dtype.str, dtype.metadata, dtype.isalignedstruct),
