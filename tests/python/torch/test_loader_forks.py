@@ -110,3 +110,19 @@ def test_a_child_of_os_fork_runs_its_exit_handlers_and_leaves_the_workers_alone(
         assert os.waitpid(child, 0)[1] == 0
         assert list(loader) == [0, 1, 2]
     """)
+
+
+def test_a_child_of_os_fork_starts_workers_although_the_fork_server_is_its_parents():
+    support.run_script(f"""
+        import os, sys, warnings
+        from tensorlease.torch import DataLoader
+        options = dict(persistent_workers=True, multiprocessing_context="forkserver")
+        loader = DataLoader(range(3), None, num_workers=1, **options)
+        assert list(loader) == [0, 1, 2]
+        if (child := os.fork()) == 0:
+            warnings.filterwarnings("ignore", ".*{INHERITED}")
+            assert list(loader) == [0, 1, 2]
+            sys.exit()
+        assert os.waitpid(child, 0)[1] == 0
+        assert list(loader) == [0, 1, 2]
+    """)

@@ -11,7 +11,7 @@ import socket
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from multiprocessing import util
+from multiprocessing import get_context, util
 from multiprocessing.process import BaseProcess
 from typing import Any
 
@@ -158,6 +158,9 @@ class WorkerPool:
         for worker in self.workers:
             worker.tasks = worker.parent_socket = None
         self._results, self._flags, self._is_stopping, self._exiting = None, None, False, []
+        # Only the process that started the standard fork server can use it.
+        if self._context.get_start_method() == "forkserver":
+            self._context = get_context("spawn")
         self._is_adopted, self.owner_pid = True, os.getpid()
 
     def begin_epoch(self, base_seed: int) -> None:
