@@ -7,6 +7,7 @@ import multiprocessing
 import signal
 import uuid
 
+import local_functions
 import pytest
 import torch
 
@@ -19,6 +20,9 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 # Pytest imports this when a destructor raises, as that of an inherited iterator of torch's does in
 # a forked worker. On Python 3.11, that would break an import which the collection has interrupted.
 importlib.import_module("tracemalloc")
+# Forkserver is the default from Python 3.14, and each of its children would import these again.
+multiprocessing.set_forkserver_preload(["torch", "tensorlease", "pytest"])
+local_functions.send_by_value()
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -52,6 +56,15 @@ def catalog(domain):
 @pytest.fixture
 def queue(domain):
     return domain.queue("queue")
+
+
+@pytest.fixture
+def forking():
+    """Makes fork the default start method, for a test of what a forked child inherits."""
+    method = multiprocessing.get_start_method(allow_none=True)
+    multiprocessing.set_start_method("fork", force=True)
+    yield
+    multiprocessing.set_start_method(method, force=True)
 
 
 @pytest.fixture(autouse=True)

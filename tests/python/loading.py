@@ -100,6 +100,17 @@ def is_alive(process_id):
     return "State:\tZ" not in status
 
 
+def place_of(array):
+    """Returns the file and the offset of an array's memory, which are the same in each process."""
+    address = array.ctypes.data if isinstance(array, np.ndarray) else array.data_ptr()
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        span, _, offset, _, inode, *_ = line.split()
+        start, end = (int(each, 16) for each in span.split("-"))
+        if start <= address < end:
+            return inode, int(offset, 16) + address - start
+    raise AssertionError("the array is not mapped")
+
+
 def descriptor_count():
     return len(os.listdir("/proc/self/fd"))
 

@@ -15,6 +15,8 @@ from pathlib import Path
 
 WAIT_LIMIT = 60
 """Any wait fails after this many seconds."""
+IGNORE_FORK_WARNING = "ignore:This process (pid=:DeprecationWarning"
+"""From Python 3.12, `os.fork` warns in a process that has threads, as each domain's member does."""
 
 
 def start(body, *args):
@@ -53,12 +55,12 @@ def run_script(source, *args, prefix=(), **environment):
     """Runs Python source in a new interpreter, which must end cleanly, and returns its output."""
     result = subprocess.run(
         [*prefix, sys.executable, "-c", textwrap.dedent(source), *args],
-        env=os.environ | environment,
+        env=os.environ | {"PYTHONWARNINGS": IGNORE_FORK_WARNING} | environment,
         capture_output=True,
         text=True,
         timeout=2 * WAIT_LIMIT,
     )
-    assert (result.returncode, result.stderr) == (0, "")
+    assert (result.returncode, result.stderr) == (0, ""), result.stderr
     return result.stdout
 
 

@@ -42,7 +42,10 @@ OUTPUTS = {
 
 @pytest.mark.parametrize("name", OUTPUTS)
 def test_a_program_of_the_manual_prints_its_result(name, capfd):
-    run_example(name)
+    if multiprocessing.get_all_start_methods()[0] == "fork":
+        run_example(name)
+    else:
+        subprocess.run([sys.executable, EXAMPLES / name], check=True, timeout=2 * WAIT_LIMIT)
     assert capfd.readouterr() == (OUTPUTS[name], "")
 
 

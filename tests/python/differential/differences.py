@@ -4,6 +4,7 @@
 import dataclasses
 import inspect
 import re
+import sys
 from collections.abc import Callable
 
 
@@ -19,6 +20,8 @@ class Difference:
     """Tells, as `is_listed` does, whether a fact of a random program differs for this reason."""
     needs_movable_storages: bool = False
     """Before torch 2.12, the case is left to torch."""
+    ends_with_python: tuple[int, int] | None = None
+    """From this version of Python, stock does what we do."""
 
     def __post_init__(self):
         lines = inspect.cleandoc(self.program).splitlines()
@@ -118,7 +121,8 @@ DIFFERENCES = [
         "a worker returns a private tensor and keeps it",
         """
         dataset = Samples(1, "x", torch.zeros(1))
-        loader = DataLoader(dataset, None, num_workers=1, persistent_workers=True)
+        options = dict(persistent_workers=True, multiprocessing_context="fork")
+        loader = DataLoader(dataset, None, num_workers=1, **options)
         take(loader)[0].add_(1)
         result = str(take(loader)[0].item())
         """,
@@ -133,7 +137,7 @@ DIFFERENCES = [
         base = through(mp.Queue(), numpy.zeros(1 << 16)).base
         result = f"{type(base).__module__.partition('.')[0]} {memoryview(base).nbytes}"
         """,
-        stock="builtins 524288",
+        stock="numpy 524288" if sys.version_info >= (3, 14) else "builtins 524288",
         ours="tensorlease 524288",
     ),
     Difference(
@@ -322,6 +326,7 @@ DIFFERENCES = [
         "result = outcome(mp.Queue().get, None, 0)",
         stock="raises TypeError",
         ours="raises Empty",
+        ends_with_python=(3, 12),
     ),
     Difference(
         "a queue is sent to a process that is already running",
@@ -343,7 +348,7 @@ DIFFERENCES = [
     Difference(
         "a loader's worker is killed",
         """
-        iterator = iter(DataLoader(range(9), num_workers=1))
+        iterator = iter(DataLoader(range(9), num_workers=1, multiprocessing_context="fork"))
         result = outcome(signal_worker, iterator, signal.SIGKILL)
         """,
         stock="raises RuntimeError",

@@ -10,6 +10,7 @@ The name of a variable tells where its value came from, which `differences` need
 
 import dataclasses
 import itertools
+import multiprocessing
 import random
 import re
 
@@ -17,6 +18,7 @@ from differential import expressions
 
 SPAWN_PERIOD = 40
 """One seed in this many starts processes by spawning, which takes seconds."""
+DEFAULT_METHOD = multiprocessing.get_all_start_methods()[0]
 
 
 @dataclasses.dataclass
@@ -333,7 +335,7 @@ class _Writer:
             options["generator"] = f"torch.Generator().manual_seed({self.number()})"
         if self.chance(0.2):
             options["worker_init_fn"] = "initialize_worker"
-        if method != "fork" or process is not self.main or self.chance(0.3):
+        if method != DEFAULT_METHOD or process is not self.main or self.chance(0.3):
             context = rng.choice([repr(method), f"mp.get_context({method!r})"])
             options["multiprocessing_context"] = context
         arguments = [f"{dataset}({rng.randint(2, 5)}, {sample!r}, {kept})"]

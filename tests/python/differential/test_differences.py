@@ -2,6 +2,7 @@
 """The manual's differences from stock torch are the test's, and each of them really occurs."""
 
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -24,5 +25,6 @@ def test_a_listed_difference_occurs(stock, interpreters, difference):
     if difference.needs_movable_storages and not hasattr(torch.UntypedStorage, "_swap_data_ptr_"):
         pytest.skip("this torch cannot move a storage that has several views")
     results = map(result_of, run_in_both(difference.program, stock, interpreters["both"]))
-    assert [*results] == [difference.stock, difference.ours]
+    has_ended = difference.ends_with_python and sys.version_info >= difference.ends_with_python
+    assert [*results] == [difference.ours if has_ended else difference.stock, difference.ours]
     assert difference.stock != difference.ours

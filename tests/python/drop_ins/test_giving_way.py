@@ -98,7 +98,7 @@ def check(report, stock):
 
 @pytest.mark.parametrize("value", ["0", "1"])
 def test_the_variable_turns_every_drop_in_into_stock(tmp_path, value):
-    main = "print(json.dumps(use(state())))"
+    main = "if __name__ == '__main__': print(json.dumps(use(state())))"
     output, errors = run_program(tmp_path, BEFORE, USE, main, TENSORLEASE_DISABLE=value)
     assert errors == ""
     check(report := json.loads(output), [LOADER, MULTIPROCESSING] if value == "1" else [])
@@ -115,25 +115,27 @@ def test_a_bad_value_of_the_variable_is_refused():
     run_script(script, TENSORLEASE_DISABLE="no")
 
 
-def test_the_rest_of_the_package_works_while_the_drop_ins_are_disabled():
-    script = """
+def test_the_rest_of_the_package_works_while_the_drop_ins_are_disabled(tmp_path):
+    program = """
         import torch, tensorlease
         from tensorlease.torch import DataLoader, load_state_dict, publish_state_dict
 
-        domain = tensorlease.Domain()
-        source, target = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)
-        publish_state_dict(domain.catalog(), "model", source)
-        load_state_dict(domain.catalog(), "model", target)
-        assert torch.equal(source.weight, target.weight)
-        assert tensorlease.is_shared(target.weight.data)
-
         def collate(items):
-            return domain.empty(len(items), torch.int64).copy_(torch.tensor(items))
+            return tensorlease.Domain().empty(len(items), torch.int64).copy_(torch.tensor(items))
 
-        loader = DataLoader(tensorlease.SharedList(range(4)), 2, num_workers=2, collate_fn=collate)
-        assert [batch.tolist() for batch in loader] == [[0, 1], [2, 3]]
+        if __name__ == "__main__":
+            domain = tensorlease.Domain()
+            source, target = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)
+            publish_state_dict(domain.catalog(), "model", source)
+            load_state_dict(domain.catalog(), "model", target)
+            assert torch.equal(source.weight, target.weight)
+            assert tensorlease.is_shared(target.weight.data)
+
+            items = tensorlease.SharedList(range(4))
+            loader = DataLoader(items, 2, num_workers=2, collate_fn=collate)
+            assert [batch.tolist() for batch in loader] == [[0, 1], [2, 3]]
     """
-    run_script(script, TENSORLEASE_DISABLE="1")
+    assert run_program(tmp_path, program, TENSORLEASE_DISABLE="1") == ("", "")
 
 
 # Each change leaves torch working. It comes with the name to report and the drop-ins that need it.
@@ -178,6 +180,7 @@ CHANGES = {
 def outcomes(tmp_path_factory):
     """Makes each change in a child of its own, which is forked before the package is imported."""
     main = """
+        multiprocessing.set_start_method("fork")  # The workers must have the changes too.
         gc.freeze()  # Each child would otherwise collect all of torch as it exits.
         for change in json.loads(sys.argv[1]):
             if os.fork() == 0:

@@ -507,6 +507,7 @@ def test_a_tensor_larger_than_dev_shm():
         """
         import os, torch, tensorlease.multiprocessing as mp
         torch.set_num_threads(1)
+        mp.set_start_method("fork")
 
         def attempt(environment):
             os.environ.update(environment)

@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """A pool raises for a lost task and goes on, and its workers leave with their parent."""
 
+import ctypes
 import itertools
 import multiprocessing.pool
 import os
@@ -109,7 +110,7 @@ def test_a_function_that_the_workers_lack_fails_its_task(monkeypatch):
     with fork.Pool(1) as pool:
         late.__qualname__ = "late"
         monkeypatch.setitem(globals(), "late", late)
-        with pytest.raises(mp.ProcessError, match="Can't get attribute 'late'"):
+        with pytest.raises(mp.ProcessError, match=r"AttributeError: .* attribute 'late'"):
             pool.apply_async(late, (1,)).get(WAIT_LIMIT)
         assert pool.apply_async(abs, (-1,)).get(WAIT_LIMIT) == 1
 
@@ -211,6 +212,13 @@ def test_a_pool_terminates_although_a_job_arrived_as_it_closed():
     pool.terminate()
 
 
+def open_pidfd(pid):
+    """Conda's builds of Python lack `os.pidfd_open`, which is system call 434."""
+    descriptor = ctypes.CDLL(None).syscall(434, pid, 0)
+    assert descriptor >= 0
+    return descriptor
+
+
 OWNER = """
 import multiprocessing.pool, os, sys, time, tensorlease.multiprocessing as mp
 
@@ -239,7 +247,7 @@ def test_workers_leave_with_their_parent(tmp_path, kind, method, tasks):
     with subprocess.Popen(command, stdout=subprocess.PIPE, bufsize=0) as parent:
         try:
             assert select.select([parent.stdout], [], [], WAIT_LIMIT)[0]
-            workers = [os.pidfd_open(int(pid)) for pid in parent.stdout.readline().split()]
+            workers = [open_pidfd(int(pid)) for pid in parent.stdout.readline().split()]
             assert len(workers) == 2
             assert not tasks or select.select([parent.stdout], [], [], WAIT_LIMIT)[0]
         finally:

@@ -504,6 +504,7 @@ def test_another_program_shares_the_name_and_trains_on_when_memory_is_exhausted(
         import sys, torch, tensorlease
         from tensorlease.torch import CachedDataset, DataLoader
         print(CachedDataset([None], name=sys.argv[1])[0])
+        torch.multiprocessing.set_start_method("fork")  # The blocks would not fit in the domain.
 
         blocks = [torch.full((1 << 16,), index) for index in range(80)]
         cached = CachedDataset(blocks, capacity=1 << 40)

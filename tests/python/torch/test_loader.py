@@ -237,12 +237,13 @@ def test_a_batch_that_cannot_be_sent_is_that_batchs_error(bad, error, text):
     assert list(batches) == [2]
 
 
-def test_a_batch_that_cannot_be_received_ends_the_epoch():
-    class Unreadable:
-        def __reduce__(self):
-            return int, ("no number",)
+class Unreadable:
+    def __reduce__(self):
+        return int, ("no number",)
 
-    batches = iter(DataLoader([Unreadable()] * 3, None, num_workers=1))
+
+def test_a_batch_that_cannot_be_received_ends_the_epoch():
+    batches = iter(DataLoader(Mapped(lambda _: Unreadable(), 3), None, num_workers=1))
     for _ in range(2):
         with pytest.raises(RuntimeError, match=r"could not receive a batch.*no number"):
             next(batches)
@@ -263,14 +264,13 @@ def test_collation_refuses_what_torch_refuses(sample, text):
 def test_default_collation_writes_where_the_parent_reads():
     def collate(samples):
         batch = data.default_collate(samples)
-        return batch, [field.data_ptr() for field in batch]
+        return batch, [*map(loading.place_of, batch)]
 
     dataset = Mapped(
         lambda index: (torch.ones(3), np.ones(2), torch.ones(1).as_subclass(Tagged)), 4
     )
-    for batch, addresses in DataLoader(dataset, 2, num_workers=1, collate_fn=collate):
-        # A forked worker maps the domain where its parent does.
-        assert [field.data_ptr() for field in batch] == addresses
+    for batch, places in DataLoader(dataset, 2, num_workers=1, collate_fn=collate):
+        assert [*map(loading.place_of, batch)] == places
 
 
 def test_kept_batches_stay_valid_and_writable_while_others_are_recycled():

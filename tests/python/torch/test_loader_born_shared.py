@@ -1,8 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """A worker makes its batches in shared memory, and they still behave as private memory does.
 
-A forked worker has the domain at its parent's addresses, so an equal address shows that a batch
-was not copied.
+A batch was not copied if it has the same place in the domain's file as it had in its worker.
 """
 
 import dataclasses
@@ -15,6 +14,7 @@ import loading
 import numpy as np
 import pytest
 import torch
+from loading import place_of
 from support import run_script
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils import data
@@ -25,10 +25,6 @@ from tensorlease.torch import DataLoader
 pytestmark = [loading.more_workers_than_cores]
 
 LARGE = 1 << 16
-
-
-def address_of(array):
-    return array.ctypes.data if isinstance(array, np.ndarray) else array.data_ptr()
 
 
 def batches(collate, count=1, make=DataLoader, **options):
@@ -67,13 +63,13 @@ MAKERS = [
 @dataclasses.dataclass
 class Located:
     array: object
-    address: int
+    place: tuple
 
 
 def make_and_locate(indices):
     array = MAKERS[indices[0]]()
     # A dataclass is pickled, and a tuple is walked.
-    return Located(array, address_of(array)) if indices[0] % 2 else (array, address_of(array))
+    return Located(array, place_of(array)) if indices[0] % 2 else (array, place_of(array))
 
 
 def facts_of(array):
@@ -90,7 +86,7 @@ def test_whatever_a_collate_function_makes_arrives_as_on_stock_with_no_copy():
     for number, pair in enumerate(zip(*loaders, strict=True)):
         ours, stock = (each if number % 2 else Located(*each) for each in pair)
         assert facts_of(ours.array) == facts_of(stock.array), number
-        assert address_of(ours.array) == ours.address, number
+        assert place_of(ours.array) == ours.place, number
 
 
 def test_a_new_tensor_looks_private_in_its_worker():
@@ -132,13 +128,14 @@ def test_a_buffer_that_a_worker_keeps_is_independent_of_its_batches(kind):
     assert batch[:2].tolist() == [0, 9]
 
 
-def test_a_generator_that_refills_its_batch_changes_no_earlier_batch():
-    class Refilling(data.IterableDataset):
-        def __iter__(self):
-            batch = torch.empty(LARGE)
-            for number in range(12):
-                yield batch.fill_(number)
+class Refilling(data.IterableDataset):
+    def __iter__(self):
+        batch = torch.empty(LARGE)
+        for number in range(12):
+            yield batch.fill_(number)
 
+
+def test_a_generator_that_refills_its_batch_changes_no_earlier_batch():
     received = list(DataLoader(Refilling(), None, num_workers=1))
     assert [batch.unique().tolist() for batch in received] == [[number] for number in range(12)]
 
@@ -197,28 +194,28 @@ def test_zeros_are_zero_on_recycled_pages():
         for array in batch:
             assert not array.any()
             array += 1
-            addresses.add(address_of(array))
+            addresses.add(place_of(array))
     assert len(addresses) < 20
 
 
 def test_a_small_view_does_not_keep_its_large_allocation():
     def collate(_indices):
         views = np.ones(64 * LARGE)[:LARGE], torch.from_numpy(np.ones(64 * LARGE)[:LARGE])
-        return [(view, address_of(view)) for view in views]
+        return [(view, place_of(view)) for view in views]
 
     (batch,) = batches(collate)
-    assert all(view.sum() == LARGE and address_of(view) != address for view, address in batch)
+    assert all(view.sum() == LARGE and place_of(view) != place for view, place in batch)
 
 
 @pytest.mark.parametrize("batch_size", [None, 1])
 def test_a_dataset_that_makes_what_is_sent_has_it_made_in_shared_memory(batch_size):
     def sample(index):
         tensor = torch.full((LARGE,), index)
-        return [tensor, tensor.data_ptr()]
+        return [tensor, place_of(tensor)]
 
     options = {"collate_fn": lambda samples: samples[0]} if batch_size else {}
     loader = DataLoader(loading.Mapped(sample, 4), batch_size, num_workers=1, **options)
-    is_in_place = [tensor.data_ptr() == address for tensor, address in loader]
+    is_in_place = [place_of(tensor) == place for tensor, place in loader]
     assert is_in_place == [batch_size is None, True, True, True]
 
 
@@ -270,7 +267,8 @@ def test_a_cache_and_a_list_of_batches_fit_beside_a_small_domain():
         def collate(indices):
             cache.append(torch.ones(1 << 18))
             return np.full(1 << 20, indices[0], np.uint8)
-        loader = tensorlease.torch.DataLoader(range(100), num_workers=1, collate_fn=collate)
+        options = {"collate_fn": collate, "multiprocessing_context": "fork"}
+        loader = tensorlease.torch.DataLoader(range(100), num_workers=1, **options)
         print(all((batch == number).all() for number, batch in enumerate(list(loader))))
     """
     assert run_script(source, TENSORLEASE_CAPACITY="32M") == "True\n"
@@ -297,15 +295,17 @@ def test_a_workers_temporaries_fault_in_no_new_pages(make, from_thread):
     assert sum(count >= 100 for count in faults[2:]) <= 1
 
 
+class Holding(data.IterableDataset):
+    def __init__(self, is_sent):
+        self.is_sent, self.ready = is_sent, torch.ones(LARGE)
+
+    def __iter__(self):
+        for _ in range(12):
+            batch = torch.ones(LARGE)
+            yield batch if self.is_sent else self.ready, tensorlease.is_shared(batch)
+
+
 @pytest.mark.parametrize("is_sent", [True, False])
 def test_a_generator_stays_in_shared_memory_only_if_it_makes_what_it_sends(is_sent):
-    ready = torch.ones(LARGE)
-
-    class Holding(data.IterableDataset):
-        def __iter__(self):
-            for _ in range(12):
-                batch = torch.ones(LARGE)
-                yield batch if is_sent else ready, tensorlease.is_shared(batch)
-
-    were_shared = [each for _, each in DataLoader(Holding(), None, num_workers=1)]
+    were_shared = [each for _, each in DataLoader(Holding(is_sent), None, num_workers=1)]
     assert were_shared == [True] * 8 + [is_sent] * 4

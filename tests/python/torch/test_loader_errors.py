@@ -43,6 +43,7 @@ def test_an_error_that_torch_can_deliver_is_the_same(fail):
     assert (type(ours), str(ours)) == (type(stock), str(stock))
 
 
+@pytest.mark.usefixtures("forking")
 def test_a_local_class_that_a_forked_worker_inherits_is_kept():
     class LocalError(Exception):
         pass

@@ -40,6 +40,7 @@ def named(name, sample=abs):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.usefixtures("forking")
 def test_a_sleeping_trainer_is_blamed_and_no_queue_is_judged(workers):
     queue = tensorlease.Domain().queue("loader-1-mine", temporary=True)
     loader = DataLoader(named("Instant"), num_workers=workers)

@@ -54,6 +54,7 @@ def test_every_pair_of_containers_gives_the_batch_or_the_error_of_no_workers():
 
 @pytest.mark.parametrize("kind", [dict, torch.Tensor])
 @pytest.mark.parametrize("is_in_worker", [False, True])
+@pytest.mark.usefixtures("forking")
 def test_a_registered_collate_function_is_used(kind, is_in_worker, monkeypatch):
     def register(_worker_id=None):
         monkeypatch.setitem(compat.collate_fn_map, kind, lambda batch, collate_fn_map: "mine")
@@ -79,14 +80,15 @@ def test_a_replaced_next_of_torchs_iterator_is_called(monkeypatch):
     assert list(DataLoader(range(2), num_workers=1)) == [1, 2]
 
 
+class Stream(data.IterableDataset):
+    def __len__(self):
+        return 1
+
+    def __iter__(self):
+        return iter(range(2))
+
+
 def test_a_stream_that_is_longer_than_it_said_still_warns():
-    class Stream(data.IterableDataset):
-        def __len__(self):
-            return 1
-
-        def __iter__(self):
-            return iter(range(2))
-
     loader = DataLoader(Stream(), num_workers=1)
     assert len(loader) == 1
     with pytest.warns(UserWarning, match="was reported to be 1"):

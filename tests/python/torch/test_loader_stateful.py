@@ -144,6 +144,7 @@ def test_torchdata_may_be_imported_after_install_and_may_not_fit():
         from tensorlease.torch import install, status, uninstall
 
         install()
+        torch.multiprocessing.set_start_method("fork")  # A forked child cannot use a fork server.
         list(torch.utils.data.DataLoader(range(1), num_workers=1))
         assert "torchdata" not in sys.modules
         from torchdata.stateful_dataloader import StatefulDataLoader, stateful_dataloader
@@ -213,6 +214,7 @@ class Tally(Mapped):
         vars(self).update(state, held=state["holder"].count)
 
 
+@pytest.mark.usefixtures("forking")
 def test_a_tensor_that_changes_in_place_is_saved_as_it_was_after_the_batch():
     with installed():
         loader = StatefulDataLoader(Tally(), num_workers=1)
@@ -225,6 +227,7 @@ def test_a_tensor_that_changes_in_place_is_saved_as_it_was_after_the_batch():
         assert [tensor.tolist() for tensor in tensors] == [[count, count]] * 3
 
 
+@pytest.mark.usefixtures("forking")
 def test_errors_arrive_in_their_place():
     class LocalError(KeyError):
         pass

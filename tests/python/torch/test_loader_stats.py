@@ -163,24 +163,26 @@ def test_a_key_that_cannot_be_shown_costs_no_batch():
     assert stats_after_an_epoch(Mapped(lambda _: 0, 1), sampler=[key]).slowest_index is None
 
 
+class Bulk(MappedInBulk):
+    def __getitems__(self, indices):
+        assert type(indices) is list
+        return super().__getitems__(indices)
+
+
 @with_and_without_workers
 @pytest.mark.parametrize(
     "wrap", [lambda dataset: dataset, lambda inner: data.Subset(inner, [0, 1])]
 )
 def test_a_dataset_that_fetches_whole_batches_gets_its_list(wrap, workers):
-    class Bulk(MappedInBulk):
-        def __getitems__(self, indices):
-            assert type(indices) is list
-            return super().__getitems__(indices)
-
     stats = stats_after_an_epoch(wrap(Bulk(slow_at(1), 2)), batch_size=2, num_workers=workers)
     assert stats.dataset_seconds >= PAUSE and stats.slowest_index is None
 
 
 @pytest.mark.parametrize("persistent", [False, True])
 def test_each_loader_sums_its_own_epochs_and_copies(persistent):
-    block = torch.zeros(1 << 16, dtype=torch.uint8)
-    dataset = Mapped(lambda _: block, 3)
+    # Each worker makes and keeps the block. A dataset's own would be shared unless it is forked.
+    kept = {}
+    dataset = Mapped(lambda _: kept.setdefault(0, torch.zeros(1 << 16, dtype=torch.uint8)), 3)
     options = {"num_workers": 2, "persistent_workers": persistent}
     stacked, copied = DataLoader(dataset, **options), DataLoader(dataset, None, **options)
     for loader in stacked, copied, copied:
