@@ -93,19 +93,23 @@ adapt_compiler() {
     die "could not make the stub of an old libstdc++"
 }
 
-# build_library ARCH: builds the library and the command in build/wheels/ARCH/library, and installs
-# them in build/wheels/ARCH/installed.
-build_library() {
-  local build=$work/$1/library
+# configure_library ARCH: configures the build of the library in build/wheels/ARCH/library.
+configure_library() {
   need_compiler "$1"
-  say "building the library and the command for $1"
-  unless_current "$build/.configured" "${definitions[*]}" configure_library "$build"
-  { cmake --build "$build" --target tensorlease tensorlease_cli &&
-    cmake --install "$build" --prefix "$work/$1/installed" --strip >/dev/null; } >&2 ||
-    die "could not build the library for $1"
+  unless_current "$work/$1/library/.configured" "${definitions[*]}" run_cmake "$1" --fresh
 }
 
-configure_library() {
-  cmake --fresh --log-level=WARNING -G Ninja -S "$root" -B "$1" "${definitions[@]/#/-D}" >&2 ||
-    die "could not configure $1"
+run_cmake() {
+  cmake --log-level=WARNING -G Ninja -S "$root" -B "$work/$1/library" "${definitions[@]/#/-D}" \
+    "${@:2}" >&2 || die "could not configure the library for $1"
+}
+
+# build_library ARCH: builds the library and the command, and installs them in
+# build/wheels/ARCH/installed.
+build_library() {
+  configure_library "$1"
+  say "building the library and the command for $1"
+  { cmake --build "$work/$1/library" --target tensorlease tensorlease_cli &&
+    cmake --install "$work/$1/library" --prefix "$work/$1/installed" --strip >/dev/null; } >&2 ||
+    die "could not build the library for $1"
 }

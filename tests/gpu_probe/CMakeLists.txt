@@ -7,7 +7,8 @@ target_link_libraries(sandboxed PRIVATE tensorlease_test_support)
 # The probe must tell the simulation's behaviours apart, or its findings on hardware mean nothing.
 function(add_probe_test name switches questions)
   add_test(NAME SimulatedProbe.${name}
-    COMMAND ${TENSORLEASE_WITH_GPU} --simulated ${launcher} $<TARGET_FILE:gpu-probe> ${questions})
+    COMMAND ${TENSORLEASE_WITH_GPU} --simulated ${CMAKE_CROSSCOMPILING_EMULATOR}
+      ${launcher} $<TARGET_FILE:gpu-probe> ${questions})
   list(JOIN ARGN ".*" findings)
   set_tests_properties(SimulatedProbe.${name} PROPERTIES LABELS "cpu;slow" TIMEOUT 120
     ENVIRONMENT "CUDA_SIM=${switches}" PASS_REGULAR_EXPRESSION "${findings}"

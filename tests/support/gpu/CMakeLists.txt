@@ -3,6 +3,7 @@
 # one.
 set(TENSORLEASE_WITH_GPU ${PROJECT_BINARY_DIR}/gpu/with-gpu CACHE INTERNAL "")
 configure_file(with-gpu ${TENSORLEASE_WITH_GPU} COPYONLY)
+set(gpu_launcher ${TENSORLEASE_WITH_GPU} ${CMAKE_CROSSCOMPILING_EMULATOR} CACHE INTERNAL "")
 
 add_executable(count-gpus count_gpus.cpp)
 target_link_libraries(count-gpus PRIVATE tensorlease_cuda_headers ${CMAKE_DL_LIBS})
@@ -38,7 +39,7 @@ function(tensorlease_add_gpu_test name)
   target_link_libraries(${name} PRIVATE
     tensorlease_test_support tensorlease_gpu_support ${arg_LIBRARIES})
   add_dependencies(gpu_tests ${name})
-  set_target_properties(${name} PROPERTIES CROSSCOMPILING_EMULATOR ${TENSORLEASE_WITH_GPU})
+  set_target_properties(${name} PROPERTIES CROSSCOMPILING_EMULATOR "${gpu_launcher}")
 
   tensorlease_discover_tests(${name} "-Slow*:*MultiGpu*.*" 120 gpu)
   tensorlease_discover_tests(${name} "Slow*-*MultiGpu*.*" 600 gpu slow)
@@ -51,6 +52,6 @@ endfunction()
 function(tensorlease_add_gpu_run name program)
   add_dependencies(${program} cuda_sim count-gpus)
   add_dependencies(gpu_tests ${program})
-  add_test(NAME ${name} COMMAND ${TENSORLEASE_WITH_GPU} $<TARGET_FILE:${program}> ${ARGN})
+  add_test(NAME ${name} COMMAND ${gpu_launcher} $<TARGET_FILE:${program}> ${ARGN})
   set_tests_properties(${name} PROPERTIES LABELS gpu TIMEOUT 120)
 endfunction()
