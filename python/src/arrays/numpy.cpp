@@ -4,6 +4,7 @@
 
 #include <dlfcn.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <array>
 #include <bit>
@@ -125,7 +126,7 @@ char* contents_of(nb::handle bytes) noexcept {
 // most of the time, so a large copy asks for huge pages, as numpy's own allocator does.
 nb::object copy_to_bytes(std::string_view source) {
   constexpr std::size_t large = 4 << 20;
-  constexpr std::size_t page = 4096;
+  const auto page = static_cast<std::size_t>(getpagesize());
   const auto make = has_protocol_5() ? PyByteArray_FromStringAndSize : PyBytes_FromStringAndSize;
   nb::object bytes = checked(make(nullptr, static_cast<Py_ssize_t>(source.size())));
   char* data = contents_of(bytes);
