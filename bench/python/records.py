@@ -107,16 +107,20 @@ def _consume_many(make, queue, count):
     assert messages[-1] == make(count - 1)
 
 
+def _side(make, make_queue, consume):
+    return partial(_OneQueue, make_queue), partial(_produce, make), partial(consume, make)
+
+
+def native_side(make):
+    return _side(make, _native_queue, _consume)
+
+
 def streams(make):
     """Returns each side's seconds per message, for a stream of `make(number)`."""
-    queues = {
-        links.OURS: (_native_queue, _consume),
-        links.DROP_IN: (_drop_in_queue, _consume),
-        FASTER_FIFO[0]: (_faster_fifo_queue, _consume),
-        FASTER_FIFO[1]: (_faster_fifo_queue, _consume_many),
-    }
     compared = {
-        name: (partial(_OneQueue, make_queue), partial(_produce, make), partial(consume, make))
-        for name, (make_queue, consume) in queues.items()
+        links.OURS: native_side(make),
+        links.DROP_IN: _side(make, _drop_in_queue, _consume),
+        FASTER_FIFO[0]: _side(make, _faster_fifo_queue, _consume),
+        FASTER_FIFO[1]: _side(make, _faster_fifo_queue, _consume_many),
     }
     return sides.compare(compared, 1000)

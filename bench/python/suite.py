@@ -13,6 +13,7 @@ import rows
 import sides
 import torch
 from links import DROP_IN, OURS
+from ping_pong import SMALL, ping, pong
 from processes import in_new_process
 from rows import MICROSECONDS
 from turns import interleave
@@ -21,7 +22,7 @@ IN_PLACE, ALLOCATING = "filled in place", "inside allocating()"
 ICEORYX, RING, RAY = "iceoryx2", "shared_memory ring", "Ray"
 STRATEGIES = ("file_descriptor", "file_system")
 
-SMALL, BATCH = (1024,), (64, 3, 224, 224)
+BATCH = (64, 3, 224, 224)
 # These are the shapes of a detection batch: 7 annotations for each of 16 images, and 2 tensors for
 # the whole batch.
 MANY = [(12, 4), (12,), (12,), (12,), (1,), (2,), (2,)] * 16 + [(16, 2), (16,)]
@@ -57,24 +58,6 @@ def with_ray(timer, least):
 
     # Once a process has run Ray, the children that it forks can crash in Ray's library.
     return in_new_process(measure) if local_ray.may_run() else {}
-
-
-def ping(end, count):
-    send, receive = end.send, end.receive
-    tensor = end.empty(SMALL).fill_(count)
-    for _ in range(count):
-        send(tensor)
-        back = receive()
-        pages.check(back, count)
-
-
-def pong(end, count):
-    send, receive = end.send, end.receive
-    for _ in range(count):
-        tensor = receive()
-        pages.check(tensor, count)
-        send(tensor)
-        del tensor
 
 
 @cache
