@@ -311,3 +311,4 @@ def test_threads_iterate_over_one_loader_without_workers():
     loader = DataLoader({key: index for index, key in enumerate(keys)}, 8, sampler=keys)
     for batches in together(lambda _: [torch.cat(list(loader)) for _ in range(5)]):
         assert [batch.tolist() for batch in batches] == [list(range(400))] * 5
+    assert loader.stats().batches == THREADS * 5 * 50

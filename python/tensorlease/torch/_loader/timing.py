@@ -158,5 +158,7 @@ def timing_of(loader: Any) -> LoaderTiming:
         # A signal handler can interrupt no callback that is written in C. Each one gets the
         # reference as its last argument, which `pop` takes for its default.
         forget = functools.partial(_timings.pop, key), functools.partial(_idle_rows.pop, key)
-        _timings[key] = timing, weakref.ref(loader, forget[0]), weakref.ref(loader, forget[1])
+        references = weakref.ref(loader, forget[0]), weakref.ref(loader, forget[1])
+        # Another thread may be starting the same loader.
+        _timings.setdefault(key, (timing, *references))
     return _timings[key][0]
