@@ -72,6 +72,9 @@ inline Callback catalog_entry_type{"catalog_entry_type"};
 inline Callback stats_types{"stats_types"};
 inline Callback parse_dtype{"parse_dtype"};
 inline Callback parse_device{"parse_device"};
+inline Callback find_ml_dtype{"find_ml_dtype"};
+inline Callback view_in_jax{"view_in_jax"};
+inline Callback view_on_host{"view_on_host"};
 inline Callback dump_pickle{"dump_pickle"};
 inline Callback load_pickle{"load_pickle"};
 // `pickle_rules` is a module, whose members are looked up by their names.

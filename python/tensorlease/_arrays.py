@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Recognises the arrays, dtypes and devices of torch and numpy, without importing either."""
+"""Recognises the arrays, dtypes and devices of other libraries, without importing any of them."""
 
 import re
 import sys
@@ -13,6 +13,18 @@ from tensorlease._messages import CatalogEntry, Message  # noqa: F401
 
 # These are the values of the native module's `Library`.
 _TENSORLEASE, _TORCH, _NUMPY = range(3)
+_JAX_MODULE = "jax._src.array"
+
+
+def _find_types(module: str, name: str) -> tuple[type, ...]:
+    """Returns a library's class, unless nobody has imported it or a thread is still doing so."""
+    kind = getattr(sys.modules.get(module), name, None)
+    return () if kind is None else (kind,)
+
+
+def find_jax_types() -> tuple[type, ...]:
+    """Returns the class of JAX's arrays, not of its tracers or keys, if JAX is imported."""
+    return _find_types(_JAX_MODULE, "ArrayImpl") if _JAX_MODULE in sys.modules else ()
 
 
 def _is_in_domain(address: int) -> bool:
@@ -27,13 +39,16 @@ def is_shared(array: object) -> bool:
     """
     if isinstance(array, _native.Tensor):
         return True
-    torch = sys.modules.get("torch")
-    if torch is not None and isinstance(array, torch.Tensor):
-        return array.layout == torch.strided and _is_in_domain(array.data_ptr())
-    numpy = sys.modules.get("numpy")
-    if numpy is not None and isinstance(array, numpy.ndarray):
+    known: Any = array
+    if isinstance(array, _find_types("torch", "Tensor")):
+        return known.layout == sys.modules["torch"].strided and _is_in_domain(known.data_ptr())
+    if isinstance(array, _find_types("numpy", "ndarray")):
         # DLPack and the buffer protocol each lack some of numpy's dtypes.
-        return _is_in_domain(array.__array_interface__["data"][0])
+        return _is_in_domain(known.__array_interface__["data"][0])
+    if isinstance(array, find_jax_types()):
+        # DLPack lacks sharded arrays, and some of JAX's dtypes.
+        shards = known.addressable_shards
+        return all(_is_in_domain(shard.data.unsafe_buffer_pointer()) for shard in shards)
     try:
         _native.from_dlpack(array)
     except (ValueError, BufferError):
@@ -45,8 +60,8 @@ def parse_dtype(dtype: Any) -> tuple[str, int]:
     """Returns the name of a dtype, and the library whose arrays the dtype asks for."""
     if isinstance(dtype, str):
         return dtype, _TENSORLEASE
-    torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
-    if torch is not None and isinstance(dtype, torch.dtype):
+    numpy = sys.modules.get("numpy")
+    if isinstance(dtype, _find_types("torch", "dtype")):
         return str(dtype).removeprefix("torch."), _TORCH
     if numpy is not None and (
         isinstance(dtype, numpy.dtype)

@@ -7,11 +7,12 @@ the package imports neither torch nor numpy.
 """
 
 import atexit
+import functools
 import importlib
 import queue
 
-from tensorlease import _arrays, _errors, _messages, _native, _signals, _stats, _threads
-from tensorlease._serialization import handles, ndarrays, pickle_rules, pickling
+from tensorlease import _arrays, _errors, _jax, _messages, _native, _signals, _stats, _threads
+from tensorlease._serialization import handles, jax_arrays, ndarrays, pickle_rules, pickling
 from tensorlease._torch import fork_server_children, registration
 
 
@@ -40,6 +41,15 @@ def _load_numpy_scalars() -> dict[str, object]:
         ],
         "numpy_booleans": (numpy.False_, numpy.True_),
     }
+
+
+@functools.cache
+def _find_ml_dtype(name: str) -> object:
+    try:
+        scalar_type = getattr(_threads.import_uninterrupted("ml_dtypes"), name)
+    except (ImportError, AttributeError) as error:
+        raise BufferError(f"numpy needs the package ml_dtypes for {name}: {error}") from error
+    return importlib.import_module("numpy").dtype(scalar_type)
 
 
 def _load_torch() -> dict[str, object]:
@@ -77,6 +87,9 @@ CALLBACKS: dict[str, object] = {
     "stats_types": _stats,
     "parse_dtype": _arrays.parse_dtype,
     "parse_device": _arrays.parse_device,
+    "find_ml_dtype": _find_ml_dtype,
+    "view_in_jax": _jax.view_in_jax,
+    "view_on_host": jax_arrays.view_on_host,
     "dump_pickle": pickling.dump,
     "load_pickle": pickling.load,
     "pickle_rules": pickle_rules,

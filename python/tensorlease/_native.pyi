@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import Any, Literal, Self, SupportsIndex, TypeAlias, TypeVar, final, overload
 
+import jax as pyjax
 import numpy as np
 import numpy.typing as npt
 import torch as pytorch
@@ -77,7 +78,19 @@ class Tensor:
     def numpy(self) -> npt.NDArray[Any]:
         """Returns a `numpy.ndarray` over the same memory, which is read-only if the tensor is.
 
-        Raises `BufferError` for a GPU tensor, or for a dtype that numpy lacks, such as bfloat16.
+        The dtypes bfloat16 and `float8_*` are those of the package ml_dtypes, which this imports.
+        Raises `BufferError` if that package is needed and missing, for any other dtype that numpy
+        lacks, and for a GPU tensor.
+        """
+    def jax(self) -> pyjax.Array:
+        """Returns a `jax.Array` on the CPU over the same memory, and imports JAX if that is needed.
+
+        The tensor may be read-only. JAX never writes to it, even if the array is donated, and
+        expects that nobody else does while the array is in use.
+
+        This never copies or converts. It raises `InvalidArgumentError` if the tensor does not start
+        at a multiple of 64 bytes, if its strides skip, repeat or reverse elements, or if its dtype
+        needs `jax_enable_x64` and that is not set. It raises `BufferError` where `numpy` does.
         """
     def __dlpack__(
         self,
@@ -756,7 +769,7 @@ def from_dlpack(array: object) -> Tensor:
     """Returns a `Tensor` over any library's array whose elements are already in shared memory.
 
     This never copies. It raises `InvalidArgumentError`, which is a `ValueError`, for private
-    memory.
+    memory. `from_dlpack(array).jax()` brings a received array into JAX.
     """
 
 def redeem(ticket: bytes, timeout: float | None = 10.0) -> Tensor: ...
@@ -765,6 +778,7 @@ class _PickleSink:
     def configure(
         self, fetch_array: object, special_types: tuple[type, ...], reduce_special: object, /
     ) -> None: ...
+    def name(self, array: object, key: str, /) -> None: ...
     def write(self, data: object, /) -> None: ...
     def reduce(self, obj: object, /) -> Any: ...
 

@@ -23,6 +23,8 @@ from tensorlease import _callbacks
 sys.modules["torch"] = None
 # A pickle can call anything, so its fragments are only read.
 _callbacks.CALLBACKS["load_pickle"] = lambda fragments, arrays: [fragments, arrays]
+# The fuzzer's environment lacks ml_dtypes, so bytes of the same sizes stand in for its dtypes.
+_callbacks.CALLBACKS["find_ml_dtype"] = lambda name: np.dtype("V2" if name == "bfloat16" else "V1")
 tensorlease._native._register_callbacks(**_callbacks.CALLBACKS)
 
 # A walk can call whatever it names too, so it may name only these classes.
@@ -116,6 +118,7 @@ def seeds():
         (1, values, b""),
         (1, shared, arrays),
         (1, b"\x0a\x02", arrays),
+        (1, b"\x0a\x00", b"\x02\x03\x80" + b"\x12\x00\x84\x08\x01\x04\x02"),
         (2, fragments, arrays),
     ]
     encoded = [bytes([kind, len(body)]) + body + manifest for kind, body, manifest in inputs]

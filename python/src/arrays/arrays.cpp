@@ -188,6 +188,10 @@ nb::object make_array(Tensor tensor, Library library, bool read_only) {
   new (nb::inst_ptr<PyTensor>(own)) PyTensor(std::move(tensor), read_only);
   nb::inst_mark_ready(own);
   if (library == Library::tensorlease) return own;
+  const Tensor& held = as_py_tensor(own).tensor();
+  if (const auto number = ml_type_number_of(held.dtype()); number && !held.storage().on_device()) {
+    return make_ndarray(held, *number, own, read_only);
+  }
   // The memoryview raises if the tensor has no buffer. Numpy would make an array of one object.
   return callbacks::numpy_asarray(checked(PyMemoryView_FromObject(own.ptr())));
 }

@@ -70,7 +70,7 @@ enum class Order : std::uint8_t { neither, row_major, column_major };
 // NOLINTNEXTLINE(bugprone-exception-escape): moving a DimList never allocates
 struct PlainArray {
   Elements elements;
-  /// For a numpy array, this is numpy's number for the dtype of `elements`.
+  /// For a numpy array, this is the number of the dtype of `elements`, as numpy.hpp defines it.
   std::uint8_t type_number = 0;
   /// This is true if no tensor has a numpy array's dtype or strides. `elements` are then the
   /// array's bytes, with one more dimension for the bytes of each item.

@@ -15,6 +15,7 @@
 #include "arrays/block_owner.hpp"
 #include "copied_bytes.hpp"
 #include "gil.hpp"
+#include "type_info.hpp"
 
 namespace tensorlease::python {
 
@@ -68,6 +69,8 @@ struct NumpyApi {
   nb::object names = checked(PyUnicode_InternFromString("names"));
   nb::object flags = checked(PyUnicode_InternFromString("flags"));
   nb::object itemsize = checked(PyUnicode_InternFromString("itemsize"));
+  nb::object module = checked(PyUnicode_InternFromString("__module__"));
+  nb::object ml_dtypes = checked(PyUnicode_InternFromString("ml_dtypes"));
 };
 
 // This function is public, but the stable ABI does not promise it.
@@ -79,17 +82,47 @@ constexpr std::uint8_t uint8_type_number = 2;
 // `bytes`.
 constexpr std::size_t most_owned = 1000;
 
-// Returns a tensor's dtype for a numpy dtype, or nothing if the conversion would lose something.
-std::optional<DType> tensor_dtype(nb::handle dtype) {
+// These dtypes have consecutive type numbers, which messages contain. The package ml_dtypes does
+// not pack its narrower floats, so they are not those of a tensor.
+constexpr std::array ml_dtypes{bfloat16,           float8_e3m4,     float8_e4m3,
+                               float8_e4m3b11fnuz, float8_e4m3fn,   float8_e4m3fnuz,
+                               float8_e5m2,        float8_e5m2fnuz, float8_e8m0fnu};
+constexpr std::uint8_t first_ml_type_number = 128;
+
+// Returns our type number for a class of scalars, if it is one of `ml_dtypes`.
+std::optional<std::uint8_t> ml_type_number_of_class(nb::handle type) {
+  const auto& api = load_once<NumpyApi>();
+  if (!type.attr(api.module).equal(api.ml_dtypes)) return std::nullopt;
+  const nb::object name = checked(PyType_GetName(as_type(type)));
+  const auto* found = std::ranges::find(ml_dtypes, utf8(name).value_or(""),
+                                        [](DType dtype) { return to_string(dtype); });
+  return found == ml_dtypes.end() ? std::nullopt : ml_type_number_of(*found);
+}
+
+// Returns the type number of a numpy dtype, or nothing if a tensor's dtype would lose something.
+std::optional<std::uint8_t> tensor_type_number(nb::handle dtype) {
   const auto& api = load_once<NumpyApi>();
   const auto& fields = *reinterpret_cast<const NumpyDtype*>(dtype.ptr());
-  if (!std::in_range<std::uint8_t>(fields.type_number)) return std::nullopt;
-  const auto known = dtype_of_type_number(static_cast<std::uint8_t>(fields.type_number));
-  if (!known || checked(api.dtype_from_number(fields.type_number)).is(dtype)) return known;
+  std::optional<std::uint8_t> number;
+  if (fields.type_number >= first_ml_type_number) {
+    number = ml_type_number_of_class(fields.scalar_type);
+  } else if (fields.type_number >= 0) {
+    number = static_cast<std::uint8_t>(fields.type_number);
+  }
+  if (!number || !dtype_of_type_number(*number)) return std::nullopt;
+  if (checked(api.dtype_from_number(fields.type_number)).is(dtype)) return number;
   constexpr char swapped = std::endian::native == std::endian::little ? '>' : '<';
   const bool is_plain = fields.byte_order != swapped && dtype.attr(api.metadata).is_none() &&
                         dtype.attr(api.names).is_none();
-  return is_plain ? known : std::nullopt;
+  return is_plain ? number : std::nullopt;
+}
+
+// Returns numpy's dtype for a valid type number, and imports ml_dtypes if that is needed.
+nb::object numpy_dtype(std::uint8_t type_number) {
+  const auto& api = load_once<NumpyApi>();
+  if (type_number < first_ml_type_number) return checked(api.dtype_from_number(type_number));
+  return callbacks::find_ml_dtype(
+      decode_name(to_string(ml_dtypes.at(type_number - first_ml_type_number))));
 }
 
 // Returns the size of an item, or nothing if the items are or contain pointers.
@@ -146,7 +179,7 @@ nb::object new_unpickled(std::uint8_t type_number, Dims shape, Order order, void
   const auto& api = load_once<NumpyApi>();
   // A pickle does not tell `long long` from `long`, whose number is lower by two.
   const bool is_long_long = type_number == 9 || type_number == 10;
-  nb::object dtype = checked(api.dtype_from_number(is_long_long ? type_number - 2 : type_number));
+  nb::object dtype = numpy_dtype(is_long_long ? type_number - 2 : type_number);
   // Without data, any flag asks numpy for column-major order.
   const unsigned flags = (order == Order::column_major ? NumpyArray::is_column_major : 0) |
                          (data != nullptr ? NumpyArray::is_writable : 0);
@@ -178,7 +211,16 @@ std::optional<DType> dtype_of_type_number(std::uint8_t type_number) noexcept {
       uint64,  int64, uint64, float32, float64, std::nullopt, complex64, complex128};
   constexpr std::uint8_t float16_type_number = 23;
   if (type_number == float16_type_number) return float16;
-  return type_number < by_number.size() ? by_number[type_number] : std::nullopt;
+  if (type_number < by_number.size()) return by_number[type_number];
+  const int index = type_number - first_ml_type_number;
+  if (index < 0 || index >= std::ssize(ml_dtypes)) return std::nullopt;
+  return ml_dtypes[index];
+}
+
+std::optional<std::uint8_t> ml_type_number_of(DType dtype) noexcept {
+  const auto* found = std::ranges::find(ml_dtypes, dtype);
+  if (found == ml_dtypes.end()) return std::nullopt;
+  return static_cast<std::uint8_t>(first_ml_type_number + (found - ml_dtypes.begin()));
 }
 
 std::optional<PlainArray> ndarray_elements(nb::handle array) {
@@ -186,7 +228,8 @@ std::optional<PlainArray> ndarray_elements(nb::handle array) {
   load_once<NumpyApi>();
   const auto& fields = *reinterpret_cast<const NumpyArray*>(array.ptr());
   const nb::object dtype = nb::borrow(fields.dtype);
-  const std::optional<DType> typed = tensor_dtype(dtype);
+  const std::optional<std::uint8_t> number = tensor_type_number(dtype);
+  const std::optional<DType> typed = number ? dtype_of_type_number(*number) : std::nullopt;
   const std::optional<std::int64_t> item_size =
       typed ? std::optional<std::int64_t>(typed->bits / 8) : size_of_plain_item(dtype);
   if (!item_size) return std::nullopt;
@@ -206,12 +249,10 @@ std::optional<PlainArray> ndarray_elements(nb::handle array) {
     }
   }
   const auto counts_items = [size = *item_size](std::int64_t stride) { return stride % size == 0; };
-  if (typed && std::ranges::all_of(elements.strides, counts_items)) {
+  if (number && typed && std::ranges::all_of(elements.strides, counts_items)) {
     elements.dtype = *typed;
     for (std::int64_t& stride : elements.strides) stride /= *item_size;
-    const int type_number = reinterpret_cast<const NumpyDtype*>(dtype.ptr())->type_number;
-    return PlainArray{std::move(elements), static_cast<std::uint8_t>(type_number), false,
-                      order_of(fields)};
+    return PlainArray{std::move(elements), *number, false, order_of(fields)};
   }
   if (elements.shape.size() == Tensor::max_ndim) return std::nullopt;
   elements.shape.push_back(*item_size);
@@ -223,16 +264,17 @@ nb::object make_ndarray(const Tensor& tensor, std::uint8_t type_number, nb::hand
                         bool read_only) {
   DimList strides(tensor.strides().begin(), tensor.strides().end());
   for (std::int64_t& stride : strides) stride *= tensor.dtype().bits / 8;
-  return new_ndarray(checked(load_once<NumpyApi>().dtype_from_number(type_number)), tensor.shape(),
-                     strides.data(), tensor.data(), base, read_only);
+  return new_ndarray(numpy_dtype(type_number), tensor.shape(), strides.data(), tensor.data(), base,
+                     read_only);
 }
 
-// Under protocol 5 an array stays read-only, and the layout of one that is not contiguous depends
-// on numpy's version.
+// Under protocol 5 an array stays read-only, the layout of one that is not contiguous depends on
+// numpy's version, and the dtypes of ml_dtypes are still pickled as under protocol 4.
 bool can_imitate_pickle(const PlainArray& source) noexcept {
   const Elements& elements = source.elements;
   if (source.is_bytes || elements.empty()) return false;
-  return !has_protocol_5() || (source.order != Order::neither && !elements.read_only);
+  return !has_protocol_5() || (source.order != Order::neither && !elements.read_only &&
+                               source.type_number < first_ml_type_number);
 }
 
 nb::object copy_ndarray(std::string_view bytes, std::uint8_t type_number, Dims shape, Order order) {

@@ -13,8 +13,12 @@ void** numpy_function_table();
 /// Returns the elements of an `ndarray`, not of a subclass. Returns nothing if they hold pointers.
 std::optional<PlainArray> ndarray_elements(nb::handle array);
 
-/// Returns the dtype that numpy has under that number, if tensors have that dtype too.
+/// Returns the dtype that numpy has under that number, if tensors have that dtype too. Numpy's
+/// numbers for the dtypes of ml_dtypes differ between processes, so those have numbers of ours.
 std::optional<DType> dtype_of_type_number(std::uint8_t type_number) noexcept;
+
+/// Returns our type number for a dtype that numpy has only through ml_dtypes.
+std::optional<std::uint8_t> ml_type_number_of(DType dtype) noexcept;
 
 /// Makes an `ndarray` with the dtype `type_number` over a host tensor. The array keeps `base`,
 /// which must hold the tensor's storage.

@@ -157,6 +157,11 @@ void bind_tensor(nb::module_& module) {
       .def("torch", [](Self self) { return make_array(self.tensor(), Library::torch); })
       .def("numpy",
            [](Self self) { return make_array(self.tensor(), Library::numpy, self.read_only); })
+      .def("jax",
+           [](Self self) {
+             return callbacks::view_in_jax(
+                 make_array(self.tensor(), Library::tensorlease, self.read_only));
+           })
       .def("__dlpack__", export_dlpack, nb::kw_only(), "stream"_a = nb::none(),
            "max_version"_a = nb::none(), "dl_device"_a = nb::none(), "copy"_a = nb::none())
       .def("__dlpack_device__", dlpack_device)

@@ -19,6 +19,10 @@ namespace {
 // After this many arrays, a small numpy array without a name is described in the manifest instead
 // of being a tensor. On both sides, a tensor takes several times the memory of such an array.
 constexpr std::size_t many_arrays = 64;
+// JAX views an array only if it is aligned as a tensor is. That would double the size of an array
+// of up to `tiny_bytes`, so after this many arrays such an array has only numpy's alignment.
+constexpr std::size_t most_padded_arrays = 4096;
+constexpr std::size_t tiny_bytes = 32;
 constexpr std::size_t numpy_alignment = 16;
 
 // Torch's shared storages begin at a page, or one header of 64 bytes after it.
@@ -276,7 +280,9 @@ ArrayTable::Place ArrayTable::add_copy(nb::handle array, Library library, const 
       named || expects_names_ || library != Library::numpy || items_.size() < many_arrays;
   Compaction plan(elements.dtype, dims(elements.shape), dims(elements.strides));
   const std::optional<Place> earlier = find_copy(elements, plan);
-  const std::size_t alignment = needs_tensor ? TensorList::tensor_alignment : numpy_alignment;
+  const bool is_padded =
+      needs_tensor || items_.size() < most_padded_arrays || plan.bytes > tiny_bytes;
+  const std::size_t alignment = is_padded ? TensorList::tensor_alignment : numpy_alignment;
   Place place = earlier ? *earlier : copy(array, elements, plan, alignment);
   place.is_bytes = source.is_bytes;
   by_address_.insert(elements.data, static_cast<std::uint32_t>(items_.size()));

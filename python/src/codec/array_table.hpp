@@ -67,7 +67,7 @@ class ArrayTable {
 
   /// Adds an array, or returns nothing if `object` must be pickled. A C++ receiver finds the array
   /// under `name`, unless it is sent as raw bytes. Only the copy policy takes names. They must be
-  /// unique, and named arrays must be added before all others unless `expect_names` was called.
+  /// unique, and an array must have one when it is first added unless `expect_names` was called.
   std::optional<Added> add(nb::handle object, std::optional<std::string_view> name = {});
   /// Allows any array that is added after this call to be given a name later.
   void expect_names() noexcept { expects_names_ = true; }

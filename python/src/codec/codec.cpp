@@ -43,7 +43,8 @@ void for_each_item(nb::handle dict, Visit visit) {
 void name_arrays(nb::handle object, ArrayTable& table) {
   if (PyDict_Check(object.ptr()) == 0) return;
   for_each_item(object, [&table](const nb::object& key, const nb::object& value) {
-    if (PyUnicode_CheckExact(key.ptr()) && library_of(value)) table.add(value, utf8(key));
+    if (!PyUnicode_CheckExact(key.ptr()) || !library_of(value)) return;
+    if (const std::optional<std::string_view> name = utf8(key)) table.add(value, name);
   });
 }
 
@@ -66,7 +67,8 @@ Message encode_bare(nb::handle object, const Domain& domain, CopyBudget* budget)
     }
     const nb::object name =
         checked(PyUnicode_AsEncodedString(key.ptr(), "utf-8", "surrogateescape"));
-    const std::optional<ArrayTable::Added> added = table.add(value, bytes_view(name));
+    const nb::object array = library_of(value) ? value : callbacks::view_on_host(value);
+    const std::optional<ArrayTable::Added> added = table.add(array, bytes_view(name));
     if (!added || added->is_bytes) {
       throw nb::type_error(("a Message maps strings to plain arrays, but its " + repr_of(key) +
                             " is a " + type_name_of(value) + " that needs pickling")

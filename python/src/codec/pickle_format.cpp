@@ -43,6 +43,12 @@ class PickleSink {
     to.reduce_special = std::move(reduce_special);
   }
 
+  // Adds an array that the pickler has not met yet, under a key of the outermost dict.
+  void name(nb::handle array, const nb::str& key) const {
+    Target& to = target();
+    if (const std::optional<std::string_view> text = utf8(key)) to.table.add(array, text);
+  }
+
   void write(nb::handle data) const {
     Target& to = target();
     Py_buffer view;
@@ -119,6 +125,7 @@ nb::object read_pickle(std::string_view body, const Message& message,
 void bind_pickling(nb::module_& module) {
   nb::class_<PickleSink>(module, "_PickleSink", nb::is_final())
       .def("configure", &PickleSink::configure)
+      .def("name", &PickleSink::name)
       .def("write", &PickleSink::write)
       .def("reduce", &PickleSink::reduce);
   module.def("_ndarray_from_bytes", ndarray_from_bytes);

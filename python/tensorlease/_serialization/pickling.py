@@ -66,7 +66,7 @@ _LOOKUP_PLACEHOLDER = _ArrayLookup([])
 _MEMOIZE_LOOKUP = pickle.NEXT_BUFFER + pickle.MEMOIZE + pickle.POP
 
 _FindTypes = Callable[[], tuple[type, ...]]
-_reducers: tuple[dict[_FindTypes, Callable[[Any], Any]], ...] = ({}, {}, {})
+_reducers: list[dict[_FindTypes, Callable[[Any], Any]]] = [{}, {}, {}]
 
 
 def register_reducer(policy: int, find_types: _FindTypes, reduce: Callable[[Any], Any]) -> None:
@@ -75,7 +75,8 @@ def register_reducer(policy: int, find_types: _FindTypes, reduce: Callable[[Any]
     The types are looked up for each message, since their library may be imported at any time.
     `reduce` may return `NotImplemented`, to leave an object to ordinary pickling.
     """
-    _reducers[policy][find_types] = reduce
+    # Another thread may be iterating over the old dict.
+    _reducers[policy] = _reducers[policy] | {find_types: reduce}
 
 
 def _types_of(policy: int) -> tuple[type, ...]:
@@ -144,6 +145,8 @@ def dump(
     if policy != COPY and ForkingPickler.dumps.__module__ != ForkingPickler.__module__:
         obj = _PickledByProgram(obj)
     context = SendContext(domain, channel)
+    if policy == COPY and issubclass(type(obj), dict):
+        context.named = obj, sink  # type: ignore[assignment]
     context.run(pickler.dump, obj)
     return context
 

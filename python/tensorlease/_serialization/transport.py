@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 from tensorlease import _native, _threads
 from tensorlease._errors import TicketError
-from tensorlease._native import Domain, Scope, Tensor
+from tensorlease._native import Domain, Scope, Tensor, _PickleSink
 
 _T = TypeVar("_T")
 _CacheKey = tuple[str | None, bytes]
@@ -31,6 +31,10 @@ IS_RELAY_ERROR = 2
 
 class SendContext:
     """The state of one object that is being pickled for a queue or a pipe of `domain`."""
+
+    named: tuple[dict[object, object], _PickleSink] | None = None
+    """The object and its sink, if the object is a dict whose keys name arrays for C++."""
+    _keys_by_value: dict[int, list[str]] | None = None
 
     def __init__(self, domain: Domain, channel: str | None, scope: Scope | None = None) -> None:
         self.domain = domain
@@ -71,6 +75,21 @@ class SendContext:
         # No signal handler can run between making the ticket and recording it.
         self.tickets.extend(map(tensor.domain._ticket, [tensor], [scope]))
         return self.tickets[-1]
+
+    def name_stand_in(self, original: object, array: object) -> None:
+        """Names a new array, which is pickled in place of `original`, by the keys of `original`."""
+        if self.named is None:
+            return
+        outermost, sink = self.named
+        if self._keys_by_value is None:
+            self._keys_by_value = {}
+            for key, value in dict.items(outermost):
+                if type(key) is str:
+                    self._keys_by_value.setdefault(id(value), []).append(key)
+        for key in self._keys_by_value.pop(id(original), ()):
+            # A reducer may have changed the dict since its keys were listed.
+            if dict.get(outermost, key) is original:
+                sink.name(array, key)
 
 
 class _ThreadState(threading.local):

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Registers the reducers of torch and numpy with the picklers, without importing either library.
+"""Registers the reducers of torch, numpy and JAX with the picklers, without importing any of them.
 
 The package imports this module. Torch's reducers are imported when a message first needs them.
 """
@@ -9,8 +9,8 @@ import functools
 import sys
 from typing import Any
 
-from tensorlease import _threads
-from tensorlease._serialization import ndarrays, pickling
+from tensorlease import _arrays, _threads
+from tensorlease._serialization import jax_arrays, ndarrays, pickling
 from tensorlease._torch import compat, patches
 
 REDUCER_TABLES = (compat.forking_reducers, copyreg.dispatch_table)
@@ -28,7 +28,10 @@ def override_forking_pickler() -> None:
 
 def _find_torch_types() -> tuple[type, ...]:
     torch = sys.modules.get("torch")
-    return () if torch is None else _types_of(torch)
+    try:
+        return () if torch is None else _types_of(torch)
+    except AttributeError:  # Another thread is still importing torch.
+        return ()
 
 
 @functools.cache
@@ -53,6 +56,20 @@ def _reduce_ndarray(array: Any) -> Any:
     return NotImplemented if registered_reducer(type(array)) else ndarrays.reduce(array)
 
 
+def _reduce_jax_by_copy(array: Any) -> Any:
+    is_registered = type(array) in copyreg.dispatch_table
+    return NotImplemented if is_registered else jax_arrays.reduce_by_copy(array)
+
+
+def _reduce_jax_for_drop_in(array: Any) -> Any:
+    # JAX's own pickle passes through no reducer for numpy's arrays.
+    is_registered = any(map(registered_reducer, (type(array), *ndarrays.find_types())))
+    return NotImplemented if is_registered else jax_arrays.reduce_for_drop_in(array)
+
+
 pickling.register_reducer(pickling.COPY, _find_torch_types, _reduce_by_copy)
 pickling.register_reducer(pickling.SNAPSHOT, _find_torch_types, _reduce_by_snapshot)
 pickling.register_reducer(pickling.IN_PLACE, ndarrays.find_types, _reduce_ndarray)
+pickling.register_reducer(pickling.COPY, _arrays.find_jax_types, _reduce_jax_by_copy)
+pickling.register_reducer(pickling.IN_PLACE, _arrays.find_jax_types, _reduce_jax_for_drop_in)
+pickling.register_reducer(pickling.SNAPSHOT, _arrays.find_jax_types, _reduce_jax_for_drop_in)

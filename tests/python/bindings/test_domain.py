@@ -245,7 +245,7 @@ def test_exhausted_memory_is_a_memory_error(domain):
         (lambda d: d.empty(1, "float33"), ValueError, "float33"),
         (lambda d: d.empty(1, np.dtype(">f4")), ValueError, ">f4"),
         (lambda d: d.empty(1, [4]), TypeError, "dtype"),
-        (lambda d: d.empty(1, "bfloat16").numpy(), BufferError, "bfloat16"),
+        (lambda d: d.empty(1, "complex32").numpy(), BufferError, "complex32"),
         (lambda d: d.empty(1, "int8").__dlpack__(stream=5), BufferError, "stream"),
         (lambda d: d.copy([1, 2]), TypeError, "list"),
         (lambda d: d.queue(""), ValueError, "0 bytes"),

@@ -50,6 +50,9 @@ class _Sink:
         self._look_up = look_up
         self._special_types, self._reduce_special = special_types, reduce_special
 
+    def name(self, array: object, key: str) -> None:
+        """Does nothing, since no C++ program reads a sample."""
+
     def reduce(self, obj: Any) -> Any:
         kind, numpy = type(obj), sys.modules.get("numpy")
         if kind is _Pixels:
