@@ -45,7 +45,8 @@ target_include_directories(_native PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/generated
 
 # With this folder of the build tree on PYTHONPATH, the package imports without being installed.
 set(package ${CMAKE_CURRENT_BINARY_DIR}/tensorlease)
-set_target_properties(_native PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package} INSTALL_RPATH $ORIGIN)
+set_target_properties(_native PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package}
+  INSTALL_RPATH "$ORIGIN;${CMAKE_INSTALL_RPATH}")
 file(MAKE_DIRECTORY ${package})
 file(GLOB sources CONFIGURE_DEPENDS tensorlease/*)
 list(FILTER sources EXCLUDE REGEX __pycache__$)
