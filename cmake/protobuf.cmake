@@ -1,7 +1,11 @@
 # SPDX-License-Identifier: Apache-2.0
 # Finds the target protobuf::libprotobuf-lite, and the protoc of the same installation as
-# Protobuf_PROTOC_EXECUTABLE. A build that makes that target itself must also set that variable.
-if(TARGET protobuf::libprotobuf-lite AND Protobuf_PROTOC_EXECUTABLE)
+# Protobuf_PROTOC_EXECUTABLE. A build that has that target already must also have that variable, or
+# the target protobuf::protoc.
+if(TARGET protobuf::libprotobuf-lite)
+  if(NOT Protobuf_PROTOC_EXECUTABLE AND TARGET protobuf::protoc)
+    set(Protobuf_PROTOC_EXECUTABLE protobuf::protoc)
+  endif()
   return()
 endif()
 
@@ -12,7 +16,7 @@ find_path(Protobuf_INCLUDE_DIR google/protobuf/message_lite.h PATH_SUFFIXES incl
 tensorlease_read_version(protobuf_number
   ${Protobuf_INCLUDE_DIR}/google/protobuf/stubs/common.h GOOGLE_PROTOBUF_VERSION)
 if(protobuf_number LESS 3012000)
-  unset(Protobuf_INCLUDE_DIR CACHE)
+  tensorlease_reject(Protobuf_INCLUDE_DIR "are too old")
   return()
 endif()
 cmake_path(GET Protobuf_INCLUDE_DIR PARENT_PATH protobuf_prefix)
@@ -24,7 +28,7 @@ if(release GREATER_EQUAL 22)
   # These releases need Abseil, which only their own CMake package links.
   list(APPEND CMAKE_PREFIX_PATH ${protobuf_prefix})
   find_package(Protobuf CONFIG QUIET PATHS ${protobuf_prefix} NO_DEFAULT_PATH)
-elseif(NOT TARGET protobuf::libprotobuf-lite)
+else()
   find_library(Protobuf_LITE_LIBRARY protobuf-lite NO_DEFAULT_PATH
     PATHS ${protobuf_prefix} PATH_SUFFIXES lib64 lib/${CMAKE_LIBRARY_ARCHITECTURE} lib)
   if(Protobuf_LITE_LIBRARY)
@@ -36,8 +40,11 @@ elseif(NOT TARGET protobuf::libprotobuf-lite)
 endif()
 find_program(Protobuf_PROTOC_EXECUTABLE protoc NO_DEFAULT_PATH PATHS ${protobuf_prefix}/bin)
 find_program(Protobuf_PROTOC_EXECUTABLE protoc)
-if(NOT TARGET protobuf::libprotobuf-lite OR NOT Protobuf_PROTOC_EXECUTABLE)
-  unset(Protobuf_INCLUDE_DIR CACHE)
+if(NOT TARGET protobuf::libprotobuf-lite)
+  tensorlease_reject(Protobuf_INCLUDE_DIR "have no libprotobuf-lite, or no CMake package for it")
+  return()
+elseif(NOT Protobuf_PROTOC_EXECUTABLE)
+  tensorlease_reject(Protobuf_INCLUDE_DIR "have no protoc")
   return()
 endif()
 

@@ -2,7 +2,8 @@
 option(TENSORLEASE_CUDA "Share GPU tensors, if the CUDA Toolkit's headers are found" ON)
 set(TENSORLEASE_HAS_CUDA OFF)
 if(TENSORLEASE_CUDA)
-  find_path(TENSORLEASE_CUDA_INCLUDE_DIR cudaTypedefs.h PATH_SUFFIXES include
+  find_path(TENSORLEASE_CUDA_INCLUDE_DIR cudaTypedefs.h
+    PATH_SUFFIXES include targets/${CMAKE_SYSTEM_PROCESSOR}-linux/include targets/sbsa-linux/include
     HINTS ${CUDAToolkit_ROOT} ENV CUDAToolkit_ROOT ENV CUDA_HOME ENV CUDA_PATH
     PATHS /usr/local/cuda /opt/cuda)
   tensorlease_read_version(version ${TENSORLEASE_CUDA_INCLUDE_DIR}/cuda.h CUDA_VERSION)

@@ -9,3 +9,8 @@ add_test(NAME Install.ExamplesBuildAndRunOutsideTheTree
     ${CMAKE_COMMAND} ${CMAKE_CXX_COMPILER})
 set_tests_properties(Install.ExamplesBuildAndRunOutsideTheTree PROPERTIES
   LABELS "cpu;slow" TIMEOUT 300)
+
+add_test(NAME Install.OneProtobufIsChosenAndMissingLibrariesAreNamed
+  COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/dependencies_test.sh ${CMAKE_COMMAND} ${CMAKE_CXX_COMPILER})
+set_tests_properties(Install.OneProtobufIsChosenAndMissingLibrariesAreNamed PROPERTIES
+  LABELS "cpu;slow" TIMEOUT 300)
