@@ -45,3 +45,8 @@ timeout 30 build/producer "$domain" &
 timeout 30 build/consumer "$domain" >output || fail "the consumer ended with status $?"
 wait $! || fail "the producer ended with status $?"
 diff <(printf '786432 bytes of %d\n' {0..19}) output || fail "the consumer printed something else"
+
+if [[ -e $build/bin/tensorlease ]]; then
+  timeout 60 "$prefix/bin/tensorlease" stress --kills 20 --max-recovery 10 ||
+    fail "the installed command ended with status $?"
+fi

@@ -1,6 +1,6 @@
 # This project stands for a user's. It names no C++ standard and no other package, because the
 # installed target must supply them.
-cmake_minimum_required(VERSION 3.25)
+cmake_minimum_required(VERSION 3.22)
 project(outside LANGUAGES CXX)
 
 find_package(tensorlease REQUIRED)
