@@ -51,6 +51,10 @@ from tensorlease._stats import (
 )
 from tensorlease._transfers import redeem
 
+# These imports are for their effects, which a lazy import of Python 3.15 would put off until a use.
+_ = _allocation, _callbacks, redeem
+del _
+
 __all__ = [
     "Cache",
     "CacheStats",

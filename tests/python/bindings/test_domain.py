@@ -6,6 +6,7 @@ import gc
 import itertools
 import os
 import pickle
+import sys
 
 import numpy as np
 import pytest
@@ -17,6 +18,17 @@ import tensorlease
 
 def held(domain):
     return domain.stats().held.storages
+
+
+@pytest.mark.skipif(sys.version_info < (3, 15), reason="this Python has no lazy imports")
+def test_the_package_works_where_every_import_is_lazy():
+    source = """
+        import pickle, sys, tensorlease
+        queue = pickle.loads(pickle.dumps(kept := tensorlease.Domain().queue("queue")))
+        queue.put({1})
+        print(sys.get_lazy_imports(), queue.get(), hasattr(queue.domain, "allocating"))
+    """
+    assert run_script(source, PYTHON_LAZY_IMPORTS="all") == "all {1} True\n"
 
 
 def test_import_needs_no_array_library_and_starts_no_thread():
