@@ -38,6 +38,9 @@ for trial in range(4):
     assert os.waitpid(child, 0)[1] == 0
 else:
     sys.exit()
+# A fork server would import torch again, so only the first trial has the default start method.
+if trial:
+    mp.set_start_method("fork")
 """
 
 ENDING = f"""

@@ -22,7 +22,7 @@ import torch.distributed as dist
 from interrupting import Sweep
 from ranks import finish_all, run_ranks, start_ranks
 from support import WAIT_LIMIT, finish, kill, start, wait_until
-from test_examples import PROGRAMS, needs_programs
+from test_examples import PRODUCER, needs_programs
 
 import tensorlease
 from tensorlease import _native
@@ -182,7 +182,7 @@ def test_random_views_keep_their_elements(across, near):
 
 @needs_programs
 def test_the_messages_of_a_cpp_producer_cross(near, far, relays):
-    with subprocess.Popen([PROGRAMS / "producer", near.name]) as producer:
+    with subprocess.Popen([PRODUCER, near.name]) as producer:
         try:
             wait_until(lambda: near.find_queue("batches"))
             sink = far.queue("landed")
