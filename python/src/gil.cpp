@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "daemon_threads.hpp"
+#include "objects.hpp"
 #include "tensorlease/error.hpp"
 
 namespace tensorlease::python {
@@ -35,6 +36,9 @@ void WithoutGil::after_sleep(bool ended_by_signal) {
   const pid_t waiter = getpid();
   acquire();
   if (PyErr_CheckSignals() != 0) throw nb::python_error();
+  // Without a GIL, an object that this thread made and another has dropped ends only when this
+  // thread next enters a Python function.
+  if constexpr (is_free_threaded) callbacks::do_nothing();
   if (getpid() != waiter) {
     throw DomainError("a signal handler forked during this call, which goes on only in the parent");
   }

@@ -82,6 +82,7 @@ CALLBACKS: dict[str, object] = {
     "queue_empty": queue.Empty,
     "is_from_handler": _signals.is_from_handler,
     "send_again_at_exit": _signals.send_again_at_exit,
+    "do_nothing": lambda: None,
     "message_type": _messages.Message,
     "catalog_entry_type": _messages.CatalogEntry,
     "stats_types": _stats,

@@ -211,8 +211,18 @@ nb::object redeem_ticket(const nb::bytes& ticket, std::optional<double> timeout)
 }
 
 void check_no_leaks(const Domain& self, double timeout) {
-  nb::module_::import_("gc").attr("collect")();
-  without_gil([&, limit = to_timeout(timeout)] { self.check_no_leaks(limit); });
+  const nb::object collect_garbage = nb::module_::import_("gc").attr("collect");
+  const Timeout limit = to_timeout(timeout);
+  // Without a GIL, a collection frees only one level of the objects that a sleeping thread made.
+  constexpr int more_collections = is_free_threaded ? 16 : 0;
+  for (int left = more_collections;; --left) {
+    collect_garbage();
+    try {
+      return without_gil([&] { self.check_no_leaks(left == 0 ? limit : Timeout{0}); });
+    } catch (const LeakError&) {
+      if (left == 0) throw;
+    }
+  }
 }
 
 void reserve(const Domain& self, nb::handle bytes) {

@@ -10,11 +10,12 @@ import queue as standard_queue
 import sys
 import sysconfig
 import threading
+import time
 
 import numpy as np
 import pytest
 import torch
-from support import WAIT_LIMIT, finish, run, run_script, start, through
+from support import WAIT_LIMIT, finish, run, run_script, start, through, wait_until
 
 import tensorlease.multiprocessing as mp
 from tensorlease.torch import DataLoader
@@ -293,6 +294,28 @@ def test_waiting_threads_hold_up_neither_a_collection_nor_a_fork(any_queue):
 
     together(lambda index: exchange() if index else collect_and_fork())
     assert any_queue.empty()
+
+
+@pytest.mark.parametrize("waits_in_get", [True, False])
+def test_a_sleeping_thread_does_not_keep_what_it_has_passed_on(domain, queue, waits_in_get):
+    """Without a GIL, Python leaves it to an object's first thread to free the object."""
+    passed_on, is_done = standard_queue.SimpleQueue(), threading.Event()
+
+    def receive():
+        passed_on.put(queue.get(timeout=WAIT_LIMIT))
+        queue.get(timeout=2 * WAIT_LIMIT) if waits_in_get else is_done.wait(2 * WAIT_LIMIT)
+
+    def drop():
+        queue.put({"batch": [domain.empty(1000, np.uint8), domain.empty(1000, torch.uint8)]})
+        batch = passed_on.get(timeout=WAIT_LIMIT)
+        time.sleep(0.2)  # The receiver falls asleep meanwhile.
+        del batch
+        if waits_in_get:
+            wait_until(lambda: domain.stats().held.storages == 0)
+        domain.check_no_leaks()
+        queue.put(None) if waits_in_get else is_done.set()
+
+    together(lambda index: drop() if index else receive(), 2)
 
 
 def test_threads_submit_to_one_pool():
