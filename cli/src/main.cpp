@@ -89,8 +89,9 @@ void add_stress_flags(CLI::App& app, StressOptions& options) {
   app.add_flag("--cache-only", options.cache_only,
                "Use only caches. Only kills inside their calls count for --kills");
   app.footer(
-      "The run ends at the first limit reached, or after 10 s if none is given. It fails if\n"
-      "anything is corrupt, duplicated, disordered, lost, leaked, wedged or miscounted.");
+      "The run ends at the first limit reached, or after 10 s if none is given. It\n"
+      "fails if anything is corrupt, duplicated, disordered, lost, leaked, wedged or\n"
+      "miscounted.");
   app.callback([&options] {
     if (options.min_size > options.max_size) {
       throw CLI::ValidationError(

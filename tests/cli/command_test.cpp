@@ -68,7 +68,7 @@ TEST(Usage, HelpAndVersion) {
 
 TEST(Usage, AWrongCommandLineIsNamed) {
   const std::vector<std::pair<Words, std::string>> cases{
-      {{}, "Usage"},
+      {{}, "tensorlease [OPTIONS] [SUBCOMMAND]"},
       {{"frobnicate\x1b"}, "frobnicate\\x1b"},
       {{"doctor", "--fix"}, "--fix"},
       {{"ls", "x", "--timeout", "nan"}, "--timeout"},
@@ -330,6 +330,7 @@ TEST(Doctor, FindsThatAForkedChildIsNoMember) {
 TEST(Doctor, SaysThatAnUnfitDevShmIsNotUsed) {
   const Isolation roomy{.dev_shm = 1024 * gib};
   SKIP_IF_REFUSED(roomy);
+  if (geteuid() != 0) GTEST_SKIP() << "only root can still mount after an exec";
   const auto body = [](Parent&) {
     EXPECT_THAT(doctor_results(0).at("backing"), HasSubstr("shm, "));
     checked(mount("ramfs", "/dev/shm", "ramfs", 0, nullptr), "mount");
