@@ -34,6 +34,9 @@ def is_listed(path, name, stock, ours):
 
 
 def _is_part_of_a_large_storage(path, name, stock, ours):
+    if name == "is_shared" and re.match(r"child\d*: (batches|snapshots)", path):
+        # The storage of an empty view is empty, and so is private once it has been sent on.
+        return stock.get("storage size", 0) > 0 == ours.get("storage size")
     return (
         re.match(r"\w+: (batches|snapshots)", path)
         and name in ("storage offset", "storage size", "same storage as")
