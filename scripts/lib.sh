@@ -131,7 +131,9 @@ install_torch() {
   say "installing torch $1${2:+ for Python $2}"
   {
     run_uv venv --allow-existing --python "$python" "$folder" &&
-      run_uv pip install --python "$folder/bin/python" --no-build --group matrix "torch==$1.*"
+      run_uv pip install --python "$folder/bin/python" --no-build --group matrix "torch==$1.*" &&
+      # Torch imports triton if it is installed, and triton turns the GIL on.
+      if [[ ${2-} == *t ]]; then run_uv pip uninstall --python "$folder/bin/python" triton; fi
   } || die "could not install torch $1${2:+ for Python $2}"
   cp "$root/pyproject.toml" "$folder/.has-tests"
 }

@@ -32,3 +32,8 @@ def pytest_sessionstart():
     installed = {Path(file.locate()).resolve() for wheel in wheels for file in wheel.files}
     if others := [str(file) for file in files_in_use() if Path(file).resolve() not in installed]:
         raise pytest.UsageError(f"these files are not from a wheel in {folder}: {others}")
+
+
+def pytest_sessionfinish():
+    if sysconfig.get_config_var("Py_GIL_DISABLED") and sys._is_gil_enabled():
+        pytest.exit("an import has turned the GIL on", pytest.ExitCode.TESTS_FAILED)

@@ -11,12 +11,14 @@ import io
 import itertools
 import multiprocessing
 import sys
+import sysconfig
 import threading
 import types
 from typing import Any
 
 from tensorlease._torch import compat, patches
 
+_HAS_GENERATIONS = not sysconfig.get_config_var("Py_GIL_DISABLED")
 _KEPT_FOR_FINALIZERS = type, types.ModuleType, types.FunctionType, str, int, float
 # Files are closed in the order of these numbers. A compressed file is in the last class only.
 _FILE_LAYERS = (
@@ -48,9 +50,10 @@ def exit_quickly(code: int, preloaded: set[str]) -> None:
     """Runs the exit handlers, and destroys what the worker has made, in the interpreter's order.
 
     It returns if nothing is preloaded, or if a daemon thread runs, which only the interpreter's own
-    exit can stop.
+    exit can stop. It also returns on a free-threaded Python, whose collector cannot list only the
+    young objects.
     """
-    if "torch" not in preloaded or threading.active_count() > 1:
+    if "torch" not in preloaded or threading.active_count() > 1 or not _HAS_GENERATIONS:
         gc.unfreeze()
         return
     gc.disable()
