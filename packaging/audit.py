@@ -14,6 +14,7 @@ import zipfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from elftools.elf.elffile import ELFFile
 
@@ -58,6 +59,10 @@ class Wheel:
 
     def named(self, pattern: str) -> list[str]:
         return [name for name in self.files if re.fullmatch(pattern, name)]
+
+
+def section(binary: ELFFile, name: str) -> Any:
+    return binary.get_section_by_name(name)
 
 
 def run_tool(*arguments: str | Path) -> subprocess.CompletedProcess[str]:
@@ -113,7 +118,7 @@ def check_loading(wheel: Wheel) -> Iterator[str]:
             yield f"{name} is not for {wheel.arch}"
         if any(s["p_align"] < LARGEST_PAGES[wheel.arch] for s in binary.iter_segments("PT_LOAD")):
             yield f"{name} cannot be loaded with pages of {LARGEST_PAGES[wheel.arch]} bytes"
-        for tag in binary.get_section_by_name(".dynamic").iter_tags():
+        for tag in section(binary, ".dynamic").iter_tags():
             kind = tag["d_tag"]
             if kind == "DT_NEEDED" and not re.fullmatch(ALLOWED_LIBRARIES, tag.needed):
                 yield f"{name} needs {tag.needed}"
@@ -125,9 +130,9 @@ def check_loading(wheel: Wheel) -> Iterator[str]:
 
 def check_symbols(wheel: Wheel) -> Iterator[str]:
     for name, binary in wheel.binaries.items():
-        versions = binary.get_section_by_name(".gnu.version")
+        versions = section(binary, ".gnu.version")
         imports = set()
-        for index, symbol in enumerate(binary.get_section_by_name(".dynsym").iter_symbols()):
+        for index, symbol in enumerate(section(binary, ".dynsym").iter_symbols()):
             binding = symbol["st_info"]["bind"]
             if symbol["st_shndx"] == "SHN_UNDEF":
                 imports.add(symbol.name)
