@@ -37,7 +37,7 @@ FetchContent_Declare(GTest EXCLUDE_FROM_ALL SYSTEM OVERRIDE_FIND_PACKAGE
   URL_HASH SHA256=81964fe578e9bd7c94dfdb09c8e4d6e6759e19967e397dbea48d1c10e45d0df2)
 
 # This function runs at the end of the top CMakeLists.txt, when the targets exist.
-function(tensorlease_link_for_wheel)
+function(tensorlease_adapt_targets)
   if(NOT TENSORLEASE_HAS_CUDA)
     message(FATAL_ERROR "A wheel must have CUDA support. It needs TENSORLEASE_CUDA=ON, and the "
       "headers in ${TENSORLEASE_CUDA_INCLUDE_DIR}")
@@ -62,5 +62,9 @@ function(tensorlease_link_for_wheel)
     target_link_options(tensorlease_cli PRIVATE
       -static-libstdc++ -Wl,--gc-sections -Wl,--version-script=${exports})
   endif()
+  # The tests include the system's dlpack.h, and the sysroot has none.
+  if(TENSORLEASE_BUILD_TESTS)
+    target_include_directories(tensorlease_test_support SYSTEM INTERFACE third_party)
+  endif()
 endfunction()
-cmake_language(DEFER CALL tensorlease_link_for_wheel)
+cmake_language(DEFER CALL tensorlease_adapt_targets)

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-tensorlease_add_test(cuda_absent_test SOURCES absent_test.cpp)
+tensorlease_add_test(cuda_absent_test SOURCES absent_test.cpp LIBRARIES ${CMAKE_DL_LIBS})
 target_compile_definitions(cuda_absent_test PRIVATE HAS_CUDA=$<BOOL:${TENSORLEASE_HAS_CUDA}>)
 tensorlease_add_test(fd_store_test INTERNAL SOURCES fd_store_test.cpp)
 

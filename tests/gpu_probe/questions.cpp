@@ -15,6 +15,7 @@
 #include "support/checks.hpp"
 #include "support/cuda_sim/control.hpp"
 #include "support/gpu/sharing.hpp"
+#include "support/newer_linux.hpp"
 
 namespace tensorlease::test::probe {
 namespace {

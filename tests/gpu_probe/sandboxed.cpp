@@ -7,6 +7,7 @@
 #include <cerrno>
 #include <cstdio>
 
+#include "support/newer_linux.hpp"
 #include "support/sandbox.hpp"
 
 int main(int argc, char** argv) {

@@ -16,6 +16,7 @@
 
 #include "support/cuda_sim/memory.hpp"
 #include "support/cuda_sim/streams.hpp"
+#include "support/newer_linux.hpp"
 
 namespace cuda_sim {
 namespace {
