@@ -7,13 +7,14 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <cerrno>
+#include <cstdint>
 #include <cstdlib>
 #include <filesystem>
 #include <fstream>
 #include <future>
 #include <iterator>
-#include <random>
 #include <system_error>
 
 namespace tensorlease::test {
@@ -35,9 +36,11 @@ ScratchFolder::~ScratchFolder() {
 }
 
 std::string unique_name() {
-  // The name is random, because pids repeat across pid namespaces.
-  std::random_device random;
-  return "test-" + std::to_string(random()) + "-" + std::to_string(random());
+  // The name is random, because pids repeat across pid namespaces. `std::random_device` would
+  // need a free descriptor on Arm.
+  std::array<std::uint32_t, 2> random{};
+  checked(::getentropy(random.data(), sizeof(random)), "getentropy");
+  return "test-" + std::to_string(random[0]) + "-" + std::to_string(random[1]);
 }
 
 void set_environment(const std::string& name, const std::string& value) {
