@@ -28,6 +28,10 @@ std::string checksum(std::string_view bytes) {
   return sum;
 }
 
+// Boost fills its table on first use, under a lock. A child that was forked meanwhile would wait
+// for that lock forever, so the first use is at load time.
+[[gnu::constructor]] void fill_checksum_table() { checksum("any bytes"); }
+
 std::shared_ptr<DomainState> join_for(const proto::Ticket& ticket, Timeout timeout) {
   std::shared_ptr<DomainState> domain = DomainState::find(ticket.domain_id());
   if (!domain) {
