@@ -11,6 +11,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cerrno>
 #include <cstdio>
 #include <cstring>
 
@@ -71,6 +72,8 @@ Mapping describe(CUdeviceptr base, std::size_t size) {
 void add_witness(Registration& registration, CUdeviceptr base, std::size_t size) {
   const std::size_t bytes = round_up(base % page_size + size, page_size);
   const long witness = ::syscall(SYS_mremap, base - base % page_size, 0L, bytes, MREMAP_MAYMOVE);
+  // qemu-user refuses to duplicate a mapping, so a registration has no witness there.
+  if (witness == -1 && errno == EFAULT) return;
   expect(witness != -1, CUDA_ERROR_OUT_OF_MEMORY);
   ::syscall(SYS_madvise, witness, bytes, MADV_DONTFORK);
   if (::syscall(SYS_madvise, witness, bytes, MADV_POPULATE_READ) != 0) {
