@@ -29,12 +29,12 @@ def sigmoid_by_tensorflow(values):
     parsed = tf.io.parse_tensor(tf.io.serialize_tensor(values), tf.float32)
     graph = tf.function(lambda x: tf.sigmoid(x)).get_concrete_function(parsed).graph
     imported = tf.compat.v1.wrap_function(
-        lambda: tf.graph_util.import_graph_def(
-            graph.as_graph_def(), {"x:0": parsed}, [graph.outputs[0].name]
+        lambda x: tf.graph_util.import_graph_def(
+            graph.as_graph_def(), {"x:0": x}, [graph.outputs[0].name]
         ),
-        [],
+        [tf.TensorSpec.from_tensor(parsed)],
     )
-    return imported()[0].numpy()
+    return imported(parsed)[0].numpy()
 
 
 def sigmoid_by_onnxruntime(values):
@@ -53,8 +53,7 @@ def main(order):
     # With global symbols, whichever protobuf is loaded first would serve the other package too.
     first, second = order
     flags = sys.getdlopenflags()
-    if first == "tensorlease":
-        sys.setdlopenflags(flags | os.RTLD_GLOBAL)
+    sys.setdlopenflags(flags | os.RTLD_GLOBAL)
     importlib.import_module(first)
     sys.setdlopenflags(flags)
     importlib.import_module(second)

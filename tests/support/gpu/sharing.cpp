@@ -28,10 +28,13 @@ int create_unnamed_file() {
   return fd;
 }
 
-// An empty datagram with room for one descriptor.
+// A datagram with room for one descriptor. qemu-user does not receive an empty one, so it has a
+// byte.
 struct Envelope {
+  char byte = 0;
+  iovec data{&byte, 1};
   alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(int))> control{};
-  msghdr message{nullptr, 0, nullptr, 0, control.data(), control.size(), 0};
+  msghdr message{nullptr, 0, &data, 1, control.data(), control.size(), 0};
   cmsghdr* header = CMSG_FIRSTHDR(&message);
 };
 
