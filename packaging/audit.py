@@ -25,16 +25,17 @@ MACHINES = {"x86_64": "EM_X86_64", "aarch64": "EM_AARCH64"}
 LARGEST_PAGES = {"x86_64": 4 << 10, "aarch64": 64 << 10}
 ALLOWED_LIBRARIES = r"(lib(c|dl|m|pthread|rt|stdc\+\+|gcc_s|tensorlease)|ld-linux-[\w-]+)\.so\.\d+"
 OWN_SYMBOL = r"PyInit__native|_Z(T[ISV])?N[KOR]*11tensorlease.*"
-# The parts that third_party/README.md lists: each one's licence file, and its SPDX expression.
+# The parts that third_party/README.md lists: each one's file, and its name in the licence
+# expression. That page says why two are not named there.
 LICENCES = {
     "LICENSE": "Apache-2.0",
     "third_party/dlpack/LICENSE": "Apache-2.0",
     "third_party/licenses/boost.txt": "BSL-1.0",
     "third_party/licenses/cli11.txt": "BSD-3-Clause",
-    "third_party/licenses/gcc-runtime.txt": "GPL-3.0-or-later WITH GCC-exception-3.1",
+    "third_party/licenses/gcc-runtime.txt": None,
     "third_party/licenses/nanobind.txt": "BSD-3-Clause",
     "third_party/licenses/nlohmann-json.txt": "MIT",
-    "third_party/licenses/nvidia-cuda-headers.txt": "LicenseRef-NVIDIA-CUDA-Headers",
+    "third_party/licenses/nvidia-cuda-headers.txt": None,
     "third_party/licenses/protobuf.txt": "BSD-3-Clause",
     "third_party/licenses/robin-map.txt": "MIT",
 }
@@ -153,7 +154,7 @@ def check_symbols(wheel: Wheel) -> Iterator[str]:
 def check_licences(wheel: Wheel) -> Iterator[str]:
     (name,) = wheel.named(r"[^/]+\.dist-info/METADATA")
     expression = email.message_from_bytes(wheel.files[name]).get("License-Expression", "")
-    if set(expression.split(" AND ")) != set(LICENCES.values()):
+    if set(expression.split(" AND ")) != set(LICENCES.values()) - {None}:
         yield f"its licence expression {expression!r} is not that of its parts"
     for file in LICENCES:
         if not wheel.files.get(name.replace("METADATA", f"licenses/{file}")):
