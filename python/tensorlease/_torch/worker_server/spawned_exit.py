@@ -50,18 +50,16 @@ def exit_quickly(code: int, preloaded: set[str]) -> None:
     """Runs the exit handlers, and destroys what the worker has made, in the interpreter's order.
 
     It returns if nothing is preloaded, or if a daemon thread runs, which only the interpreter's own
-    exit can stop. It also returns on a free-threaded Python, whose collector cannot list only the
-    young objects.
+    exit can stop.
     """
-    if "torch" not in preloaded or threading.active_count() > 1 or not _HAS_GENERATIONS:
+    if "torch" not in preloaded or threading.active_count() > 1:
         gc.unfreeze()
         return
     gc.disable()
     # The collector does not list the preloaded objects for as long as they are frozen.
     objects = gc.get_objects()
     gc.unfreeze()
-    compat.run_exit_handlers()
-    objects += gc.get_objects(generation=0)
+    objects += _run_exit_handlers()
     _freeze_all_but(objects)
     del objects
     flush_streams()
@@ -81,6 +79,14 @@ def exit_quickly(code: int, preloaded: set[str]) -> None:
         ctypes.pythonapi.PyObject_CallFinalizer(ctypes.py_object(each))
     flush_streams()
     ctypes.pythonapi.exit(code)
+
+
+def _run_exit_handlers() -> list[Any]:
+    """Returns the objects that the handlers have made. Without a GIL there are no generations."""
+    older = [] if _HAS_GENERATIONS else gc.get_objects()
+    compat.run_exit_handlers()
+    known = {id(older), *map(id, older)}
+    return [each for each in gc.get_objects(generation=0) if id(each) not in known]
 
 
 def _freeze_all_but(objects: list[Any]) -> None:
