@@ -11,7 +11,7 @@ README = ROOT / "README.md"
 MANUAL = sorted(ROOT.glob("docs/**/*.md"))
 PAGES = [*sorted(ROOT.glob("*.md")), *MANUAL]
 PRODUCT = "core", "ipc", "cuda", "cli", "python", "proto"
-FOLDERS = *PRODUCT, "bench", "cmake", "examples", "scripts", "tests", ".ci"
+FOLDERS = *PRODUCT, "bench", "cmake", "examples", "packaging", "scripts", "tests", ".ci", ".github"
 
 
 @functools.cache
