@@ -21,4 +21,7 @@ rm "$build/CMakeCache.txt"
 python -m pip install --config-settings "build-dir=$build" "$here/../.."
 
 # The package must work when the environment is not active, as under a batch system.
-env --ignore-environment --chdir=/ "$CONDA_PREFIX/bin/python" "$here/use_package.py" "$build"
+inactive=(env --ignore-environment --chdir=/)
+"${inactive[@]}" "$CONDA_PREFIX/bin/python" "$here/../wheel/trial.py"
+"${inactive[@]}" "$CONDA_PREFIX/bin/python" "$here/loaded_libraries.py"
+"${inactive[@]}" timeout 60 "$CONDA_PREFIX/bin/tensorlease" stress --kills 20 --max-recovery 10
