@@ -18,7 +18,7 @@ compiler=$(sed -n 's/^CMAKE_CXX_COMPILER:[A-Z]*=//p' "$build/CMakeCache.txt")
 "$here/install_test.sh" "$build" Release cmake "$compiler"
 
 rm "$build/CMakeCache.txt"
-python -m pip install --config-settings "build-dir=$build" "$here/../.."
+CXX=$compiler python -m pip install --config-settings "build-dir=$build" "$here/../.."
 
 # The package must work when the environment is not active, as under a batch system.
 inactive=(env --ignore-environment --chdir=/)
