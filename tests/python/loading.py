@@ -107,7 +107,7 @@ def place_of(array):
         span, _, offset, _, inode, *_ = line.split()
         start, end = (int(each, 16) for each in span.split("-"))
         if start <= address < end:
-            return inode, int(offset, 16) + address - start
+            return f"{int(offset, 16) + address - start} in {inode}"
     raise AssertionError("the array is not mapped")
 
 

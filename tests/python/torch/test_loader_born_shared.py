@@ -63,7 +63,7 @@ MAKERS = [
 @dataclasses.dataclass
 class Located:
     array: object
-    place: tuple
+    place: str
 
 
 def make_and_locate(indices):
@@ -297,7 +297,8 @@ def test_a_workers_temporaries_fault_in_no_new_pages(make, from_thread):
 
 class Holding(data.IterableDataset):
     def __init__(self, is_sent):
-        self.is_sent, self.ready = is_sent, torch.ones(LARGE)
+        # Unlike a tensor, an array stays private in a worker that is not forked.
+        self.is_sent, self.ready = is_sent, np.ones(LARGE)
 
     def __iter__(self):
         for _ in range(12):
