@@ -250,7 +250,9 @@ class RapidSignals:
 
     def arm(self):
         self.is_armed = True
-        signal.setitimer(signal.ITIMER_REAL, self._random.uniform(1e-6, 6e-5))
+        # Short delays interrupt a fast step often, and long ones let a slow step finish.
+        longest = self._random.choice([5e-6, 5e-6, 6e-5])
+        signal.setitimer(signal.ITIMER_REAL, self._random.uniform(1e-6, longest))
 
 
 def repeat_under_signals(step, count):

@@ -71,8 +71,11 @@ def interrupted(call, step):
     """Raises in `call` where a signal handler could: as a function starts, or after a call."""
     events = itertools.count()
 
-    def watch(frame, event, _argument):
+    def watch(frame, event, function):
         is_ours = "tensorlease" in frame.f_globals.get("__name__", "")
+        # Python 3.15 reports the call that begins a `with` statement, but runs no handler after it.
+        if sys.version_info >= (3, 15) and event == "c_return" and function.__name__ == "__enter__":
+            return
         if is_ours and event in ("call", "c_return") and next(events) == step:
             raise InterruptError
 
@@ -98,6 +101,7 @@ def test_an_interrupted_put_sends_nothing_and_leaks_nothing(domain, queue, in_pl
         if not interrupted(partial(put, message), step):
             break
         assert channel.empty() and transport.local.send_context is None
+        assert torch._C._is_torch_function_enabled()
     assert step > 10 and channel.get_nowait()[2].tolist() == [1, 1, 1]
     del message, parameter
     domain.check_no_leaks()
