@@ -21,7 +21,8 @@ using Range = std::pair<std::uintptr_t, std::size_t>;
 
 struct Names {
   nb::object data_ptr = intern_name("data_ptr");
-  nb::object fix_weakref = intern_name("_fix_weakref");
+  nb::object cdata = intern_name("_cdata");
+  nb::object new_with_weak_ptr = intern_name("_new_with_weak_ptr");
   nb::object set = intern_name("set_");
   nb::object untyped_storage = intern_name("untyped_storage");
 };
@@ -59,9 +60,12 @@ class StorageTable {
     nb::object storage = reference();
     if (storage.is_none()) return {};
     // Torch may have kept the Python object alive on behalf of the tensors, and must learn of this
-    // reference. The storage may also have been pointed at other memory since it was entered.
+    // reference. In old versions the object also outlives the last tensor for a moment, while the
+    // thread that frees the storage waits for the GIL. This call then gives None.
     const auto& names = load_once<Names>();
-    storage.attr(names.fix_weakref)();
+    storage = storage.attr(names.new_with_weak_ptr)(nb::object(storage.attr(names.cdata)));
+    if (storage.is_none()) return {};
+    // The storage may have been pointed at other memory since it was entered.
     const auto address = nb::cast<std::uintptr_t>(storage.attr(names.data_ptr)());
     return address == range.first ? storage : nb::object();
   }

@@ -73,7 +73,7 @@ MEMBERS = {
     "torch:Tensor": """_cdata _indices _is_zerotensor _make_subclass _reduce_ex_internal _use_count
         _values _nested_tensor_size _nested_tensor_storage_offsets
         _nested_tensor_strides""",
-    "torch:UntypedStorage": "_cdata _fix_weakref _new_shared _swap_data_ptr_",
+    "torch:UntypedStorage": "_cdata _new_shared _new_with_weak_ptr _swap_data_ptr_",
     "torch:TypedStorage": "_untyped_storage",
     # `_metadata` is an attribute of the dict that `state_dict` returns.
     "torch.nn:Module": """_buffers _parameters _non_persistent_buffers_set _metadata

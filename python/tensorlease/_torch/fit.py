@@ -122,6 +122,10 @@ def _try_native_functions() -> Iterator[str]:
         storage = tensor.untyped_storage()
         return bool(compat.storage_use_count(storage._cdata) == 2 and tensor._use_count() == 1)
 
+    def finds_its_object() -> bool:
+        storage = new().untyped_storage()
+        return storage._new_with_weak_ptr(storage._cdata) is storage
+
     def swaps() -> bool:
         first, second = new().untyped_storage(), new().untyped_storage()
         if not hasattr(first, "_swap_data_ptr_"):
@@ -133,7 +137,7 @@ def _try_native_functions() -> Iterator[str]:
     trials: dict[str, Callable[[], object]] = {
         "torch._C._storage_Use_Count": counts_views,
         "torch.UntypedStorage._swap_data_ptr_": swaps,
-        "torch.UntypedStorage._fix_weakref": lambda: not new().untyped_storage()._fix_weakref(),  # type: ignore[attr-defined]
+        "torch.UntypedStorage._new_with_weak_ptr": finds_its_object,
         "torch.Tensor._is_zerotensor": lambda: not new()._is_zerotensor(),
         "torch._C._has_storage": lambda: compat.has_storage(new()),
         "torch._C._functorch.is_functorch_wrapped_tensor": (

@@ -61,9 +61,13 @@ def share_storage_of(
     tensor: torch.Tensor, domain: Domain | None = None, old_buffers: list[object] | None = None
 ) -> bool:
     """Does `share_storage` for a plain tensor. The caller must not hold the storage's object."""
-    # Without a swap, only the tensor would move, and not a storage object that the program holds.
-    is_held = not can_swap and _count_storage_references(tensor) > _LONE_STORAGE_REFERENCES
-    return share_storage(tensor.untyped_storage(), domain, None if is_held else tensor, old_buffers)
+    if can_swap:
+        return share_storage(tensor.untyped_storage(), domain, tensor, old_buffers)
+    with signal_safe(_move_lock):
+        # Only the tensor would move, and not a storage object that the program holds.
+        is_held = _count_storage_references(tensor) > _LONE_STORAGE_REFERENCES
+        view = None if is_held else tensor
+        return share_storage(tensor.untyped_storage(), domain, view, old_buffers)
 
 
 def share_storage(
