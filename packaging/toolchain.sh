@@ -83,7 +83,6 @@ need_compiler() {
     "CMAKE_C_COMPILER=${prefix}gcc" "CMAKE_CXX_COMPILER=${prefix}g++"
     "CMAKE_PROJECT_tensorlease_INCLUDE=$root/packaging/wheel.cmake"
     "TENSORLEASE_LIBRARIES=$work/libraries" "TENSORLEASE_OLD_LIBSTDCXX=$folder/old-libstdcxx")
-  [[ $1 == "$(uname -m)" ]] || definitions+=(CMAKE_SYSTEM_NAME=Linux "CMAKE_SYSTEM_PROCESSOR=$1")
 }
 
 adapt_compiler() {
@@ -96,6 +95,7 @@ adapt_compiler() {
 # configure_library ARCH: configures the build of the library in build/wheels/ARCH/library.
 configure_library() {
   need_compiler "$1"
+  [[ $1 == "$(uname -m)" ]] || definitions+=(CMAKE_SYSTEM_NAME=Linux "CMAKE_SYSTEM_PROCESSOR=$1")
   unless_current "$work/$1/library/.configured" "${definitions[*]}" run_cmake "$1" --fresh
 }
 
