@@ -26,6 +26,7 @@ from tensorlease import ServedLoader, ServerError, serve
 from tensorlease._signals import signal_safe
 from tensorlease._threads import Latch
 from tensorlease.torch import DataLoader
+from tensorlease.torch._loader import idle_pools
 
 pytestmark = loading.more_workers_than_cores
 
@@ -303,6 +304,18 @@ def test_an_interrupted_send_leaves_other_threads_and_subclasses_working():
         thread.start()
         thread.join(WAIT_LIMIT / 2)
         assert taken.pop().tolist() == [1, 1]
+
+
+@in_a_child
+def test_an_interrupted_new_loader_leaves_the_idle_pools_to_other_threads():
+    idle, new = (DataLoader([0], num_workers=1, persistent_workers=True) for _ in range(2))
+    list(idle)
+    for sweep in Sweep():
+        sweep.attempt(lambda: idle_pools.register(Latch(), new))
+        thread = threading.Thread(target=idle_pools.discard, args=(new,), daemon=True)
+        thread.start()
+        thread.join(WAIT_LIMIT / 2)
+        assert not thread.is_alive()
 
 
 @in_a_child

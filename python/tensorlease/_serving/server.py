@@ -210,19 +210,25 @@ def serve(
         epochs = 1
 
     server, outer = _Server(domain, name, timeout), served_domain.get()
+
+    # On Python 3.13, a `try` does not cover the jump back of a loop directly inside it, where a
+    # signal handler may raise.
+    def serve_epochs() -> None:
+        epoch = 0
+        while epoch != epochs:
+            server.wait_for_trainers(trainers if epoch == 0 else 1, patience)
+            if set_epoch is not None:
+                set_epoch(epoch)
+            epoch += 1
+            server.announce(None if epoch == epochs else epoch, _length(batches))
+            server.send(batches)
+
     with _lock(domain, name):
         try:
             served_domain.set(domain)
             server.open_status_topic()
             server.announce(0, _length(batches))
-            epoch = 0
-            while epoch != epochs:
-                server.wait_for_trainers(trainers if epoch == 0 else 1, patience)
-                if set_epoch is not None:
-                    set_epoch(epoch)
-                epoch += 1
-                server.announce(None if epoch == epochs else epoch, _length(batches))
-                server.send(batches)
+            serve_epochs()
             server.announce_end(None)
         except BaseException:
             server.announce_end(traceback.format_exc().rstrip())

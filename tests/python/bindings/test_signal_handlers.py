@@ -258,12 +258,17 @@ class RapidSignals:
 def repeat_under_signals(step, count):
     """Calls `step(results)` until there are `count` results. A step adds a result or raises."""
     signals, results, deadline = RapidSignals(), [], time.monotonic() + WAIT_LIMIT
+
+    # On Python 3.13, a `try` does not cover the jump back of a `while` loop directly inside it.
+    def repeat():
+        while len(results) < count:
+            step(results)
+
     while len(results) < count:
         assert time.monotonic() < deadline
         try:
             signals.arm()
-            while len(results) < count:
-                step(results)
+            repeat()
             signals.is_armed = False
         except InterruptionError:
             pass

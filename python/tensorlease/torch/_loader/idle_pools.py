@@ -102,10 +102,16 @@ def register(iterator: object, loader: Any) -> PoolUse:
     with signal_safe(_lock):
         _uses[iterator] = use
         if type(_limit) is _DefaultLimit:
-            for other, idle_since in list(_idle.items()):
-                if _is_replaced(_uses[other], idle_since):
-                    _retire(other)
+            _retire_replaced()
     return use
+
+
+def _retire_replaced() -> None:
+    # On Python 3.13 and 3.14, the caller's `with` would not cover this loop's jump back, where a
+    # signal handler may raise.
+    for other, idle_since in list(_idle.items()):
+        if _is_replaced(_uses[other], idle_since):
+            _retire(other)
 
 
 def add(iterator: object) -> None:
