@@ -311,7 +311,7 @@ def test_an_interrupted_new_loader_leaves_the_idle_pools_to_other_threads():
     idle, new = (DataLoader([0], num_workers=1, persistent_workers=True) for _ in range(2))
     list(idle)
     for sweep in Sweep():
-        sweep.attempt(lambda: idle_pools.register(Latch(), new))
+        sweep.attempt(lambda: idle_pools.register(new, new))
         thread = threading.Thread(target=idle_pools.discard, args=(new,), daemon=True)
         thread.start()
         thread.join(WAIT_LIMIT / 2)
