@@ -308,13 +308,13 @@ def test_an_interrupted_send_leaves_other_threads_and_subclasses_working():
 
 @in_a_child
 def test_an_interrupted_new_loader_leaves_the_idle_pools_to_other_threads():
-    idle, new = (DataLoader([0], num_workers=1, persistent_workers=True) for _ in range(2))
-    list(idle)
+    *idle, new = (DataLoader([0], num_workers=1, persistent_workers=True) for _ in range(3))
+    assert [len(list(loader)) for loader in idle] == [1, 1]
     for sweep in Sweep():
         sweep.attempt(lambda: idle_pools.register(new, new))
         thread = threading.Thread(target=idle_pools.discard, args=(new,), daemon=True)
         thread.start()
-        thread.join(WAIT_LIMIT / 2)
+        thread.join(WAIT_LIMIT / 4)
         assert not thread.is_alive()
 
 
