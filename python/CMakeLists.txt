@@ -14,7 +14,9 @@ if(NOT nanobind_FOUND)
 endif()
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
-nanobind_add_module(_native STABLE_ABI FREE_THREADED NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
+# With a domain of its own, the module shares none of nanobind's locks with other modules.
+nanobind_add_module(_native STABLE_ABI FREE_THREADED NOMINSIZE NB_SUPPRESS_WARNINGS
+  NB_DOMAIN tensorlease ${sources})
 # The name of nanobind's own library depends on the ABI.
 get_target_property(nanobind_library _native LINK_LIBRARIES)
 list(FILTER nanobind_library INCLUDE REGEX ^nanobind)
@@ -30,8 +32,8 @@ target_compile_definitions(_native PRIVATE "TENSORLEASE_VERSION=\"${PROJECT_VERS
 target_compile_options(_native PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-stringop-overread>)
 target_compile_options(${nanobind_library} PRIVATE -w)
 set_target_properties(${nanobind_library} PROPERTIES UNITY_BUILD OFF)
-# src/daemon_threads.cpp says why the personality routine is wrapped.
-target_link_options(_native PRIVATE LINKER:--wrap=__gxx_personality_v0)
+# src/daemon_threads.cpp and src/contended_mutexes.cpp say why these functions are wrapped.
+target_link_options(_native PRIVATE LINKER:--wrap=__gxx_personality_v0 LINKER:--wrap=PyMutex_Lock)
 
 # The module's docstrings are those of its stub.
 set(docstrings ${CMAKE_CURRENT_BINARY_DIR}/generated/docstrings.inc)

@@ -22,6 +22,10 @@ from tensorlease.torch import DataLoader
 
 THREADS = 8
 
+needs_free_threading = pytest.mark.skipif(
+    not sysconfig.get_config_var("Py_GIL_DISABLED"), reason="Python has a GIL"
+)
+
 Pair = collections.namedtuple("Pair", "sender step")
 
 
@@ -91,7 +95,7 @@ def any_queue(request, domain):
     return domain.queue("queue", capacity=16) if request.param == "native" else mp.Queue(16)
 
 
-@pytest.mark.skipif(not sysconfig.get_config_var("Py_GIL_DISABLED"), reason="Python has a GIL")
+@needs_free_threading
 def test_the_gil_stays_off():
     source = """
         import sys, torch, tensorlease, tensorlease.multiprocessing, tensorlease.torch
@@ -316,6 +320,31 @@ def test_a_sleeping_thread_does_not_keep_what_it_has_passed_on(domain, queue, wa
         queue.put(None) if waits_in_get else is_done.set()
 
     together(lambda index: drop() if index else receive(), 2)
+
+
+@needs_free_threading
+def test_a_child_inherits_no_lock_that_threads_were_waiting_for():
+    """Each new handle takes one of nanobind's locks, which its address chooses."""
+    source = """
+        import os, signal, threading, time, warnings, tensorlease
+
+        def make_handles():
+            while True:
+                queue.domain
+
+        warnings.simplefilter("ignore", DeprecationWarning)
+        queue = tensorlease.Domain().queue("queue")
+        for _ in range(8):
+            threading.Thread(target=make_handles, daemon=True).start()
+        for _ in range(60):
+            time.sleep(0.01)
+            if (child := os.fork()) == 0:
+                signal.alarm(30)
+                handles = [queue.domain for _ in range(100_000)]
+                os._exit(0)
+            assert os.waitpid(child, 0)[1] == 0
+    """
+    run_script(source)
 
 
 def test_threads_submit_to_one_pool():
