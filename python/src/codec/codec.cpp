@@ -27,11 +27,19 @@ Message finish(ArrayTable& table, Format format, unsigned flags, Writer body) {
   return message;
 }
 
+// Copies a dict in one step, and calls no method of a subclass.
+nb::object copy_items(nb::handle dict) {
+  if (PyDict_CheckExact(dict.ptr())) return checked(PyDict_Copy(dict.ptr()));
+  return nb::handle(&PyDict_Type)(checked(PyDict_Items(dict.ptr())));
+}
+
 // Calls `visit(key, value)` for each item. Python code that runs meanwhile may change the dict.
 template <typename Visit>
 void for_each_item(nb::handle dict, Visit visit) {
   const Py_ssize_t size = PyDict_Size(dict.ptr());
-  for (DictItems items(dict); const auto item = items.next();) {
+  // Without a GIL, another thread could move a key that has been visited to the end.
+  const nb::object steady = is_free_threaded ? copy_items(dict) : nb::borrow(dict);
+  for (DictItems items(steady); const auto item = items.next();) {
     visit(item->first, item->second);
     if (PyDict_Size(dict.ptr()) != size) {
       throw std::runtime_error("dictionary changed size while it was being sent");

@@ -197,6 +197,26 @@ def test_an_object_that_other_threads_change_is_sent_or_refused(domain):
     together(lambda index: send(index) if index < 4 else change(index))
 
 
+def test_a_key_that_another_thread_moves_names_one_tensor(domain):
+    batch, is_done = {str(key): np.full(4, key) for key in range(20)}, threading.Event()
+
+    def move_keys():
+        while not is_done.is_set():
+            key = next(iter(batch))
+            batch[key] = batch.pop(key)
+
+    def send():
+        queue = domain.queue("queue")
+        try:
+            for _ in range(3000):
+                with contextlib.suppress(RuntimeError):
+                    assert all(int(key) == each[0] for key, each in through(queue, batch).items())
+        finally:
+            is_done.set()
+
+    together(lambda index: move_keys() if index else send(), 2)
+
+
 def test_threads_that_share_one_tensor_in_place_all_get_its_storage():
     queue = mp.Queue()
     tensors = [torch.full((1000,), step) for step in range(300)]
@@ -330,17 +350,17 @@ def test_a_child_inherits_no_lock_that_threads_were_waiting_for():
 
         def make_handles():
             while True:
-                queue.domain
+                [queue.domain for _ in range(20_000)]
 
         warnings.simplefilter("ignore", DeprecationWarning)
         queue = tensorlease.Domain().queue("queue")
         for _ in range(8):
             threading.Thread(target=make_handles, daemon=True).start()
-        for _ in range(60):
-            time.sleep(0.01)
+        for _ in range(15):
+            time.sleep(0.02)
             if (child := os.fork()) == 0:
                 signal.alarm(30)
-                handles = [queue.domain for _ in range(100_000)]
+                handles = [queue.domain for _ in range(200_000)]
                 os._exit(0)
             assert os.waitpid(child, 0)[1] == 0
     """
