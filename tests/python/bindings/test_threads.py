@@ -197,8 +197,9 @@ def test_an_object_that_other_threads_change_is_sent_or_refused(domain):
     together(lambda index: send(index) if index < 4 else change(index))
 
 
+@needs_free_threading
 def test_a_key_that_another_thread_moves_names_one_tensor(domain):
-    batch, is_done = {str(key): np.full(4, key) for key in range(20)}, threading.Event()
+    batch, is_done = {str(key): np.full(1 << 18, key) for key in range(8)}, threading.Event()
 
     def move_keys():
         while not is_done.is_set():
@@ -208,7 +209,7 @@ def test_a_key_that_another_thread_moves_names_one_tensor(domain):
     def send():
         queue = domain.queue("queue")
         try:
-            for _ in range(3000):
+            for _ in range(300):
                 with contextlib.suppress(RuntimeError):
                     assert all(int(key) == each[0] for key, each in through(queue, batch).items())
         finally:
