@@ -8,6 +8,9 @@ list(PREPEND CMAKE_PREFIX_PATH ${TENSORLEASE_LIBRARIES})
 set(Protobuf_PROTOC_EXECUTABLE ${TENSORLEASE_LIBRARIES}/bin/protoc)
 # These headers serve every architecture.
 set(TENSORLEASE_CUDA_INCLUDE_DIR ${TENSORLEASE_LIBRARIES}/targets/x86_64-linux/include)
+# Without this header, valgrind's leak check would fill a domain's whole file.
+find_file(valgrind_header valgrind/valgrind.h PATHS ${TENSORLEASE_LIBRARIES}/include
+  NO_DEFAULT_PATH REQUIRED)
 add_compile_options(-ffunction-sections -fdata-sections -ffile-prefix-map=${PROJECT_SOURCE_DIR}/=)
 
 include(FetchContent)
