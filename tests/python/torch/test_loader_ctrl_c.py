@@ -130,7 +130,7 @@ def test_a_loop_that_ctrl_c_ends_does_not_wait_for_a_slow_batch():
 @pytest.mark.parametrize(
     "interrupt",
     [
-        lambda: threading.Timer(0, _thread.interrupt_main).start(),
+        lambda: _thread.start_new_thread(_thread.interrupt_main, ()),
         lambda: os.kill(os.getpid(), signal.SIGINT),
         functools.partial(signal.raise_signal, signal.SIGINT),
     ],
