@@ -28,15 +28,15 @@ def signalled_after(seconds, handler):
     def send():
         signal.pthread_kill(threading.get_ident(), signal.SIGUSR1)
 
-    previous = signal.signal(signal.SIGUSR1, lambda *_: handler())
-    timer = threading.Timer(seconds, send)
-    timer.start()
-    try:
+    # On a busy machine the handler can raise while the timer starts or ends.
+    with contextlib.ExitStack() as undo:
+        previous = signal.signal(signal.SIGUSR1, lambda *_: handler())
+        undo.callback(signal.signal, signal.SIGUSR1, previous)
+        timer = threading.Timer(seconds, send)
+        timer.start()
+        undo.callback(timer.join, WAIT_LIMIT)
+        undo.callback(timer.cancel)
         yield
-    finally:
-        timer.cancel()
-        timer.join(WAIT_LIMIT)
-        signal.signal(signal.SIGUSR1, previous)
 
 
 def interrupt():

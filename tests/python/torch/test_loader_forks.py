@@ -122,6 +122,10 @@ def test_a_child_of_os_fork_starts_workers_although_the_fork_server_is_its_paren
         if (child := os.fork()) == 0:
             warnings.filterwarnings("ignore", ".*{INHERITED}")
             assert list(loader) == [0, 1, 2]
+            if sys.version_info[:2] == (3, 12):
+                # At exit, that version's own finalizer would wait for the parent's tracker.
+                from multiprocessing import resource_tracker
+                resource_tracker.ResourceTracker.__del__ = lambda self: None
             sys.exit()
         assert os.waitpid(child, 0)[1] == 0
         assert list(loader) == [0, 1, 2]
