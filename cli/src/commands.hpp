@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -17,6 +18,17 @@ struct InspectOptions {
   double timeout = 0.5;
   double interval = 1;
   bool once = false;
+};
+
+/// The user's command, which follows `--`.
+struct UserCommand {
+  std::vector<std::string> words;
+  std::span<char*> all_arguments;  ///< This is the `argv` of `main`, which `ps` shows.
+};
+
+struct RunOptions {
+  std::optional<std::string> domain;
+  std::uint64_t restarts = 0;
 };
 
 struct StressOptions {
@@ -45,6 +57,7 @@ struct StressOptions {
 int run_ls(const InspectOptions& options, bool json);
 int run_top(const InspectOptions& options, bool json);
 int run_doctor(bool json);
+int run_command(const RunOptions& options, const UserCommand& command);
 int run_stress(StressOptions options, bool json);
 
 }  // namespace tensorlease::cli

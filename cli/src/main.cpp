@@ -4,11 +4,11 @@
 #include <CLI/Config.hpp>
 #include <CLI/Formatter.hpp>
 
-#include <charconv>
+#include <algorithm>
 #include <iostream>
 
 #include "commands.hpp"
-#include "tensorlease/core/machine.hpp"
+#include "number_flags.hpp"
 #include "tensorlease/core/text.hpp"
 
 namespace tensorlease::cli {
@@ -16,49 +16,9 @@ namespace tensorlease::cli {
 namespace {
 
 using detail::cat;
-using detail::quote;
 
-// Adds a flag that takes a number within a range. CLI11's own conversions would take "-1" for a
-// huge count and "nan" for a time.
-template <typename Number, typename Target>
-void add_number(CLI::App& app, const std::string& flag, Target& target, Number least, Number most,
-                const std::string& help) {
-  constexpr bool whole = std::is_integral_v<Number>;
-  const auto read = [=, &target](const std::string& text) {
-    Number number{};
-    const auto [rest, error] = std::from_chars(text.data(), text.data() + text.size(), number);
-    if (error != std::errc{} || *rest != '\0' || !(number >= least && number <= most)) {
-      std::ostringstream why;
-      why << quote(text) << " is not a " << (whole ? "whole number" : "number of seconds")
-          << " from " << least << " to " << most;
-      throw CLI::ValidationError(flag, why.str());
-    }
-    target = number;
-  };
-  auto* option = app.add_option_function<std::string>(flag, read, help);
-  option->type_name(whole ? "N" : "SECONDS");
-  if constexpr (std::is_same_v<Number, Target>) {
-    option->default_str((std::ostringstream() << target).str());
-  }
-}
-
-template <typename Target>
-void add_seconds(CLI::App& app, const std::string& flag, Target& target, const std::string& help) {
-  add_number(app, flag, target, 0.01, 604800.0, help);
-}
-
-template <typename Target>
-void add_size(CLI::App& app, const std::string& flag, Target& target, const std::string& help) {
-  const auto read = [flag, &target](const std::string& text) {
-    const std::uint64_t size = detail::parse_size(text).value_or(0);
-    if (size == 0 || size > std::uint64_t{1} << 40) {
-      throw CLI::ValidationError(flag, quote(text) + " is not a size from 1 to 1T, such as 64K");
-    }
-    target = size;
-  };
-  auto* option = app.add_option_function<std::string>(flag, read, help)->type_name("SIZE");
-  if constexpr (std::is_integral_v<Target>) option->default_str(cat(target));
-}
+constexpr std::uint64_t none = 0;
+constexpr std::uint64_t many = 4'000'000'000;
 
 void add_inspect_flags(CLI::App& app, InspectOptions& options) {
   app.add_option("DOMAIN", options.domains,
@@ -68,8 +28,6 @@ void add_inspect_flags(CLI::App& app, InspectOptions& options) {
 }
 
 void add_stress_flags(CLI::App& app, StressOptions& options) {
-  constexpr std::uint64_t none = 0;
-  constexpr std::uint64_t many = 4'000'000'000;
   constexpr std::uint32_t workers = StressOptions::max_workers;
   add_seconds(app, "--seconds", options.seconds, "End after this long");
   add_number(app, "--kills", options.kills, none, many, "End after N kills. With 0, kill nobody");
@@ -105,8 +63,38 @@ void add_stress_flags(CLI::App& app, StressOptions& options) {
   });
 }
 
-int run(int argc, char** argv) {
-  CLI::App app("Inspect and test tensorlease domains.", "tensorlease");
+void add_run_flags(CLI::App& app, RunOptions& options, const UserCommand& command) {
+  app.add_option_function<std::string>(
+         "--domain", [&options](const std::string& name) { options.domain = name; },
+         "By default TENSORLEASE_DOMAIN, or else a new name")
+      ->type_name("NAME");
+  add_number(app, "--restarts", options.restarts, none, many, "Restart a failed command N times");
+  app.footer(
+      "tensorlease run [OPTIONS] -- COMMAND [ARGUMENT...]\n\n"
+      "The command finds the domain's name in TENSORLEASE_DOMAIN. Signals are passed on\n"
+      "to the command, and its exit status becomes that of `run`.");
+  // A command without `--` gets a better error than CLI11's.
+  app.allow_extras(command.words.empty());
+  app.callback([&command] {
+    if (command.words.empty()) throw CLI::ValidationError("run needs a command, after --");
+  });
+}
+
+// Removes the user's command from `arguments`, so that CLI11 interprets none of it.
+UserCommand take_user_command(std::span<char*>& arguments) {
+  UserCommand command{.words = {}, .all_arguments = arguments};
+  const std::string_view subcommand = arguments.size() > 1 ? arguments[1] : "";
+  const auto mark = std::ranges::find(arguments, std::string_view("--"));
+  if (subcommand == "run" && mark != arguments.end()) {
+    command.words.assign(mark + 1, arguments.end());
+    arguments = {arguments.begin(), mark};
+  }
+  return command;
+}
+
+int run(std::span<char*> arguments) {
+  const UserCommand user_command = take_user_command(arguments);
+  CLI::App app("Inspect, keep and test tensorlease domains.", "tensorlease");
   app.set_version_flag("--version", "tensorlease " TENSORLEASE_VERSION);
   app.require_subcommand(0, 1);
   app.footer("Exit status: 0 on success, 1 on failure, 2 for a wrong command line.");
@@ -132,15 +120,20 @@ int run(int argc, char** argv) {
   const CLI::App& doctor = add_command("doctor", "Check this machine's limits, with remedies");
   CLI::App& stress = add_command("stress", "Kill processes that share tensors, and audit them");
   add_stress_flags(stress, stress_options);
+  RunOptions run_options;
+  CLI::App& run =
+      *app.add_subcommand("run", "Keep a domain alive around a command, and restart it");
+  add_run_flags(run, run_options, user_command);
 
   try {
-    app.parse(argc, argv);
+    app.parse(static_cast<int>(arguments.size()), arguments.data());
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : exit_usage;
   }
   if (ls.parsed()) return run_ls(inspect_options, json);
   if (top.parsed()) return run_top(inspect_options, json);
   if (doctor.parsed()) return run_doctor(json);
+  if (run.parsed()) return run_command(run_options, user_command);
   if (stress.parsed()) return run_stress(stress_options, json);
   std::cerr << app.help();
   return exit_usage;
@@ -153,7 +146,7 @@ int run(int argc, char** argv) {
 int main(int argc, char** argv) {
   using tensorlease::cli::exit_failed;
   try {
-    const int status = tensorlease::cli::run(argc, argv);
+    const int status = tensorlease::cli::run({argv, argv + argc});
     if (std::cout.flush()) return status;
     std::cerr << "tensorlease: cannot write to standard output\n";
   } catch (const std::exception& error) {
