@@ -11,7 +11,7 @@ from pathlib import Path
 
 def rows(parent, prefix=""):
     for node in parent.body:
-        if isinstance(node, ast.ClassDef | ast.FunctionDef):
+        if isinstance(node, ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef):
             if text := ast.get_docstring(node):
                 yield f'{{"{prefix}{node.name}", R"doc({text})doc"}},\n'
             yield from rows(node, f"{node.name}.")

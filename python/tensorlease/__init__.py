@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """Tensors shared between processes without copying.
 
-Importing this package starts no thread, and imports neither torch nor numpy.
+Importing this package starts no thread, and imports none of torch, numpy and asyncio.
 """
 
 from tensorlease import _allocation as _allocation  # This adds `Domain.allocating`.
@@ -50,9 +50,11 @@ from tensorlease._stats import (
     Usage,
 )
 from tensorlease._transfers import redeem
+from tensorlease._waiting import coroutines as _coroutines  # This adds the calls for asyncio.
+from tensorlease._waiting.several import wait
 
 # These imports are for their effects, which a lazy import of Python 3.15 would put off until a use.
-_ = _allocation, _callbacks, redeem
+_ = _allocation, _callbacks, _coroutines, redeem
 del _
 
 __all__ = [
@@ -95,4 +97,5 @@ __all__ = [
     "is_shared",
     "redeem",
     "serve",
+    "wait",
 ]

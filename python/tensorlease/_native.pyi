@@ -151,6 +151,26 @@ class Queue:
     def __iter__(self) -> Self:
         """Yields each object as `get` would return it, until the stream ends."""
     def __next__(self) -> Any: ...
+    def get_many(self, limit: int, block: bool = True, timeout: float | None = None) -> list[Any]:
+        """Waits for one object as `get` does, and returns it with those that are waiting behind it.
+
+        The list has from 1 to `limit` objects, in order. It ends before a message that cannot be
+        unpickled, and this process's next call raises that message's error.
+        """
+    async def get_async(self, timeout: float | None = None) -> Any:
+        """Does the same as `get` in a coroutine of asyncio. A cancelled call has taken nothing.
+
+        The coroutines of one event loop are served in the order in which they began to wait.
+        """
+    async def put_async(self, obj: object, timeout: float | None = None) -> None:
+        """Does the same as `put` in a coroutine of asyncio. A cancelled call has sent nothing.
+
+        The object is copied before the wait for room. If it has over 8 MiB of private arrays, the
+        loop's default executor copies them, so leave the object alone until the call returns.
+        """
+    def __aiter__(self) -> Self:
+        """Yields each object to `async for` as `get_async` would, until the stream ends."""
+    async def __anext__(self) -> Any: ...
     def qsize(self) -> int:
         """Returns how many objects are waiting. Other processes may change that at any time."""
     def empty(self) -> bool:
@@ -184,6 +204,7 @@ class Queue:
         """Returns the size of the message's payload and tensors, in bytes."""
 
     def _get(self, block: bool, timeout: float | None) -> Any: ...
+    def _get_many(self, limit: int, block: bool, timeout: float | None) -> list[Any]: ...
     def _put_and_ring(self, bell: Queue, obj: object, timeout: float | None, /) -> int:
         """Does `_put`, and then takes a message from `bell` if it has one."""
 
@@ -213,6 +234,8 @@ class Topic:
         """
     def put_nowait(self, obj: object) -> None:
         """Does the same as `put(obj, block=False)`."""
+    async def put_async(self, obj: object, timeout: float | None = None) -> None:
+        """Does the same as `put` in a coroutine of asyncio, as `Queue.put_async` describes."""
     def subscribe(self) -> Subscription:
         """Returns a new `Subscription` for this process.
 
@@ -227,6 +250,8 @@ class Topic:
 
         Returns false if `timeout` seconds pass first, or if the stream ends.
         """
+    async def wait_for_subscribers_async(self, count: int, timeout: float | None = None) -> bool:
+        """Does the same as `wait_for_subscribers` in a coroutine of asyncio."""
     def close(self) -> None:
         """Ends the stream for every process, permanently.
 
@@ -272,6 +297,13 @@ class Subscription:
     def __iter__(self) -> Self:
         """Yields each object as `get` would return it, until the stream ends."""
     def __next__(self) -> Any: ...
+    def get_many(self, limit: int, block: bool = True, timeout: float | None = None) -> list[Any]:
+        """Returns a list of the next objects, as `Queue.get_many` describes."""
+    async def get_async(self, timeout: float | None = None) -> Any:
+        """Does the same as `get` in a coroutine of asyncio. A cancelled call has taken nothing."""
+    def __aiter__(self) -> Self:
+        """Yields each object to `async for` as `get_async` would, until the stream ends."""
+    async def __anext__(self) -> Any: ...
     def qsize(self) -> int:
         """Returns how many objects this subscriber has not read."""
     def ended(self) -> bool:
@@ -281,6 +313,7 @@ class Subscription:
     def __enter__(self) -> Self: ...
     def __exit__(self, *failure: object) -> None: ...
     def _get(self, block: bool, timeout: float | None) -> Any: ...
+    def _get_many(self, limit: int, block: bool, timeout: float | None) -> list[Any]: ...
     @property
     def topic(self) -> Topic:
         """The topic that this subscription reads."""
@@ -311,6 +344,10 @@ class Catalog:
 
         Raises `DeadlineError`, which is a `TimeoutError`, after `timeout` seconds.
         """
+    async def wait_async(
+        self, name: _Name, newer_than: int = 0, timeout: float | None = None
+    ) -> CatalogEntry:
+        """Does the same as `wait` in a coroutine of asyncio."""
     def version(self, name: _Name) -> int:
         """Returns the current version of an entry, or 0 if there is no such entry."""
     def names(self) -> list[str]:
@@ -812,6 +849,52 @@ class _TimedIndices:
     def __len__(self) -> int: ...
     def __iter__(self) -> Self: ...
     def __next__(self) -> Any: ...
+
+@final
+class _Watch:
+    """Says whether one kind of call on a channel would end without waiting."""
+
+    @staticmethod
+    def to_receive(source: Queue | Subscription, /) -> _Watch: ...
+    @staticmethod
+    def to_send(sink: Queue | Topic, /) -> _Watch: ...
+    @staticmethod
+    def for_subscribers(topic: Topic, count: int, /) -> _Watch: ...
+    @staticmethod
+    def for_entry(catalog: Catalog, name: _Name, newer_than: int, /) -> _Watch: ...
+    @staticmethod
+    def select_ready(watches: Iterable[_Watch], /) -> list[_Watch]: ...
+    def is_ready(self) -> bool: ...
+    @property
+    def key(self) -> int:
+        """Two watches that exist at once have the same key only if they have the same condition."""
+    @property
+    def domain_key(self) -> int: ...
+
+@final
+class _Bell:
+    """A socket that becomes readable when a watch that it was armed for may be ready."""
+
+    CHECK_SECONDS: float
+    def __init__(self, watch: _Watch, /) -> None: ...
+    def fileno(self) -> int: ...
+    def arm(self, watch: _Watch, /) -> bool:
+        """Returns true if the watch is ready. Otherwise the channel's next change rings."""
+    def arm_all(self, watches: Iterable[_Watch], /) -> list[_Watch]: ...
+    def drain(self) -> bool:
+        """Discards the rings so far, or returns false if the descriptor is closed."""
+    def close(self) -> None: ...
+
+@final
+class _Outgoing:
+    """An object that is encoded, and not sent yet."""
+
+    @staticmethod
+    def encode(obj: object, domain: Domain, limit: int | None, /) -> _Outgoing | None:
+        """Returns None if more than `limit` bytes would have to be copied on the host."""
+    def send(self, sink: Queue | Topic, /) -> None:
+        """Raises `queue.Full` if there is no room now."""
+    def has_gpu_tensor(self) -> bool: ...
 
 @final
 class _FetchTimer:

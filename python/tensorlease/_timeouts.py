@@ -14,6 +14,15 @@ _LONGEST_SLICE = 0.05
 _SHORTEST_SUSPENSION = 0.1
 
 
+def deadline_after(timeout: float | None) -> float:
+    """Returns when a timeout ends by `time.monotonic`, which also counts a suspension."""
+    if timeout is None:
+        return math.inf
+    if math.isnan(timeout):
+        raise ValueError("the timeout is not a number")
+    return time.monotonic() + timeout
+
+
 def slices(timeout: float | None) -> Iterator[float]:
     """Yields the length in seconds of each next wait, at least once, until `timeout` is used up.
 

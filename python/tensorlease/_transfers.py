@@ -58,6 +58,10 @@ for _source in Queue, Subscription:
     def get_nowait(self: Any) -> Any:
         return _call[type(self)._get, self, False, None]
 
+    @_method_of(_source)
+    def get_many(self: Any, limit: int, block: bool = True, timeout: float | None = None) -> Any:
+        return _call[type(self)._get_many, self, limit, block, timeout]
+
 
 @_method_of(Catalog)
 def publish(self: Catalog, name: Any, obj: object) -> int:

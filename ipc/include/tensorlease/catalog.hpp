@@ -18,7 +18,8 @@ namespace tensorlease {
 
 namespace detail {
 class CatalogState;
-}
+class Watch;
+}  // namespace detail
 
 /// A domain's messages kept under names, such as a model's weights. An entry outlives its
 /// publisher, until the entry is replaced or removed or the domain ends.
@@ -65,6 +66,7 @@ class TENSORLEASE_API Catalog {
 
  private:
   friend class Domain;
+  friend class detail::Watch;
   explicit Catalog(std::shared_ptr<detail::CatalogState> state) noexcept
       : state_(std::move(state)) {}
 

@@ -18,6 +18,7 @@ namespace tensorlease {
 namespace detail {
 class QueueState;
 struct Redelivery;
+class Watch;
 }  // namespace detail
 
 /// The first process to name a queue fixes its options. Later processes may leave an option out,
@@ -83,6 +84,7 @@ class TENSORLEASE_API Queue {
  private:
   friend class Domain;
   friend struct detail::Redelivery;
+  friend class detail::Watch;
   explicit Queue(std::shared_ptr<detail::QueueState> state) noexcept : state_(std::move(state)) {}
 
   std::shared_ptr<detail::QueueState> state_;

@@ -18,6 +18,7 @@ namespace detail {
 struct Redelivery;
 class Subscriber;
 class TopicState;
+class Watch;
 }  // namespace detail
 
 /// The first process to name a topic fixes its options. Later processes may leave an option out,
@@ -65,6 +66,7 @@ class TENSORLEASE_API Subscription {
  private:
   friend class Topic;
   friend struct detail::Redelivery;
+  friend class detail::Watch;
   explicit Subscription(std::shared_ptr<detail::Subscriber> state) noexcept
       : state_(std::move(state)) {}
 
@@ -116,6 +118,7 @@ class TENSORLEASE_API Topic {
 
  private:
   friend class Domain;
+  friend class detail::Watch;
   explicit Topic(std::shared_ptr<detail::TopicState> state) noexcept : state_(std::move(state)) {}
 
   std::shared_ptr<detail::TopicState> state_;

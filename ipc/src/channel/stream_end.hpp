@@ -7,6 +7,7 @@
 #include <optional>
 #include <span>
 
+#include "channel/channel_event.hpp"
 #include "tensorlease/core/member.hpp"
 #include "tensorlease/queue.hpp"
 
@@ -27,8 +28,8 @@ class StreamEnd : boost::noncopyable {
   struct Shared {
     std::atomic<std::uint32_t>& closed;
     std::span<SharedWord> senders;  ///< Each declared sender has a word, which is zero at first.
-    EventCount& readable;
-    EventCount& writable;
+    ChannelEvent& readable;
+    ChannelEvent& writable;
   };
 
   StreamEnd(const Member& member, Shared shared) noexcept : member_(member), shared_(shared) {}

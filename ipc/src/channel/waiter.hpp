@@ -52,9 +52,9 @@ class RetryDeadline {
 class Waiter {
  public:
   /// Calls `attempt` until it returns true or `timeout` has passed. Sets `slept` if the thread
-  /// sleeps.
-  template <typename Attempt>
-  bool wait(EventCount& event, Timeout timeout, bool& slept, Attempt attempt) {
+  /// sleeps. `event` is an `EventCount` or a `ChannelEvent`.
+  template <typename Event, typename Attempt>
+  bool wait(Event& event, Timeout timeout, bool& slept, Attempt attempt) {
     if (attempt()) return true;
     if (timeout <= Timeout{0}) return false;
 
@@ -87,8 +87,8 @@ class Waiter {
   }
 
   /// This overload is for an event that always wakes all of its sleepers.
-  template <typename Attempt>
-  bool wait(EventCount& event, Timeout timeout, Attempt attempt) {
+  template <typename Event, typename Attempt>
+  bool wait(Event& event, Timeout timeout, Attempt attempt) {
     bool slept = false;
     return wait(event, timeout, slept, attempt);
   }

@@ -19,8 +19,8 @@ namespace tensorlease::detail {
 
 namespace {
 
-Fd new_socket() {
-  Fd fd = Fd::from([] { return socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0); });
+Fd new_socket(int type) {
+  Fd fd = Fd::from([type] { return socket(AF_UNIX, type | SOCK_NONBLOCK | SOCK_CLOEXEC, 0); });
   if (!fd) throw_system_error("cannot create a socket", errno);
   return fd;
 }
@@ -53,6 +53,18 @@ Address Address::of_member(std::string_view domain_id, std::uint32_t id) const {
   return address;
 }
 
+Address Address::of_bell(std::string_view domain_id, std::uint32_t number) const {
+  const std::string bytes = cat(bell_prefix(domain_id), number);
+  Address address = is_path() ? Address(bytes) : *this;
+  address.assign(bytes);
+  address.type_ = SOCK_DGRAM;
+  return address;
+}
+
+std::string Address::bell_prefix(std::string_view domain_id) const {
+  return is_path() ? cat(name_, "@b") : '\0' + cat("tensorlease-bell/", hex(domain_id), "/");
+}
+
 void Address::assign(std::string_view bytes) noexcept {
   address_ = {};
   address_.sun_family = AF_UNIX;
@@ -66,7 +78,7 @@ Address::Connection Address::connect() const {
   // A path may lead into a user namespace, whose members need a proof even if this process needs
   // none.
   const bool sends_proof = user_ids_can_mislead() || is_path();
-  Fd socket = new_socket();
+  Fd socket = new_socket(type_);
   if (sends_proof) {
     // A socket can serve as a proof only if it has a unique name.
     Address own = *this;
@@ -89,12 +101,13 @@ Fd Address::listen() const {
   Fd folder_lock;
   if (is_path()) {
     folder_lock = prepare_path();
-    if (!folder_lock) return {};
+    // A datagram socket accepts connections as soon as it is bound, so it can do without the lock.
+    if (!folder_lock && type_ == SOCK_STREAM) return {};
   }
-  Fd socket = new_socket();
+  Fd socket = new_socket(type_);
   // The socket file takes its mode from the socket.
   if (fchmod(socket.get(), 0600) != 0 || bind(socket.get(), raw(), size_) != 0 ||
-      ::listen(socket.get(), SOMAXCONN) != 0) {
+      (type_ == SOCK_STREAM && ::listen(socket.get(), SOMAXCONN) != 0)) {
     if (errno == EADDRINUSE) return {};
     throw_system_error("cannot listen on its socket", errno);
   }
@@ -104,6 +117,12 @@ Fd Address::listen() const {
 void Address::remove_if_stale() const noexcept {
   // After an error, the next process to create the domain replaces the file.
   if (is_path()) ignore_errors([this] { static_cast<void>(prepare_path()); });
+}
+
+bool Address::has_listener() const {
+  if (type_ == SOCK_STREAM) return !connect().no_listener;
+  const Fd socket = new_socket(type_);
+  return ::connect(socket.get(), raw(), size_) == 0 || (errno != ECONNREFUSED && errno != ENOENT);
 }
 
 // Locks the folder and removes a dead domain's socket file. Returns the lock, or an empty `Fd` if
@@ -124,7 +143,7 @@ Fd Address::prepare_path() const {
   if (!is_own_file(name_, file)) {
     throw DomainError(cat("its socket belongs to another user (uid ", file.st_uid, ")"));
   }
-  if (!connect().no_listener) return {};
+  if (has_listener()) return {};
   if (unlink(name_.c_str()) != 0) throw_system_error("cannot remove its stale socket", errno);
   return lock;
 }

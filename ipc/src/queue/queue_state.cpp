@@ -156,6 +156,13 @@ bool QueueState::ended() {
   return returned_.size() == 0 && end_.is_closed(true) && ring_.is_drained(member_.self());
 }
 
+bool QueueState::can_receive() {
+  return returned_.size() != 0 || ring_.has_message(member_.self()) ||
+         (end_.is_closed(false) && ended());
+}
+
+bool QueueState::can_send() { return end_.is_marked_closed() || ring_.has_room(member_.self()); }
+
 void QueueState::give_back(Message message) {
   returned_.push(std::move(message));
   ring_.body().readable.notify_all();

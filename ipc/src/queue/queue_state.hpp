@@ -27,10 +27,15 @@ class QueueState : boost::noncopyable {
   bool send(const Message& message, Timeout timeout);
   std::optional<Message> receive(Timeout timeout);
   bool ended();
+  /// These two calls return whether a receive, or a send, would end without waiting.
+  bool can_receive();
+  bool can_send();
   /// These two calls do the work of `Redelivery`.
   void give_back(Message message);
   void send_again() noexcept;
 
+  [[nodiscard]] const Member& member() const noexcept { return member_; }
+  [[nodiscard]] QueueBody& body() const noexcept { return ring_.body(); }
   [[nodiscard]] StreamEnd& end() noexcept { return end_; }
   [[nodiscard]] const std::string& name() const noexcept { return name_; }
   [[nodiscard]] QueueStats stats() const noexcept { return ring_.stats(); }

@@ -53,6 +53,8 @@ void Ring::format_body(std::uint64_t cells_offset) const noexcept {
   body_.closed.store(0);
   body_.tail.store(0);
   body_.head.store(0);
+  body_.readable.format(region_);
+  body_.writable.format(region_);
   for (Level& level : body_.levels) level.offset.store(0);
   body_.levels[0].first_serial.overwrite(
       region_.objects[object_id_].next_serial.fetch_add(body_.cells));
@@ -167,6 +169,17 @@ void Ring::advance_head(const Claim& claim) const noexcept {
 bool Ring::is_drained(HoldWord self) const noexcept {
   Claim next;
   return find_message(self, next) == Outcome::none;
+}
+
+bool Ring::has_message(HoldWord self) const noexcept {
+  Claim next;
+  return find_message(self, next) == Outcome::claimed;
+}
+
+bool Ring::has_room(HoldWord self) const noexcept {
+  const Claim next = locate(body_.tail.load());
+  const Stamp stamp = next.cell->stamp.load();
+  return laps_ahead(stamp, next.lap) >= 0 || (stamp.is_busy() && spin_or_repair(self, next, stamp));
 }
 
 // Spins briefly on a busy cell, and then repairs the cell if its member is dead. Returns whether

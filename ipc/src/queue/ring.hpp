@@ -19,6 +19,7 @@
 #include <atomic>
 #include <cstdint>
 
+#include "channel/channel_event.hpp"
 #include "message/encoded_message.hpp"
 #include "tensorlease/core/region.hpp"
 #include "tensorlease/ipc/channel_kinds.hpp"
@@ -85,9 +86,9 @@ struct QueueBody {
   //   | level: 5 bits | earlier messages in that level: 59 bits |
   // They are two cache lines apart, because processors fetch lines in pairs.
   alignas(cache_line) std::atomic<std::uint64_t> tail;
-  alignas(cache_line) EventCount readable;
+  alignas(cache_line) ChannelEvent readable;
   alignas(cache_line) std::atomic<std::uint64_t> head;
-  alignas(cache_line) EventCount writable;
+  alignas(cache_line) ChannelEvent writable;
 };
 static_assert(sizeof(QueueBody) <= sizeof(ObjectRecord::body));
 
@@ -124,6 +125,10 @@ class Ring {
   void advance_head(const Claim& claim) const noexcept;
   /// Returns whether no message waits or is being written.
   [[nodiscard]] bool is_drained(HoldWord self) const noexcept;
+  /// These two return whether a claim is worth trying. They read the stamps, since the head and the
+  /// tail move only after the notification.
+  [[nodiscard]] bool has_message(HoldWord self) const noexcept;
+  [[nodiscard]] bool has_room(HoldWord self) const noexcept;
 
   /// Makes the level that follows the level of `position`, unless another member has made it.
   void add_level(Member& member, const Context& context, std::uint64_t position) const;

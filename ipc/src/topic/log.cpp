@@ -50,6 +50,8 @@ ObjectSpec Log::spec(const Region& region, const LogConfig& config) {
     body.subscriber_slots_used.store(0);
     body.writer.store(HoldWord());
     body.tail.store(0);
+    body.readable.format(region);
+    body.writable.format(region);
     log.record_.floor.store(body.first_serial);
   };
   return {.control_size = subscriber_slots_offset(config.cells) + words,

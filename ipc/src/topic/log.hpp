@@ -18,6 +18,7 @@
 #include <cstdint>
 #include <span>
 
+#include "channel/channel_event.hpp"
 #include "message/encoded_message.hpp"
 #include "tensorlease/core/named_object.hpp"
 #include "tensorlease/ipc/channel_kinds.hpp"
@@ -55,8 +56,8 @@ struct LogBody {
   alignas(cache_line) SharedWord writer;
   EventCount unlocked;
   alignas(cache_line) std::atomic<std::uint64_t> tail;
-  alignas(cache_line) EventCount readable;
-  alignas(cache_line) EventCount writable;  ///< Signals room, or a new subscriber.
+  alignas(cache_line) ChannelEvent readable;
+  alignas(cache_line) ChannelEvent writable;  ///< Signals room, or a new subscriber.
 };
 static_assert(sizeof(LogBody) <= sizeof(ObjectRecord::body));
 

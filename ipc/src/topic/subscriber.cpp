@@ -97,12 +97,20 @@ void Subscriber::close() noexcept {
   const ActiveCall call(*this);
   // If other threads are in a call on this subscription, they must wake and see that it is closed.
   if (calls_.fetch_or(closed) > one_call + closed) log_.body().readable.notify_all();
+  // A watch makes no call while it waits.
+  log_.body().readable.notify_bells();
 }
 
 bool Subscriber::ended() {
   check_owner();
   const ActiveCall call(*this);
   return !call || is_at_end(true);
+}
+
+bool Subscriber::can_receive() {
+  check_owner();
+  const ActiveCall call(*this);
+  return !call || returned_.size() != 0 || log_.next(slot_->cursor.load()) || is_at_end(false);
 }
 
 std::size_t Subscriber::unread() {

@@ -24,7 +24,10 @@ class Subscriber : boost::noncopyable {
   void close() noexcept;
   bool ended();
   std::size_t unread();
+  /// Returns whether a receive would end without waiting.
+  bool can_receive();
 
+  [[nodiscard]] const TopicState& topic() const noexcept { return *topic_; }
   [[nodiscard]] const std::string& name() const noexcept { return topic_->name(); }
 
  private:

@@ -75,6 +75,7 @@ void bind_transfers(nb::module_& module);
 void bind_queue(nb::module_& module);
 void bind_topic(nb::module_& module);
 void bind_catalog(nb::module_& module);
+void bind_waiting(nb::module_& module);
 void bind_cache(nb::module_& module);
 void bind_domain(nb::module_& module);
 void bind_allocation(nb::module_& module);

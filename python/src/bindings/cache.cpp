@@ -34,22 +34,6 @@ CacheKey parse_key(nb::handle key) {
   return CacheAccess::integer_key(printable(checked(PyNumber_ToBase(number.ptr(), 10))));
 }
 
-bool is_out_of_memory(const std::exception& error) {
-  const auto* raised = dynamic_cast<const nb::python_error*>(&error);
-  return raised == nullptr ? dynamic_cast<const OutOfMemory*>(&error) != nullptr
-                           : raised->matches(callbacks::errors.get().attr("OutOfMemoryError"));
-}
-
-// Returns nothing if the copies of the value's arrays exceed the budget.
-std::optional<Message> encode_within(CopyBudget budget, nb::handle value, const Domain& domain) {
-  try {
-    return encode(value, domain, Sharing::copy, nullptr, nullptr, &budget);
-  } catch (const std::exception& error) {
-    if (!budget.is_exceeded || !is_out_of_memory(error)) throw;
-    return std::nullopt;
-  }
-}
-
 // Offers a computed value to the cache, and returns what the key then has. The computation is not
 // lost to a domain that has no room for it.
 std::optional<Message> offer(const CacheLookup& lookup, nb::handle value, const Domain& domain,

@@ -71,6 +71,7 @@ NB_MODULE(_native, module) {
   python::bind_catalog(module);
   python::bind_cache(module);
   python::bind_domain(module);
+  python::bind_waiting(module);
   python::bind_allocation(module);
   python::bind_cuda(module);
   python::bind_stacking(module);

@@ -37,6 +37,10 @@ nb::object take(const PyQueue& self, Timeout timeout) {
   return receive_object(self.queue, timeout, Writability::as_sent);
 }
 
+nb::object take_many(const PyQueue& self, std::size_t limit, Timeout timeout) {
+  return receive_objects(self.queue, limit, timeout, Writability::as_sent);
+}
+
 std::optional<std::size_t> capacity(const PyQueue& self) {
   const std::size_t limit = self.queue.capacity();
   return limit == Queue::unbounded ? std::nullopt : std::optional(limit);
@@ -53,7 +57,7 @@ void bind_queue(nb::module_& module) {
   using Self = const PyQueue&;
   PublicClass<PyQueue> type(module, "Queue");
   define_sending<&PyQueue::queue>(type, put);
-  define_receiving(type, take,
+  define_receiving(type, take, take_many,
                    [](Self self) { return "queue \"" + self.queue.name() + "\" has ended"; });
   type.def("qsize", [](Self self) { return self.queue.size(); })
       .def("empty", [](Self self) { return self.queue.size() == 0; })

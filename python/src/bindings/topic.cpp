@@ -17,6 +17,10 @@ nb::object take(const PySubscription& self, Timeout timeout) {
   return receive_object(self.subscription, timeout, Writability::read_only);
 }
 
+nb::object take_many(const PySubscription& self, std::size_t limit, Timeout timeout) {
+  return receive_objects(self.subscription, limit, timeout, Writability::read_only);
+}
+
 PySubscription subscribe(const PyTopic& self) { return {self, self.topic.subscribe()}; }
 
 bool wait_for_subscribers(const PyTopic& self, nb::handle number, std::optional<double> timeout) {
@@ -28,7 +32,7 @@ bool wait_for_subscribers(const PyTopic& self, nb::handle number, std::optional<
 void bind_subscription(nb::module_& module) {
   using Self = const PySubscription&;
   PublicClass<PySubscription> type(module, "Subscription");
-  define_receiving(type, take, [](Self self) {
+  define_receiving(type, take, take_many, [](Self self) {
     return "the subscription to topic \"" + self.source.topic.name() + "\" has ended";
   });
   type.def("qsize", [](Self self) { return self.subscription.size(); })

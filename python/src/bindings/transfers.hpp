@@ -4,10 +4,13 @@
 
 #include <nanobind/stl/optional.h>
 
+#include <vector>
+
 #include "bindings/bindings.hpp"
 #include "codec/codec.hpp"
 #include "daemon_threads.hpp"
 #include "gil.hpp"
+#include "tensorlease/core/cleanup.hpp"
 #include "tensorlease/ipc/redelivery.hpp"
 
 namespace tensorlease::python {
@@ -69,6 +72,45 @@ nb::object receive_object(const Source& source, Timeout timeout, Writability wri
   raise_error(callbacks::queue_empty.get());
 }
 
+/// Returns the next object, and those that follow it without a wait, up to `limit` in all. Returns
+/// null at the end of the stream. A later message that cannot be decoded ends the list, and is left
+/// for the next call. After an interruption, all the messages are given back.
+template <typename Source>
+nb::object receive_objects(const Source& source, std::size_t limit, Timeout timeout,
+                           Writability writability) {
+  nb::list objects;
+  std::vector<Message> taken;
+  const CallDeadline deadline(timeout);
+  std::optional<Message> message = receive_or_raise(source);
+  if (!message) return {};
+  try {
+    while (message) {
+      objects.append(decode(taken.emplace_back(*std::move(message)), writability));
+      if (taken.size() == limit) break;
+      message = may_wait([&] { return source.receive(Timeout{0}); });
+    }
+  } catch (const std::exception& error) {
+    const bool is_interrupted = is_interruption(error);
+    if (objects.size() == 0 && !is_interrupted) throw;
+    // A signal handler can also raise from here on, so the messages go back unless they are
+    // returned.
+    std::size_t returned = 0;
+    const detail::Finally give_back([&] {
+      for (; taken.size() > returned; taken.pop_back()) {
+        detail::Redelivery::give_back(source, std::move(taken.back()));
+      }
+    });
+    if (!is_interrupted) callbacks::send_again_at_exit();
+    const bool is_timeout = is_member_timeout(error);
+    const bool is_undecodable = !is_interrupted && taken.size() > objects.size();
+    if (!is_timeout && !is_undecodable) throw;
+    returned = objects.size();
+    if (returned == 0 && !CallDeadline::passed()) throw;
+    if (returned == 0) raise_error(callbacks::queue_empty.get());
+  }
+  return objects;
+}
+
 /// Defines the sending side of a channel: `_put`, which calls `put(self, object, Timeout)`, and the
 /// methods that go straight to the member `channel`.
 template <auto channel, typename Self, typename Put>
@@ -86,17 +128,28 @@ void define_sending(PublicClass<Self>& type, Put put) {
       .def_prop_ro("domain", [](const Self& self) { return self.domain; });
 }
 
-/// Defines the receiving side of a channel: `_get` and iteration. `take(self, Timeout)` returns
-/// null at the end of the stream, and `describe_end(self)` is then the text of the `ClosedError`.
-template <typename Self, typename Take, typename DescribeEnd>
-void define_receiving(PublicClass<Self>& type, Take take, DescribeEnd describe_end) {
+/// Defines the receiving side of a channel: `_get`, `_get_many` and iteration. `take(self,
+/// Timeout)` and `take_many(self, limit, Timeout)` return null at the end of the stream, and
+/// `describe_end(self)` is then the text of the `ClosedError`.
+template <typename Self, typename Take, typename TakeMany, typename DescribeEnd>
+void define_receiving(PublicClass<Self>& type, Take take, TakeMany take_many,
+                      DescribeEnd describe_end) {
   using namespace nb::literals;
   const auto get = [=](const Self& self, bool block, std::optional<double> timeout) {
     nb::object object = take(self, block ? to_timeout(timeout) : Timeout{0});
     if (!object.is_valid()) throw ClosedError(describe_end(self));
     return object;
   };
+  const auto get_many = [=](const Self& self, nb::handle number, bool block,
+                            std::optional<double> timeout) {
+    const std::size_t limit = parse_count(number, "the limit");
+    if (limit == 0) throw InvalidArgument("the limit is 0, but must be at least 1");
+    nb::object objects = take_many(self, limit, block ? to_timeout(timeout) : Timeout{0});
+    if (!objects.is_valid()) throw ClosedError(describe_end(self));
+    return objects;
+  };
   type.def("_get", get, "block"_a, "timeout"_a.none())
+      .def("_get_many", get_many, "limit"_a, "block"_a, "timeout"_a.none())
       .def("__iter__", [](nb::handle self) { return nb::borrow(self); })
       .def("__next__", [take](const Self& self) {
         nb::object object = take(self, Timeout::max());

@@ -324,7 +324,7 @@ std::optional<ArrayTable::Place> ArrayTable::find_copy(const Elements& elements,
 
 ArrayTable::Place ArrayTable::copy(nb::handle array, const Elements& elements,
                                    const Compaction& plan, std::size_t alignment) {
-  spend(plan.bytes);
+  if (!elements.device || (budget_ != nullptr && budget_->counts_gpu)) spend(plan.bytes);
   if (elements.device) {
     detail::check_can_send(*elements.device, elements.stream);
     return {tensors_.add(copy_array(domain(), array, nb::none()))};

@@ -42,6 +42,8 @@ struct CopyBudget {
   std::uint64_t bytes = 0;
   /// Whether arrays that are in the domain already are copied like any others.
   bool copies_shared = false;
+  /// Whether copies on a GPU count too.
+  bool counts_gpu = true;
   bool is_exceeded = false;
 };
 

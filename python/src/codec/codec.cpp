@@ -129,6 +129,21 @@ Message encode(nb::handle object, const Domain& domain, Sharing sharing, Pending
   return finish(table, format, flags, std::move(body));
 }
 
+bool is_out_of_memory(const std::exception& error) {
+  const auto* raised = dynamic_cast<const nb::python_error*>(&error);
+  return raised == nullptr ? dynamic_cast<const OutOfMemory*>(&error) != nullptr
+                           : raised->matches(callbacks::errors.get().attr("OutOfMemoryError"));
+}
+
+std::optional<Message> encode_within(CopyBudget budget, nb::handle object, const Domain& domain) {
+  try {
+    return encode(object, domain, Sharing::copy, nullptr, nullptr, &budget);
+  } catch (const std::exception& error) {
+    if (!budget.is_exceeded || !is_out_of_memory(error)) throw;
+    return std::nullopt;
+  }
+}
+
 nb::object decode(const Message& message, Writability writability) {
   Reader in{message.payload()};
   if (!in.rest.starts_with(magic)) return decode_bare(message, writability);

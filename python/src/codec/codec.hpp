@@ -35,6 +35,11 @@ Message encode(nb::handle object, const Domain& domain, Sharing sharing,
                PendingTickets* tickets = nullptr, Handover* handover = nullptr,
                CopyBudget* budget = nullptr);
 
+/// Encodes by the copy policy. Returns nothing if the copies of the arrays exceed the budget.
+std::optional<Message> encode_within(CopyBudget budget, nb::handle object, const Domain& domain);
+/// Returns whether an error from encoding, of C++ or of Python, says that memory ran out.
+bool is_out_of_memory(const std::exception& error);
+
 /// Decodes a message. A message that `encode` did not make becomes a `tensorlease.Message`. If this
 /// throws, the same message can be decoded again.
 nb::object decode(const Message& message, Writability writability);

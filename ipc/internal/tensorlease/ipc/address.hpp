@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// The socket addresses of domains and of their members.
+// The socket addresses of domains, of their members and of their bells.
 #pragma once
 
 #include <sys/socket.h>
@@ -27,6 +27,11 @@ class Address {
   /// Returns the address at which only the member with that id listens. Throws `InvalidArgument` if
   /// a path leaves no room for the id.
   [[nodiscard]] Address of_member(std::string_view domain_id, std::uint32_t id) const;
+  /// Returns the address of a bell, on which `listen` makes a datagram socket. Throws
+  /// `InvalidArgument` if a path leaves no room for the number.
+  [[nodiscard]] Address of_bell(std::string_view domain_id, std::uint32_t number) const;
+  /// Returns the bytes that come before the number in a bell's address.
+  [[nodiscard]] std::string bell_prefix(std::string_view domain_id) const;
 
   [[nodiscard]] const std::string& name() const noexcept { return name_; }
 
@@ -51,10 +56,12 @@ class Address {
   }
   void assign(std::string_view bytes) noexcept;
   [[nodiscard]] Fd prepare_path() const;
+  [[nodiscard]] bool has_listener() const;
 
   std::string name_;
   sockaddr_un address_{};
   socklen_t size_ = 0;
+  int type_ = SOCK_STREAM;
 };
 
 }  // namespace tensorlease::detail

@@ -11,6 +11,7 @@
 #include "tensorlease/core/named_object.hpp"
 #include "tensorlease/domain.hpp"
 #include "tensorlease/ipc/address.hpp"
+#include "tensorlease/ipc/bell_ringer.hpp"
 #include "tensorlease/ipc/control_server.hpp"
 #include "tensorlease/ipc/frame.hpp"
 
@@ -53,6 +54,9 @@ class DomainState : boost::noncopyable {
   [[nodiscard]] const SocketPair& socket_pair() const noexcept { return socket_pair_; }
   [[nodiscard]] Address address_of(HoldWord member) const {
     return address_.of_member(id(), member.id());
+  }
+  [[nodiscard]] Address address_of_bell(std::uint32_t number) const {
+    return address_.of_bell(id(), number);
   }
   /// Returns false in a forked child that has not opened the domain itself, and in a process that
   /// has closed the domain's descriptors. Nothing calls `sweep` in such a process.
@@ -100,6 +104,7 @@ class DomainState : boost::noncopyable {
   Address address_;
   SocketPair socket_pair_;
   Member member_;
+  BellRinger ringer_{member_.region().base(), address_, id()};
   // The fork gate guards the server and the map.
   std::unique_ptr<ControlServer> server_;
   std::map<std::pair<ObjectKind, std::uint32_t>, std::weak_ptr<void>> channels_;
