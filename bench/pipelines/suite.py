@@ -6,9 +6,11 @@ import relay
 import rows
 import sweep
 import topics
+import waiting
 import weights
 
 CASES = {**topics.CASES, **weights.CASES, **publishing.CASES, **sweep.CASES, **relay.CASES}
+CASES |= waiting.CASES
 
 if __name__ == "__main__":
     rows.main(CASES)

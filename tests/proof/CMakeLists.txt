@@ -16,7 +16,7 @@ if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   target_link_options(steps_test PRIVATE LINKER:--wrap=syscall)
 endif()
 
-foreach(model IN ITEMS cache holds log ring)
+foreach(model IN ITEMS bell cache holds log ring)
   add_test(NAME SlowModel.${model}
     COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/check_model ${CMAKE_CURRENT_SOURCE_DIR}/${model}.pml)
   set_tests_properties(SlowModel.${model} PROPERTIES LABELS "cpu;slow;proof" TIMEOUT 600)

@@ -91,6 +91,8 @@ Bell::Bell(const Watch& watch) {
   });
 }
 
+Bell::~Bell() { close(); }
+
 int Bell::fd() const noexcept { return socket_.get(); }
 
 bool Bell::arm(const Watch& watch) const noexcept {

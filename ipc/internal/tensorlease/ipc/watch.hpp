@@ -61,7 +61,7 @@ class TENSORLEASE_API Bell : boost::noncopyable {
   /// Makes a bell for all the watches of the domain that `watch` is in. Throws `LimitError` if the
   /// domain has `max_bells`, and `DomainError` if the system refuses a socket.
   explicit Bell(const Watch& watch);
-  ~Bell() { close(); }
+  ~Bell();
 
   /// Returns the descriptor to poll, or -1 if the bell or the program has closed it.
   [[nodiscard]] int fd() const noexcept;
