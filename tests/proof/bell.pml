@@ -54,7 +54,7 @@ active [SENDERS] proctype sender() {
   :: else -> break
   od;
 finished:
-  d_step { taken = 0; highest = 0; bell = 0 }
+  atomic { taken = 0; highest = 0; bell = 0 }
 }
 
 active [BELLS] proctype watcher() {

@@ -47,12 +47,13 @@ Watch watch_subscribers(const PyTopic& of, nb::handle count) {
   return Watch::for_subscribers(of.topic, parse_count(count, "the number of subscribers"));
 }
 
-// Returns the watches for which `is_ready` is true.
+// Returns the keys of the watches for which `is_ready` is true.
 template <typename IsReady>
 nb::list select_ready(nb::handle watches, IsReady is_ready) {
   nb::list ready;
-  for (const nb::handle watch : watches) {
-    if (is_ready(nb::cast<const Watch&>(watch))) ready.append(watch);
+  for (const nb::handle item : watches) {
+    const auto& watch = nb::cast<const Watch&>(item);
+    if (is_ready(watch)) ready.append(watch.key());
   }
   return ready;
 }

@@ -91,35 +91,40 @@ class _Dispatcher:
             self.lines[key].move_to_end(turn, last=False)
 
     def leave(self, key: int, turn: _Turn) -> None:
-        if (line := self.lines.get(key)) is not None:
+        if line := self.lines.get(key):
             line.pop(turn, None)
-        self._remove_if_empty(key)
-
-    def _remove_if_empty(self, key: int) -> None:
-        if not self.lines.get(key):
+        if not line:
             self.lines.pop(key, None)
             self._watches.pop(key, None)
 
     def _dispatch(self) -> None:
         # Tasks are served before the bell is drained, which spares them two system calls.
-        for watch in _Watch.select_ready(self._watches.values()):
-            self._serve(watch)
+        for key in _Watch.select_ready(self._watches.values()):
+            self._serve(key)
         if not self._bell.drain():
             self._close()
         elif self._bell.arm_all(self._watches.values()):
             self._loop.call_soon(self._dispatch)
 
-    def _serve(self, watch: _Watch) -> None:
-        """Resumes a line's tasks one by one while it is ready, and each of them at most once."""
-        key = watch.key
+    def _serve(self, key: int) -> None:
+        """Resumes a line's tasks one by one while it is ready, and each of them at most once.
+
+        This keeps no reference to the watch, since a task may go on to drop the channel.
+        """
         line = self.lines.get(key)
-        for _ in range(len(line or ())):
-            if not line or not watch.is_ready():
-                break
+        if not line:
+            self._watches.pop(key, None)  # A signal handler may have cut `leave` short.
+            self.lines.pop(key, None)
+            return
+        turns_left = len(line)
+        while True:
             turn = next(iter(line))
             turn.resume()
-            line.pop(turn, None)  # A cancelled task has not left yet.
-        self._remove_if_empty(key)
+            if turn in line:  # A cancelled task has not left yet.
+                self.leave(key, turn)
+            turns_left -= 1
+            if not (turns_left and line and self._watches[key].is_ready()):
+                return
 
     def _check(self) -> None:
         """Notices deaths, for which nobody rings, and closes a bell that has no more use."""

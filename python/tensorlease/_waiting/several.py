@@ -63,7 +63,7 @@ def _wait_for_any(
     descriptors = [source for source in sources if isinstance(source, int)]
     while True:
         # A process sends before it ends, so the channels are checked after the descriptors.
-        ready = {*_readable(descriptors), *_Watch.select_ready(watches)}
+        ready: set[_Watch | int] = {*_readable(descriptors), *filter(_Watch.is_ready, watches)}
         left = deadline - time.monotonic()
         if ready or left <= 0:
             return ready

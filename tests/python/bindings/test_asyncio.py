@@ -419,6 +419,17 @@ def test_a_loop_that_no_longer_waits_keeps_neither_the_channel_nor_its_socket(do
     complete(main())
 
 
+def test_a_resumed_task_can_drop_its_channel_at_once(domain):
+    async def main():
+        queue = domain.queue("brief", temporary=True)
+        asyncio.get_running_loop().call_later(0.01, lambda: domain.queue("brief").put(1))
+        assert await queue.get_async() == 1
+        del queue
+        assert domain.find_queue("brief") is None
+
+    complete(main())
+
+
 def test_a_child_that_is_forked_during_a_wait_has_a_loop_of_its_own(domain, queue):
     to_child = domain.queue("to child")
 
