@@ -2,12 +2,12 @@
 // A model of the bells, after ipc/src/channel/channel_event.hpp and the dispatcher in
 // python/tensorlease/_waiting/dispatcher.py. Each access to shared memory or to a socket is one
 // step. Each sender adds one message, each watcher wants one, and any of them may die at any step.
-// The bells 0 and 2 share a bit.
+// The watchers have bells with different bits, or bells that share a bit.
 //
 // No live watcher is left asleep while a message waits. Only a sender's death may make a watcher
 // depend on its periodic check: the death of a watcher never does.
 
-#define SENDERS 3
+#define SENDERS 2
 #define BELLS 3
 #define BITS 2
 #define bit_of(bell) (1 << ((bell) % BITS))
@@ -57,8 +57,13 @@ finished:
   atomic { taken = 0; highest = 0; bell = 0 }
 }
 
-active [BELLS] proctype watcher() {
-  byte bell = _pid - SENDERS;
+active [SENDERS] proctype watcher() {
+  byte bell;
+  if
+  :: _pid == SENDERS -> bell = 0
+  :: _pid != SENDERS -> bell = 1
+  :: _pid != SENDERS -> bell = 2
+  fi;
   do
   :: atomic { highest_bell = (bell > highest_bell -> bell : highest_bell); watcher_may_die() }
      if

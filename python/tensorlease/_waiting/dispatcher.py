@@ -150,8 +150,8 @@ class _Dispatcher:
 async def call_when_ready(watch: _Watch, deadline: float, call: tuple[Any, ...]) -> Any:
     """Returns `_call[call]`, which is a call that does not wait, once `watch` lets it succeed.
 
-    The call raises `Empty`, `Full` or `DeadlineError` if it would have to wait. It is made once more
-    when `time.monotonic()` reaches `deadline`, and its error is then raised.
+    The call raises `Empty`, `Full` or `DeadlineError` if it would have to wait. It is made once
+    more when `time.monotonic()` reaches `deadline`, and its error is then raised.
     """
     loop = asyncio.get_running_loop()
     key, dispatcher_key = watch.key, (id(loop), watch.domain_key)
