@@ -31,6 +31,11 @@ ALIASES = {
     "nested_view_from_buffer": "torch:_nested_view_from_buffer",
     "get_obj_state": "torch._utils:_get_obj_state",
     "set_obj_state": "torch._utils:_set_obj_state",
+    # Checkpoints. The files that `torch.save` writes name the two functions that rebuild a tensor.
+    "rebuild_tensor": "torch._utils:_rebuild_tensor_v2",
+    "rebuild_tensor_as": "torch._utils:_rebuild_tensor_v3",
+    "storage_names": "torch.storage:_dtype_to_storage_type_map",
+    "validate_sparse_tensors": "torch._utils:_validate_loaded_sparse_tensors",
     # The data loader.
     "BaseDataLoaderIter": "torch.utils.data.dataloader:_BaseDataLoaderIter",
     "MultiProcessingDataLoaderIter": "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter",

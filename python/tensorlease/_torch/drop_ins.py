@@ -18,7 +18,10 @@ LOADER = "tensorlease.torch.DataLoader"
 MULTIPROCESSING = "tensorlease.multiprocessing"
 
 # The paths in `compat` that a drop-in does not need start with one of these prefixes.
-_OTHER_FEATURES = ("torch.nn", "torch.distributed", "torch._C._distributed", "torchdata")
+_OTHER_FEATURES = (
+    *("torch.nn", "torch.distributed", "torch._C._distributed", "torchdata"),
+    *("torch.storage:", "torch._utils:_rebuild", "torch._utils:_validate"),
+)
 _NOT_NEEDED = {
     LOADER: (*_OTHER_FEATURES, "multiprocessing.pool", "multiprocessing.queues", "concurrent"),
     MULTIPROCESSING: (*_OTHER_FEATURES, "torch.utils.data"),

@@ -3,13 +3,15 @@
 
 Use `DataLoader` in place of torch's class, or call `install` if a framework builds the loader. Wrap
 a dataset in `CachedDataset` to decode each sample once. Use `publish_state_dict` and
-`load_state_dict` to run one copy of a model in many processes. `status` says what is in effect.
+`load_state_dict` to run one copy of a model in many processes, and a `Checkpointer` to resume
+after a crash. `status` says what is in effect.
 
 `DataLoader` has torch's own workers, and `install` does nothing, if `TENSORLEASE_DISABLE` is 1 or
 if this version of torch does not fit.
 """
 
 from tensorlease.torch._cache.dataset import CachedDataset
+from tensorlease.torch._checkpoint.checkpointer import Checkpointer
 from tensorlease.torch._loader.idle_pools import set_max_idle_pools
 from tensorlease.torch._loader.loader import DataLoader, install, uninstall
 from tensorlease.torch._loader.timing import LoaderStats
@@ -18,6 +20,7 @@ from tensorlease.torch._weights.weights import load_state_dict, publish_state_di
 
 __all__ = [
     "CachedDataset",
+    "Checkpointer",
     "DataLoader",
     "LoaderStats",
     "Status",
