@@ -1,11 +1,22 @@
 # SPDX-License-Identifier: Apache-2.0
 """Tests checkpoints of CUDA tensors."""
 
+import threading
 import uuid
 
 import pytest
 from driver import hold_up
-from on_torch import alone, driver_calls, fill, filled, needs_simulation, pinned, torch, values
+from on_torch import (
+    SETTLING_TIME,
+    alone,
+    driver_calls,
+    fill,
+    filled,
+    needs_simulation,
+    pinned,
+    torch,
+    values,
+)
 
 import tensorlease
 from tensorlease.torch import Checkpointer, status
@@ -21,10 +32,14 @@ def domain():
 def test_a_checkpoint_has_the_queued_work_and_returns_to_the_gpu(domain, tmp_path):
     def save():
         weight, source = filled(1), pinned().fill_(2)
-        hold_up(torch.cuda.current_stream().cuda_stream, 0.1)
-        weight.copy_(source, non_blocking=True)
+        checkpoints = Checkpointer(domain, "run", tmp_path, keep=1)
         state = {"weight": weight, "tail": weight[8:], "step": torch.tensor(4)}
-        Checkpointer(domain, "run", tmp_path).save(4, state)
+        for step in range(2):  # Pinning would wait for the GPU by itself.
+            checkpoints.save(step, state)
+        gate = hold_up(torch.cuda.current_stream().cuda_stream)
+        threading.Timer(SETTLING_TIME, gate.set).start()
+        weight.copy_(source, non_blocking=True)
+        checkpoints.save(4, state)
         fill(weight, 3)
 
     def load():

@@ -16,7 +16,7 @@ from pathlib import Path
 from tensorlease._checkpoints import folder, writer
 from tensorlease._checkpoints.memory import Memory
 from tensorlease._checkpoints.names import Key, Shard
-from tensorlease._errors import DeadlineError, DomainError, Error
+from tensorlease._errors import DeadlineError, Error
 from tensorlease._native import Domain, Subscription
 from tensorlease._timeouts import slices
 
@@ -70,13 +70,13 @@ class WriterClient:
         """Has those snapshots written. What goes wrong is left in `failure`."""
         self.poll()
         self.plan = self.plan._replace(due=due)
-        self._plans.put(self.plan)
         try:
             self._ensure_writer(timeout)
         except OSError as error:
             if error.errno is None:  # A signal handler may have raised a `TimeoutError`.
                 raise
             self.failure = error.with_traceback(None)
+        self._plans.put(self.plan)
 
     def _ensure_writer(self, timeout: float | None) -> None:
         folder.create(self.directory)
@@ -198,10 +198,10 @@ def _finish(
             return
         try:
             memory = Memory(Domain.join(domain).catalog(), name, shard)
-        except DomainError:
+        except Error:
             if any(file >= key for file in folder.files_in(directory)):
                 return
-            raise
+            raise OSError("its writer failed or was killed, and its domain has ended") from None
         client = WriterClient(memory, directory, plan.keep, timeout)
         client.plan = plan
         client.wait(timeout)

@@ -103,8 +103,10 @@ def test_a_full_disk_is_an_error_at_the_next_call_and_harms_no_file(tmp_path):
 
 
 def test_an_exit_says_that_the_last_checkpoint_could_not_be_written(tmp_path, capfd):
+    domain = new_domain()
+
     def train():
-        checkpoints = Checkpointer(new_domain(), "run", tmp_path)
+        checkpoints = Checkpointer(domain, "run", tmp_path)
         resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
         checkpoints.save(1, state_of(1, 100_000))
 

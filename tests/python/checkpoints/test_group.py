@@ -1,7 +1,11 @@
 # SPDX-License-Identifier: Apache-2.0
 """Tests the checkpoints of several ranks, each with a domain of its own as on several hosts."""
 
+import contextlib
+import errno
+import inspect
 import os
+import resource
 import signal
 import threading
 
@@ -160,6 +164,40 @@ def test_the_folders_always_have_a_common_step_for_a_rank_that_lost_its_memory(t
     job.crash(expect(6))
 
 
+def test_a_slow_disk_bounds_a_ranks_memory_and_a_full_one_stops_no_snapshot(tmp_path):
+    def body(checkpoints, rank):
+        def save_in_step(step):
+            try:
+                save(checkpoints, [step])
+            except OSError as error:
+                errors.append(error)
+            meet()
+
+        errors = []
+        save_in_step(1)
+        checkpoints.wait(WAIT_LIMIT)
+        (writer,) = writers_of(job.folders[rank])
+        with stopped(writer) if rank == 1 else contextlib.nullcontext():
+            for step in range(2, 20):
+                save_in_step(step)
+                assert len(job.domains[rank].catalog().names()) <= 5
+            if rank == 1:
+                for pid in writer, 0:
+                    resource.prlimit(pid, resource.RLIMIT_FSIZE, (20_000, 20_000))
+        assert not errors
+        for step in range(20, 24):
+            if rank == 1:
+                wait_until(lambda: not writers_of(job.folders[1]) or errors)
+            save_in_step(step)
+        assert {error.errno for error in errors} == ({errno.EFBIG} if rank == 1 else set())
+        assert loaded(checkpoints) == (23, 23)
+
+    job = Job(tmp_path, has_folders=True)
+    job.crash(body, keep=1)
+    wait_until(lambda: not writers_of(tmp_path))
+    assert job.steps_on_disk(0)[0] == 1 and job.steps_on_disk(1) == [1]
+
+
 def test_the_writers_finish_a_common_step_after_a_kill(tmp_path):
     def body(checkpoints, rank):
         save(checkpoints, range(1, 30 + 2 * rank))
@@ -170,13 +208,14 @@ def test_the_writers_finish_a_common_step_after_a_kill(tmp_path):
     assert max(set(job.steps_on_disk(0)) & set(job.steps_on_disk(1))) == 29
 
 
+@pytest.mark.filterwarnings("ignore:TypedStorage is deprecated")  # Torch 2.6 uses it itself.
 def test_shards_of_dtensors_are_saved_and_staged_for_async_save(tmp_path):
     def body(checkpoints, rank):
         mesh = DeviceMesh("cpu", [0, 1])
         local = torch.full((2, 3), float(rank))
         state = {"weight": DTensor.from_local(local, mesh, [Shard(0)]), "other": state_of(5)}
         writer = dcp.FileSystemWriter(tmp_path / "dcp")
-        if torch.__version__ >= "2.9":
+        if "async_stager" in inspect.signature(dcp.async_save).parameters:
             saving = dcp.async_save(
                 state, storage_writer=writer, async_stager=checkpoints.stager(5)
             )

@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """Tests a lone trainer's checkpoints in a domain."""
 
+import gc
 import itertools
 import multiprocessing
 import os
@@ -74,6 +75,15 @@ def test_two_snapshots_take_turns_and_need_no_new_pages_or_descriptors():
         costs.append((domain.stats().committed_bytes - before, len(os.listdir("/proc/self/fd"))))
     assert costs[2:] == [(0, costs[0][1])] * 6
     assert 2 < domain.stats().held.bytes / sum(tensor.nbytes for tensor in tensors) < 2.05
+
+
+def test_a_save_of_many_tensors_starts_no_round_of_collections():
+    checkpoints, tensors = Checkpointer(new_domain(), "run"), [torch.ones(1) for _ in range(3000)]
+    checkpoints.save(1, tensors)
+    before = sum(generation["collections"] for generation in gc.get_stats())
+    checkpoints.save(2, tensors)
+    assert sum(generation["collections"] for generation in gc.get_stats()) - before <= 2
+    assert gc.isenabled()
 
 
 def test_a_signal_handler_may_save_in_the_middle_of_a_save():

@@ -81,7 +81,7 @@ class Checkpointer:
             raise TypeError(f"expected a string as the name, not {type(name).__name__}")
         if not 0 < len(name.encode()) <= _LONGEST_NAME or "\0" in name:
             raise InvalidArgumentError(
-                f"the name of checkpoints has 1 to {_LONGEST_NAME} bytes and no NUL, unlike {name!r}"
+                f"a checkpoint's name has 1 to {_LONGEST_NAME} bytes and no NUL, unlike {name!r}"
             )
         if operator.index(keep) < 1:
             raise InvalidArgumentError(f"a folder must keep at least 1 checkpoint, not {keep}")
@@ -117,8 +117,8 @@ class Checkpointer:
 
         Raises:
             OutOfMemoryError: The domain has no room for the snapshot.
-            OSError: An earlier checkpoint could not be written to the folder, or this one cannot
-                be. This one is in the domain all the same.
+            OSError: The folder cannot be used. If an earlier checkpoint could not be written to
+                it, this one is in the domain all the same.
             DeadlineError: Another rank, or the disk of a group, stayed too far behind.
             InvalidArgumentError: The ranks saved different steps, or a newer job has the name.
         """
@@ -227,7 +227,7 @@ class Checkpointer:
 
     def _allocate(self, size: int) -> Tensor:
         """Takes the memory of the snapshot that has just been removed, which is still warm."""
-        # Only a storage of the same size is recycled, so there is room for a state to grow a little.
+        # Only a storage of the same size is recycled, so a state has some room to grow.
         if not size <= self._capacity <= size + size // 8 + 8192:
             self._capacity = size + size // 256 + 4096
         try:

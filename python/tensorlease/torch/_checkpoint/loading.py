@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.serialization import default_restore_location
 
 from tensorlease._checkpoints import folder
 from tensorlease._checkpoints.memory import Snapshot
@@ -18,6 +17,14 @@ from tensorlease._torch import compat
 from tensorlease._torch.tensors import Storage
 
 _BYTES_IN_A_READ = 1 << 20
+
+
+def _empty(size: int) -> Storage:
+    return torch.empty(size, dtype=torch.uint8, device="cpu").untyped_storage()
+
+
+def _to_device(storage: Storage, location: str) -> Any:
+    return torch.serialization.default_restore_location(storage, location)  # type: ignore[no-untyped-call]
 
 
 class _Unpickler(pickle.Unpickler):
@@ -52,10 +59,10 @@ def from_snapshot(snapshot: Snapshot, *, is_private: bool = True) -> Any:
 
     def fetch(number: int, location: str) -> Any:
         where = ranges[number]
-        storage = whole[where] if where.stop > where.start else Storage(0, device="cpu")
+        storage = whole[where] if where.stop > where.start else _empty(0)
         if not is_private:
             return storage
-        return storage.clone() if location == "cpu" else default_restore_location(storage, location)
+        return storage.clone() if location == "cpu" else _to_device(storage, location)
 
     return _Unpickler(bytes(memoryview(snapshot.data)[pickled]), fetch).load()  # type: ignore[arg-type]
 
@@ -65,12 +72,12 @@ def from_file(path: Path) -> Any:
 
     def fetch(number: int, location: str) -> Any:
         header = archive.getinfo(folder.STORAGE_RECORD.format(number))
-        storage, filled = Storage(header.file_size, device="cpu"), 0
+        storage, filled = _empty(header.file_size), 0
         with archive.open(header) as record:
             while chunk := record.read(_BYTES_IN_A_READ):
                 ctypes.memmove(storage.data_ptr() + filled, chunk, len(chunk))
                 filled += len(chunk)
-        return default_restore_location(storage, location)
+        return _to_device(storage, location)
 
     try:
         with zipfile.ZipFile(path) as archive:

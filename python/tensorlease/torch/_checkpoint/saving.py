@@ -2,11 +2,14 @@
 """Turns a state into a snapshot: the pickle that `torch.save` would make, and its storages."""
 
 import ctypes
+import functools
+import gc
 import io
 import pickle
 import sys
+from collections.abc import Callable
 from operator import methodcaller
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch.utils.dlpack import from_dlpack
@@ -19,6 +22,27 @@ from tensorlease._torch import compat, tensors
 _PROTOCOL = 2
 """`torch.load` knows no other protocol under `weights_only`."""
 _LARGE_BYTES = 1 << 20
+
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
+
+
+def _without_collections(
+    function: Callable[_Parameters, _Result],
+) -> Callable[_Parameters, _Result]:
+    """The objects made for each tensor would start full collections, which outlast the copy."""
+
+    @functools.wraps(function)
+    def call(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
+        if not gc.isenabled():
+            return function(*args, **kwargs)
+        try:
+            gc.disable()
+            return function(*args, **kwargs)
+        finally:
+            gc.enable()
+
+    return call
 
 
 class _StorageId(tuple[Any, ...]):
@@ -114,6 +138,7 @@ class _Pickler(pickle.Pickler):
 class PickledState:
     """A state that has been pickled, and whose storages have yet to be copied."""
 
+    @_without_collections
     def __init__(self, state: object) -> None:
         file = io.BytesIO()
         pickler = _Pickler(file)
@@ -122,11 +147,13 @@ class PickledState:
         self._sizes = [*(storage.nbytes() for storage in self._storages), len(self._pickle)]
         self.nbytes = sum(size + -size % ALIGNMENT for size in self._sizes)
 
+    @_without_collections
     def copy_into(self, data: _native.Tensor) -> Snapshot:
         snapshot = Snapshot(data, self._sizes)
         *ranges, pickled = snapshot.ranges()
         start, has_threads = data.data_ptr(), torch.get_num_threads() > 1
-        on_host, on_gpus = [], []
+        on_host: list[tuple[tensors.Storage, slice]] = []
+        on_gpus: list[tuple[tensors.Storage, slice]] = []
         for pair in zip(self._storages, ranges, strict=True):
             (on_gpus if tensors.is_on_cuda(pair[0]) else on_host).append(pair)
         # The host's storages are copied while those of the GPUs are on their way.
