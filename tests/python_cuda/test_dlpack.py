@@ -4,6 +4,8 @@
 CUDA does not survive a fork, so the tests use CUDA only in children.
 """
 
+import asyncio
+import threading
 import time
 import uuid
 
@@ -42,6 +44,23 @@ def send_filled(queue, value, wrap=lambda tensor: tensor):
 
 def expect(queue, value):
     assert Array.from_dlpack(queue.get(timeout=WAIT_LIMIT)).values() == {value}
+
+
+def test_put_async_sends_a_gpu_tensor_from_the_thread_of_the_loop(queue):
+    class ThreadName:
+        def __reduce__(self):
+            return str, (threading.current_thread().name,)
+
+    def send():
+        tensor = queue.domain.empty(SIZE, "uint8", device="cuda")
+        Array.from_dlpack(tensor).fill(7)
+        for rest in None, tensor:
+            asyncio.run(queue.put_async((bytes(9 << 20), ThreadName(), rest)))
+        assert queue.get()[1] != "MainThread"
+        _, thread, received = queue.get()
+        assert (thread, Array.from_dlpack(received).values()) == ("MainThread", {7})
+
+    run(send)
 
 
 def test_a_pool_tensor_outlives_its_producer_and_a_forwarder_needs_no_gpu(domain, queue):
