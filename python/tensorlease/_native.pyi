@@ -891,7 +891,9 @@ class _Outgoing:
     """An object that is encoded, and not sent yet."""
 
     @staticmethod
-    def encode(obj: object, domain: Domain, limit: int | None, /) -> _Outgoing | None:
+    def encode(
+        obj: object, domain: Domain, limit: int | None, timeout: float, /
+    ) -> _Outgoing | None:
         """Returns None if more than `limit` bytes would have to be copied on the host."""
     def send(self, sink: Queue | Topic, /) -> None:
         """Raises `queue.Full` if there is no room now."""

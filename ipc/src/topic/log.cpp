@@ -109,6 +109,7 @@ void Log::unlock() const noexcept {
   release();
   body_.readable.notify_all();
   body_.unlocked.notify_all();
+  body_.writable.notify_bells();  // A sender's watch waits for the writer word too.
 }
 
 bool Log::spin_or_repair(HoldWord self) const noexcept {

@@ -29,8 +29,8 @@ class TopicState {
   /// Empties a catalog entry. Returns false if the entry has no message.
   bool clear();
 
-  /// Returns whether there is room for a message. Throws `ClosedError` as `send` does.
-  bool can_send() { return wait_for_room(Timeout{0}); }
+  /// Returns whether there is room, and no other sender is in the way. Throws as `send` does.
+  bool can_send() { return wait_for_room(Timeout{0}) && log_.spin_or_repair(member_.self()); }
   std::size_t count_subscribers();
   bool wait_for_subscribers(std::size_t count, Timeout timeout);
 

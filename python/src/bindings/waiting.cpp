@@ -17,14 +17,22 @@ struct PyOutgoing {
   Message message;
 };
 
-// Returns nothing if more than `limit` bytes would have to be copied on the host.
+// Returns nothing if more than `limit` bytes would have to be copied on the host. Raises
+// `queue.Full` if a stopped member is in the way for `timeout`.
 std::optional<PyOutgoing> encode_outgoing(nb::handle object, const Domain& domain,
-                                          std::optional<std::uint64_t> limit) {
+                                          std::optional<std::uint64_t> limit, double timeout) {
   park_this_thread_at_exit();
-  if (!limit) return PyOutgoing{encode(object, domain, Sharing::copy)};
-  std::optional<Message> message =
-      encode_within({.bytes = *limit, .counts_gpu = false}, object, domain);
-  return message ? std::optional(PyOutgoing{*std::move(message)}) : std::nullopt;
+  const CallDeadline deadline(to_timeout(timeout));
+  static_cast<void>(CallDeadline::left());  // The first call of `left` starts the clock.
+  try {
+    std::optional<Message> message =
+        limit ? encode_within({.bytes = *limit, .counts_gpu = false}, object, domain)
+              : encode(object, domain, Sharing::copy);
+    return message ? std::optional(PyOutgoing{*std::move(message)}) : std::nullopt;
+  } catch (const std::exception& error) {
+    if (!CallDeadline::passed() || !is_member_timeout(error)) throw;
+  }
+  raise_error(callbacks::queue_full.get());
 }
 
 template <typename Sink>
@@ -40,6 +48,7 @@ bool has_gpu_tensor(const PyOutgoing& self) {
 Watch watch_entry(const PyCatalog& from, nb::handle name, nb::handle newer_than) {
   const std::string key = parse_name(name);
   const std::uint64_t known = parse_count(newer_than, "the version");
+  const CallDeadline deadline(Timeout{0});
   return may_wait([&] { return Watch::for_entry(from.catalog, key, known); });
 }
 
@@ -97,7 +106,8 @@ void bind_waiting(nb::module_& module) {
   bind_bell(module);
   using Self = const PyOutgoing&;
   nb::class_<PyOutgoing>(module, "_Outgoing", nb::is_final())
-      .def_static("encode", encode_outgoing, nb::arg().none(), nb::arg(), nb::arg().none())
+      .def_static("encode", encode_outgoing, nb::arg().none(), nb::arg(), nb::arg().none(),
+                  nb::arg())
       .def("send", [](Self self, const PyQueue& to) { send_outgoing(self, to.queue); })
       .def("send", [](Self self, const PyTopic& to) { send_outgoing(self, to.topic); })
       .def("has_gpu_tensor", has_gpu_tensor);

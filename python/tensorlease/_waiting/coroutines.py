@@ -8,8 +8,10 @@ _native.pyi has their docstrings.
 import functools
 import math
 import time
-from collections.abc import Awaitable, Callable
-from typing import Any
+from collections.abc import Awaitable
+from queue import Full
+from types import ModuleType
+from typing import Any, cast
 
 from tensorlease._errors import ClosedError, DeadlineError
 from tensorlease._native import Catalog, Domain, Queue, Subscription, Topic, _Outgoing, _Watch
@@ -21,30 +23,37 @@ _MOST_BYTES_COPIED_IN_LOOP = 8 << 20
 
 
 @functools.cache
-def _load_dispatcher() -> Callable[[_Watch, float, tuple[Any, ...]], Awaitable[Any]]:
-    from tensorlease._waiting.dispatcher import call_when_ready
+def _load_dispatcher() -> ModuleType:
+    from tensorlease._waiting import dispatcher
 
-    return call_when_ready
+    return dispatcher
 
 
 def _when_ready(watch: _Watch, deadline: float, *call: Any) -> Awaitable[Any]:
     """Awaiting the result makes `call`, a function and its arguments, once it need not wait."""
-    return _load_dispatcher()(watch, deadline, call)
+    return _load_dispatcher().call_when_ready(watch, deadline, call)  # type: ignore[no-any-return]
 
 
-async def _encode(obj: object, domain: Domain) -> _Outgoing:
-    outgoing = _Outgoing.encode(obj, domain, _MOST_BYTES_COPIED_IN_LOOP)
-    if outgoing is None:
-        import asyncio
+async def _encode(obj: object, domain: Domain, deadline: float) -> _Outgoing:
+    """Encodes in the loop's thread, unless a large copy or a stopped member would hold it up."""
+    try:
+        if outgoing := _Outgoing.encode(obj, domain, _MOST_BYTES_COPIED_IN_LOOP, 0):
+            return outgoing
+    except Full:
+        if time.monotonic() >= deadline:
+            raise
 
-        outgoing = await asyncio.to_thread(_Outgoing.encode, obj, domain, None)
-        assert outgoing is not None
-        if outgoing.has_gpu_tensor():
-            # Only this thread knows the stream whose work a GPU tensor must follow.
-            del outgoing
-            outgoing = _Outgoing.encode(obj, domain, None)
-            assert outgoing is not None
-    return outgoing
+    def encode_whole() -> _Outgoing:
+        return cast("_Outgoing", _Outgoing.encode(obj, domain, None, deadline - time.monotonic()))
+
+    import asyncio
+
+    outgoing = await asyncio.to_thread(encode_whole)
+    if not outgoing.has_gpu_tensor():
+        return outgoing
+    # Only the loop's thread knows the stream whose work a GPU tensor must follow.
+    del outgoing
+    return encode_whole()
 
 
 for _sink in Queue, Topic:
@@ -52,7 +61,7 @@ for _sink in Queue, Topic:
     @_method_of(_sink)
     async def put_async(self: Any, obj: object, timeout: float | None = None) -> None:
         deadline = deadline_after(timeout)
-        outgoing, watch = await _encode(obj, self.domain), _Watch.to_send(self)
+        outgoing, watch = await _encode(obj, self.domain, deadline), _Watch.to_send(self)
         if not watch.is_ready():
             self.begin_sending()  # A `put` that waits counts as a declared sender too.
         await _when_ready(watch, deadline, outgoing.send, self)
@@ -96,7 +105,14 @@ async def wait_async(
     self: Catalog, name: Any, newer_than: int = 0, timeout: float | None = None
 ) -> Any:
     deadline = deadline_after(timeout)
-    watch = _Watch.for_entry(self, name, newer_than)
+    while True:
+        try:
+            watch = _Watch.for_entry(self, name, newer_than)
+            break
+        except DeadlineError as error:
+            if not error._is_from_member or time.monotonic() >= deadline:
+                raise
+        await _load_dispatcher().back_off(deadline)
     try:
         return await _when_ready(watch, deadline, self.wait, name, newer_than, 0)
     except DeadlineError:

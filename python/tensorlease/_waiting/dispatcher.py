@@ -24,6 +24,9 @@ from tensorlease._native import _Bell, _call, _Watch
 
 # A task whose calls never have to wait lets the loop's other work run this often.
 _LONGEST_RUN = 0.001
+# A call that may not wait still gives a lock's holder 250 ms. The next attempt is then put off.
+_SLOW_CALL = 0.2
+_BACK_OFF_SECONDS = 1.0
 
 
 class _ThreadState(threading.local):
@@ -170,6 +173,8 @@ async def call_when_ready(watch: _Watch, deadline: float, call: tuple[Any, ...])
             except (Empty, Full, DeadlineError) as error:
                 if is_late or not _is_from_the_call(error):
                     raise
+            if time.monotonic() - _thread.resumed_at > _SLOW_CALL:
+                await back_off(deadline)
 
         dispatcher = _dispatchers.get(dispatcher_key) or _Dispatcher(loop, watch)
         turn, timer = _Turn(loop=loop), None
@@ -185,6 +190,11 @@ async def call_when_ready(watch: _Watch, deadline: float, call: tuple[Any, ...])
                 timer.cancel()
         has_turn = True
         _thread.resumed_at = time.monotonic()
+
+
+async def back_off(deadline: float) -> None:
+    """Gives the loop to other tasks, after a stopped member's lock has held it up."""
+    await asyncio.sleep(min(_BACK_OFF_SECONDS, deadline - time.monotonic()))
 
 
 def _is_from_the_call(error: Exception) -> bool:

@@ -17,7 +17,7 @@ from queue import Empty, Full
 import numpy as np
 import pytest
 from interrupting import Sweep
-from support import WAIT_LIMIT, die, finish, kill, run, run_script, start
+from support import WAIT_LIMIT, die, finish, kill, run, run_script, start, wait_until
 
 import tensorlease
 from tensorlease._native import _Bell
@@ -358,6 +358,22 @@ def test_a_receiver_that_never_waits_lets_the_loop_run(queue):
             queue.put(None)
 
     complete(main())
+
+
+def test_a_sender_that_is_stopped_in_a_topic_does_not_hold_the_loop_up(domain):
+    topic = domain.topic("topic", policy="latest")
+    child = start(lambda: any(map(topic.put, itertools.count())))
+
+    def is_caught():
+        os.kill(child.pid, signal.SIGCONT)
+        time.sleep(0.001)
+        os.kill(child.pid, signal.SIGSTOP)
+        os.waitid(os.P_PID, child.pid, os.WSTOPPED)
+        return not tensorlease._native._Watch.to_send(topic).is_ready()
+
+    wait_until(is_caught)
+    complete(woken(topic.put_async(None), os.kill, child.pid, signal.SIGCONT))
+    kill(child)
 
 
 def test_only_the_bells_of_the_channel_ring(domain, queue):

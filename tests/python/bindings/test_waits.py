@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """Every wait lets other threads run, ends for a signal, and keeps its timeout."""
 
+import asyncio
 import contextlib
 import os
 import signal
@@ -84,6 +85,7 @@ def blocked():
         "topic": domain.topic("topic"),
         "catalog": domain.catalog(),
         "crowded": domain.zeros(1, "int8"),
+        "asyncio": asyncio,
         "np": np,
         "tensorlease": tensorlease,
     }
@@ -143,6 +145,9 @@ def test_behind_a_stopped_member_another_thread_runs_and_its_signal_ends_the_cal
         ("topic.put(bytes(5000), timeout=0.1)", Full),
         ("queue.get(timeout=0.1)", Empty),
         ("catalog.wait('x', timeout=0.1)", TimeoutError),
+        ("asyncio.run(queue.put_async(np.zeros(100), timeout=0.3))", Full),
+        ("asyncio.run(queue.get_async(timeout=0.1))", Empty),
+        ("asyncio.run(catalog.wait_async('x', timeout=0.3))", TimeoutError),
     ],
 )
 def test_the_callers_timeout_covers_the_heaps_lock(blocked, call, error):
