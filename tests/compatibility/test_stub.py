@@ -48,7 +48,7 @@ def declared(statements, prefix=""):
                 yield from declared(node.body, f"{prefix}{node.name}.")
             case ast.AnnAssign() if ast.unparse(node.annotation) != "TypeAlias":
                 yield prefix + node.target.id, "value"
-            case ast.FunctionDef():
+            case ast.FunctionDef() | ast.AsyncFunctionDef():
                 decorators = {ast.unparse(each).split(".")[-1] for each in node.decorator_list}
                 if decorators & {"property", "setter"}:
                     yield prefix + node.name, "setter" if "setter" in decorators else "property"

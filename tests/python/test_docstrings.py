@@ -66,7 +66,8 @@ def test_the_native_module_has_the_docstrings_of_its_stub():
         cls = getattr(tensorlease, node.name)
         assert cls.__doc__ == ast.get_docstring(node)
         for member in node.body:
-            if isinstance(member, ast.FunctionDef) and (text := ast.get_docstring(member)):
+            is_function = isinstance(member, ast.FunctionDef | ast.AsyncFunctionDef)
+            if is_function and (text := ast.get_docstring(member)):
                 assert text in getattr(cls, member.name).__doc__
 
 

@@ -69,6 +69,7 @@ async def collect(source):
 
 
 def descriptors():
+    gc.collect()  # Earlier tests may have left domains to the collector.
     return len(os.listdir("/proc/self/fd"))
 
 
@@ -417,7 +418,6 @@ def test_a_closed_loop_keeps_no_descriptor_and_takes_no_message(queue):
         assert abandoned.cancelled()
         del abandoned
         assert complete(woken(queue.get_async(), queue.put, 1)) == 1
-    gc.collect()
     assert descriptors() == before
 
 

@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """Tests `tensorlease.wait` and `get_many`."""
 
+import gc
 import math
 import os
 import socket
@@ -44,6 +45,7 @@ def test_wait_is_woken_from_several_domains_and_by_the_end_of_a_process(domain, 
             queues[index].put(index)
 
     child = start(answer)
+    gc.collect()  # Earlier tests may have left domains to the collector.
     descriptors, began = os.listdir("/proc/self/fd"), time.monotonic()
     for index in [0, 1] * 200:
         turns.put(index)
