@@ -45,6 +45,7 @@ struct StressOptions {
   std::optional<std::uint64_t> capacity;
   double patience = 10;
   double max_recovery = 1;
+  double interval = 1;  ///< This is the mean time between two kills in a user's command.
   bool cuda = false;
   bool cache_only = false;
 
@@ -59,5 +60,6 @@ int run_top(const InspectOptions& options, bool json);
 int run_doctor(bool json);
 int run_command(const RunOptions& options, const UserCommand& command);
 int run_stress(StressOptions options, bool json);
+int run_stress(StressOptions options, const UserCommand& command, bool json);
 
 }  // namespace tensorlease::cli

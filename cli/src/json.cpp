@@ -137,6 +137,7 @@ std::string to_json(const StressReport& report) {
             {"interrupted", report.interrupted},
             {"failures", report.failures}};
   json.update(encode(report.figures));
+  if (report.early.empty()) return dump(json);
   json["early"] = encode(report.early);
   json["end"] = encode(report.end);
   return dump(json);

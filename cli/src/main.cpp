@@ -27,7 +27,21 @@ void add_inspect_flags(CLI::App& app, InspectOptions& options) {
   add_seconds(app, "--timeout", options.timeout, "How long to wait for a domain's answer");
 }
 
-void add_stress_flags(CLI::App& app, StressOptions& options) {
+// Refuses the flags that belong to the other form of `stress`.
+void check_stress_form(const CLI::App& app, const std::optional<UserCommand>& command) {
+  if (!command) {
+    if (app.count("--interval") == 0) return;
+    throw CLI::ValidationError("--interval needs a command, after --");
+  }
+  if (command->words.empty()) throw CLI::ValidationError("a command must follow --");
+  for (const char* flag : {"--messages", "--producers", "--forwarders", "--consumers", "--threads",
+                           "--min-size", "--max-size", "--cuda", "--cache-only"}) {
+    if (app.count(flag) != 0) throw CLI::ValidationError(cat(flag, " does not apply to a command"));
+  }
+}
+
+void add_stress_flags(CLI::App& app, StressOptions& options,
+                      const std::optional<UserCommand>& command) {
   constexpr std::uint32_t workers = StressOptions::max_workers;
   add_seconds(app, "--seconds", options.seconds, "End after this long");
   add_number(app, "--kills", options.kills, none, many, "End after N kills. With 0, kill nobody");
@@ -43,14 +57,20 @@ void add_stress_flags(CLI::App& app, StressOptions& options) {
   add_seconds(app, "--patience", options.patience, "No progress for this long counts as wedged");
   add_seconds(app, "--max-recovery", options.max_recovery,
               "Fail if a dead member's memory takes longer to be reusable");
+  add_seconds(app, "--interval", options.interval, "With a command, the mean time between kills");
   app.add_flag("--cuda", options.cuda, "Put half of the tensors on GPU 0");
   app.add_flag("--cache-only", options.cache_only,
                "Use only caches. Only kills inside their calls count for --kills");
   app.footer(
       "The run ends at the first limit reached, or after 10 s if none is given. It\n"
       "fails if anything is corrupt, duplicated, disordered, lost, leaked, wedged or\n"
-      "miscounted.");
-  app.callback([&options] {
+      "miscounted.\n\n"
+      "tensorlease stress [OPTIONS] -- COMMAND [ARGUMENT...]\n\n"
+      "This form kills and stops the command's processes in the default domain, but\n"
+      "never kills its first process. After --kills, by default 10, the command runs to\n"
+      "its end. The run fails if the command fails, stalls or leaks.");
+  app.callback([&] {
+    check_stress_form(app, command);
     if (options.min_size > options.max_size) {
       throw CLI::ValidationError(
           cat("--min-size (", options.min_size, ") is above --max-size (", options.max_size, ")"));
@@ -63,7 +83,7 @@ void add_stress_flags(CLI::App& app, StressOptions& options) {
   });
 }
 
-void add_run_flags(CLI::App& app, RunOptions& options, const UserCommand& command) {
+void add_run_flags(CLI::App& app, RunOptions& options, const std::optional<UserCommand>& command) {
   app.add_option_function<std::string>(
          "--domain", [&options](const std::string& name) { options.domain = name; },
          "By default TENSORLEASE_DOMAIN, or else a new name")
@@ -74,26 +94,26 @@ void add_run_flags(CLI::App& app, RunOptions& options, const UserCommand& comman
       "The command finds the domain's name in TENSORLEASE_DOMAIN. Signals are passed on\n"
       "to the command, and its exit status becomes that of `run`.");
   // A command without `--` gets a better error than CLI11's.
-  app.allow_extras(command.words.empty());
+  app.allow_extras(!command);
   app.callback([&command] {
-    if (command.words.empty()) throw CLI::ValidationError("run needs a command, after --");
+    if (!command || command->words.empty())
+      throw CLI::ValidationError("run needs a command, after --");
   });
 }
 
 // Removes the user's command from `arguments`, so that CLI11 interprets none of it.
-UserCommand take_user_command(std::span<char*>& arguments) {
-  UserCommand command{.words = {}, .all_arguments = arguments};
+std::optional<UserCommand> take_user_command(std::span<char*>& arguments) {
   const std::string_view subcommand = arguments.size() > 1 ? arguments[1] : "";
   const auto mark = std::ranges::find(arguments, std::string_view("--"));
-  if (subcommand == "run" && mark != arguments.end()) {
-    command.words.assign(mark + 1, arguments.end());
-    arguments = {arguments.begin(), mark};
-  }
+  if ((subcommand != "run" && subcommand != "stress") || mark == arguments.end())
+    return std::nullopt;
+  UserCommand command{.words = {mark + 1, arguments.end()}, .all_arguments = arguments};
+  arguments = {arguments.begin(), mark};
   return command;
 }
 
 int run(std::span<char*> arguments) {
-  const UserCommand user_command = take_user_command(arguments);
+  const std::optional<UserCommand> user_command = take_user_command(arguments);
   CLI::App app("Inspect, keep and test tensorlease domains.", "tensorlease");
   app.set_version_flag("--version", "tensorlease " TENSORLEASE_VERSION);
   app.require_subcommand(0, 1);
@@ -119,7 +139,7 @@ int run(std::span<char*> arguments) {
   top.add_flag("--once", inspect_options.once, "Print once, as when piped, instead of refreshing");
   const CLI::App& doctor = add_command("doctor", "Check this machine's limits, with remedies");
   CLI::App& stress = add_command("stress", "Kill processes that share tensors, and audit them");
-  add_stress_flags(stress, stress_options);
+  add_stress_flags(stress, stress_options, user_command);
   RunOptions run_options;
   CLI::App& run =
       *app.add_subcommand("run", "Keep a domain alive around a command, and restart it");
@@ -133,7 +153,8 @@ int run(std::span<char*> arguments) {
   if (ls.parsed()) return run_ls(inspect_options, json);
   if (top.parsed()) return run_top(inspect_options, json);
   if (doctor.parsed()) return run_doctor(json);
-  if (run.parsed()) return run_command(run_options, user_command);
+  if (run.parsed()) return run_command(run_options, user_command.value());
+  if (stress.parsed() && user_command) return run_stress(stress_options, *user_command, json);
   if (stress.parsed()) return run_stress(stress_options, json);
   std::cerr << app.help();
   return exit_usage;

@@ -14,7 +14,7 @@ namespace {
 
 std::string choose_domain(const RunOptions& options) {
   const auto named = options.domain ? options.domain : detail::environment("TENSORLEASE_DOMAIN");
-  if (!named) return detail::cat("run-", getpid(), "-", detail::hex(detail::random_bytes(4)));
+  if (!named) return new_domain_name("run");
   // A path is made absolute, since the command may change its folder.
   return detail::with_context(detail::cannot("open domain", *named),
                               [&named] { return detail::Address(*named).name(); });

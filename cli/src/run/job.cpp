@@ -9,11 +9,16 @@
 
 #include "run/subreaper.hpp"
 #include "tensorlease/core/cleanup.hpp"
+#include "tensorlease/core/machine.hpp"
 
 namespace tensorlease::cli {
 
 using detail::cat;
 using detail::Fd;
+
+std::string new_domain_name(const char* prefix) {
+  return cat(prefix, "-", getpid(), "-", detail::hex(detail::random_bytes(4)));
+}
 
 std::string Outcome::describe() const {
   if (!started) return "could not be started";

@@ -23,6 +23,9 @@ struct JobOptions {
   bool keeps_orphans = false;
 };
 
+/// Returns a name for a domain that nobody else uses.
+std::string new_domain_name(const char* prefix);
+
 /// How the command's last run ended.
 struct Outcome {
   int exit_code = 0;

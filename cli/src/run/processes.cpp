@@ -76,7 +76,7 @@ std::optional<Process> Process::open(const std::string& folder) {
   if (process.pids_.empty()) return std::nullopt;
   process.parent_ = std::stoi(field_of(status, "PPid"));
   process.name_ = field_of(status, "Name");
-  process.was_zombie_ = field_of(status, "State").starts_with('Z');
+  process.state_ = field_of(status, "State");
   return process;
 }
 
@@ -107,6 +107,11 @@ std::string Process::read(const char* file) const {
     text.append(bytes.data(), static_cast<std::size_t>(size));
   }
   return text;
+}
+
+bool Process::must_finish() const {
+  const std::string entry = '\0' + detail::cat(let_finish_variable, "=1") + '\0';
+  return ('\0' + read("environ")).find(entry) != std::string::npos;
 }
 
 bool Process::signal(int number) const {

@@ -12,6 +12,8 @@
 
 namespace tensorlease::cli {
 
+inline constexpr const char* let_finish_variable = "TENSORLEASE_LET_FINISH";
+
 /// A process, held by a descriptor of its folder in /proc. The descriptor is a pidfd, so it never
 /// comes to mean another process that has the same pid.
 class Process {
@@ -30,7 +32,10 @@ class Process {
   /// Returns the pid that the process gets from `getpid`.
   [[nodiscard]] pid_t own_pid() const { return pids_.back(); }
   [[nodiscard]] const std::string& name() const { return name_; }
-  [[nodiscard]] bool was_zombie() const { return was_zombie_; }
+  [[nodiscard]] bool was_zombie() const { return state_.starts_with('Z'); }
+  [[nodiscard]] bool was_stopped() const { return state_.starts_with('T'); }
+  /// Returns whether the process was started with `let_finish_variable` set to 1.
+  [[nodiscard]] bool must_finish() const;
 
   /// Returns a file of the process's folder, or an empty string if it cannot be read.
   [[nodiscard]] std::string read(const char* file) const;
@@ -46,7 +51,7 @@ class Process {
   std::vector<pid_t> pids_;  // There is one for each namespace, from that of /proc inwards.
   pid_t parent_ = 0;
   std::string name_;
-  bool was_zombie_ = false;
+  std::string state_;
 };
 
 }  // namespace tensorlease::cli

@@ -25,7 +25,6 @@ using detail::Fd;
 using detail::quote;
 using Clock = std::chrono::steady_clock;
 
-constexpr const char* let_finish_variable = "TENSORLEASE_LET_FINISH";
 constexpr int exit_not_executable = 126;
 constexpr int exit_not_found = 127;
 
@@ -38,11 +37,6 @@ constexpr Timeout grace_at_the_end = 10s;
 constexpr Timeout scan_period = 50ms;
 
 void say(const std::string& text) { std::cerr << cat("tensorlease: ", text, "\n"); }
-
-bool is_let_finish(const Process& process) {
-  const std::string entry = '\0' + cat(let_finish_variable, "=1") + '\0';
-  return ('\0' + process.read("environ")).find(entry) != std::string::npos;
-}
 
 // The subreaper takes a signal that reaches it for one that has reached the command too. So
 // `pkill tensorlease` must not find it.
@@ -232,7 +226,7 @@ class Subreaper {
       any = false;
       for (const Process& child : children()) {
         const pid_t pid = child.pid_for(self_);
-        if (out_of_reach.contains(pid) || (pid != command_ && is_let_finish(child))) continue;
+        if (out_of_reach.contains(pid) || (pid != command_ && child.must_finish())) continue;
         any = true;
         if (Clock::now() < start) continue;
         if (asked.insert(pid).second) {
@@ -255,7 +249,7 @@ class Subreaper {
     const Clock::time_point start = Clock::now();
     for (bool has_said = false; !has_said || ending_signal_ == 0; wait(5 * scan_period)) {
       std::vector<Process> waited = children();
-      std::erase_if(waited, [](const Process& child) { return !is_let_finish(child); });
+      std::erase_if(waited, [](const Process& child) { return !child.must_finish(); });
       if (waited.empty()) return;
       // `stress` may have been killed while it had one of them stopped.
       for (const Process& child : waited) kill(child.pid_for(self_), SIGCONT);

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// The `stress` subcommand, which fills in defaults, runs a storm and prints the report.
+// The `stress` subcommand, which fills in defaults, runs a storm or a job, and prints the report.
 #include <csignal>
 #include <iostream>
 #include <random>
@@ -7,6 +7,7 @@
 #include "commands.hpp"
 #include "json.hpp"
 #include "output.hpp"
+#include "stress/job_supervisor.hpp"
 #include "stress/supervisor.hpp"
 #include "tensorlease/core/text.hpp"
 #include "tensorlease/cuda.hpp"
@@ -18,6 +19,7 @@ namespace {
 using detail::cat;
 
 constexpr int exit_interrupted = 130;
+constexpr std::uint64_t default_kills_in_job = 10;
 
 std::atomic<bool> signalled;
 
@@ -39,7 +41,8 @@ std::string describe(const StressReport& report) {
     resources.push_back(
         {cat(report.early[i].first), cat(report.early[i].second), cat(report.end[i].second)});
   }
-  std::string text = cat(format_table(figures, "lr"), "\n", format_table(resources, "lrr"), "\n");
+  std::string text = cat(format_table(figures, "lr"), "\n");
+  if (!report.early.empty()) text += cat(format_table(resources, "lrr"), "\n");
   for (const std::string& failure : report.failures) {
     text += cat(paint("FAILED", Colour::red), ": ", detail::escape(failure), "\n");
   }
@@ -47,6 +50,13 @@ std::string describe(const StressReport& report) {
     text += cat(paint("passed", Colour::green), report.interrupted ? " until interrupted\n" : "\n");
   }
   return text;
+}
+
+// Prints the report, and returns the exit status.
+int print(const StressReport& report, bool json) {
+  std::cout << (json ? to_json(report) : describe(report));
+  if (!report.failures.empty()) return exit_failed;
+  return report.interrupted ? exit_interrupted : 0;
 }
 
 }  // namespace
@@ -63,10 +73,13 @@ int run_stress(StressOptions options, bool json) {
   sigaction(SIGINT, &action, nullptr);
   sigaction(SIGTERM, &action, nullptr);
 
-  const StressReport report = supervise(options, signalled);
-  std::cout << (json ? to_json(report) : describe(report));
-  if (!report.failures.empty()) return exit_failed;
-  return report.interrupted ? exit_interrupted : 0;
+  return print(supervise(options, signalled), json);
+}
+
+int run_stress(StressOptions options, const UserCommand& command, bool json) {
+  if (!options.seconds && !options.kills) options.kills = default_kills_in_job;
+  if (!options.seed) options.seed = std::random_device()();
+  return print(supervise_job(options, command, json), json);
 }
 
 }  // namespace tensorlease::cli

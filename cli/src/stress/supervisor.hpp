@@ -17,7 +17,7 @@ using Figures = std::vector<std::pair<std::string_view, std::uint64_t>>;
 
 struct StressReport {
   Figures figures;
-  Figures early;  ///< The resources in use after a quarter of the storm.
+  Figures early;  ///< The resources in use after a quarter of a storm. A job has none.
   Figures end;    ///< The resources in use at its end.
   std::vector<std::string> failures;
   bool interrupted = false;

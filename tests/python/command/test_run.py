@@ -10,11 +10,11 @@ import signal
 import subprocess
 import sys
 import termios
-import textwrap
 from pathlib import Path
 
 import pytest
 from support import WAIT_LIMIT, wait_until
+from user_commands import python, state_of
 
 import tensorlease
 
@@ -30,17 +30,6 @@ while (number := signal.sigwait(watched)) != signal.SIGRTMAX:
     print(int(number), flush=True)
 sys.exit(5)
 """
-
-
-def python(source, *arguments):
-    return sys.executable, "-S", "-c", textwrap.dedent(source), *arguments
-
-
-def state_of(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0]
-    except (FileNotFoundError, ProcessLookupError):
-        return "Z"
 
 
 @pytest.mark.parametrize(
@@ -108,10 +97,32 @@ def test_the_domain_outlives_each_failure(launch):
         if version < 3:
             os.kill(os.getpid(), 9)
     """
-    command = sys.executable, "-c", textwrap.dedent(source)
-    status, output, errors = launch("run", "--restarts", 5, "--", *command).finish()
+    status, output, errors = launch("run", "--restarts", 5, "--", *python(source)).finish()
     assert (status, output.split()) == (0, ["1", "2", "3"])
     assert "signal 9 (Killed); restart 2 of 5" in errors
+
+
+def test_children_and_drop_ins_use_the_domain(launch, domain, tmp_path):
+    source = """
+        import multiprocessing, tensorlease, tensorlease.multiprocessing as mp
+
+        def report():
+            print(tensorlease.Domain().name, flush=True)
+
+        if __name__ == "__main__":
+            for method in "spawn", "forkserver", "fork":
+                child = multiprocessing.get_context(method).Process(target=report)
+                child.start()
+                child.join()
+            queue = mp.Queue()
+            queue.put(1)
+            print(sum(queue.sent for queue in tensorlease.Domain().stats().queues))
+    """
+    # The drop-in would spend seconds on importing torch.
+    (tmp_path / "torch.py").write_text("raise ModuleNotFoundError(name='torch')")
+    (tmp_path / "job.py").write_text(python(source)[-1])
+    started = launch("run", "--domain", domain.name, "--", sys.executable, "job.py")
+    assert started.finish() == (0, f"{domain.name}\n" * 3 + "1\n", "")
 
 
 def test_restarts_run_out_and_do_not_spin(launch):
@@ -189,7 +200,7 @@ def test_a_terminal_keeps_its_input_and_job_control(program, tmp_path):
 
 
 def test_orphans_end_before_the_restart(launch):
-    # As torchrun's workers do, the orphan has a session of its own. It and its child ignore SIGTERM.
+    # Like a worker of torchrun, the orphan has a session of its own. It also ignores SIGTERM.
     script = """
         [ -e pids ] && { for pid in $(cat pids); do [ -e /proc/$pid ] && exit 7; done; exit 0; }
         setsid sh -c 'trap "" TERM; sleep 60 & echo $$ $! > new; mv new pids; wait' &
