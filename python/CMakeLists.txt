@@ -56,6 +56,13 @@ foreach(source IN LISTS sources)
   cmake_path(GET source FILENAME name)
   file(CREATE_LINK ${source} ${package}/${name} SYMBOLIC)
 endforeach()
+# Pytest finds the plugin there too, by the entry point that pyproject.toml gives a wheel.
+file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/_tensorlease_pytest
+  ${CMAKE_CURRENT_BINARY_DIR}/_tensorlease_pytest SYMBOLIC)
+set(metadata ${CMAKE_CURRENT_BINARY_DIR}/tensorlease_build_tree.dist-info)
+file(WRITE ${metadata}/METADATA
+  "Metadata-Version: 2.1\nName: tensorlease-build-tree\nVersion: ${PROJECT_VERSION}\n")
+file(WRITE ${metadata}/entry_points.txt "[pytest11]\ntensorlease = _tensorlease_pytest\n")
 
 if(SKBUILD)
   install(TARGETS _native LIBRARY DESTINATION tensorlease COMPONENT wheel)

@@ -10,6 +10,8 @@
 #include <atomic>
 #include <utility>
 
+#include "py_domain.hpp"
+
 namespace tensorlease::python {
 
 namespace nb = nanobind;

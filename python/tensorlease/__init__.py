@@ -2,6 +2,8 @@
 """Tensors shared between processes without copying.
 
 Importing this package starts no thread, and imports none of torch, numpy and asyncio.
+
+PYTEST_DONT_REWRITE keeps pytest from warning if the package was imported before its plugin.
 """
 
 from tensorlease import _allocation as _allocation  # This adds `Domain.allocating`.

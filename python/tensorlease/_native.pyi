@@ -489,6 +489,18 @@ class Domain:
     @property
     def name(self) -> str:
         """The name with which another process opens or joins this domain."""
+    def close(self) -> None:
+        """Gives up this object's use of the domain. The end of a `with` block does the same.
+
+        Later calls on this object raise `DomainError`, but `name` and `close` still work. A call
+        that is in progress in another thread finishes. Tensors, channels and other `Domain` objects
+        stay usable, and the process leaves the domain with the last of them. It never leaves the
+        default domain.
+        """
+    def __enter__(self) -> Domain: ...
+    def __exit__(self, *args: object) -> None: ...
+    def _duplicate(self) -> Domain:
+        """Returns another object for this domain, which stays open if this one is closed."""
     @overload
     def empty(self, shape: _Shape, dtype: str, *, device: _Device = None) -> Tensor:
         """Returns an uninitialised array in shared memory, which can be sent without a copy.

@@ -7,7 +7,9 @@ LAUNCHER is the command that starts the installed programs, if they cannot start
 """
 
 import contextlib
+import importlib.metadata
 import importlib.resources
+import importlib.util
 import json
 import os
 import subprocess
@@ -36,6 +38,8 @@ def try_files():
     assert tensorlease.__file__.startswith(sysconfig.get_path("platlib")), tensorlease.__file__
     for name in ("py.typed", "_native.pyi", "multiprocessing/__init__.py"):
         assert importlib.resources.files(tensorlease).joinpath(name).is_file(), name
+    (plugin,) = importlib.metadata.entry_points(group="pytest11", name="tensorlease")
+    assert importlib.util.find_spec(plugin.module), plugin
     if sysconfig.get_config_var("Py_GIL_DISABLED"):
         assert not sys._is_gil_enabled()
 
@@ -58,6 +62,10 @@ def try_queue(domain):
 def try_command(domain):
     assert tensorlease.__version__ in run(COMMAND, "--version")
     assert domain.name in json.dumps(json.loads(run(COMMAND, "ls", "--json")))
+    # An emulator, which is one kind of launcher, may refuse to make a subreaper.
+    if not sys.argv[1:]:
+        name = run(COMMAND, "run", "--domain", "./run", "--", "printenv", "TENSORLEASE_DOMAIN")
+        assert name == f"{os.getcwd()}/run\n", name
 
 
 def try_errors(domain):

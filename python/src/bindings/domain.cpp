@@ -58,11 +58,24 @@ Domain default_domain() {
 
 bool is_default(const Domain& self) { return chosen_default != nullptr && *chosen_default == self; }
 
-nb::str describe(const Domain& self) {
-  return nb::str("tensorlease.Domain({!r})").format(decode_name(self.name()));
+nb::str describe(const PyDomain& self) {
+  return nb::str(self.is_closed() ? "<closed tensorlease.Domain {!r}>" : "tensorlease.Domain({!r})")
+      .format(decode_name(self.name()));
 }
 
-void open_domain(Domain* self, nb::handle name, std::optional<std::string_view> backing,
+// A closed object equals only itself, since its domain may have ended.
+bool is_equal(PyDomain& self, PyDomain& other) {
+  const BorrowedDomain first(self);
+  const BorrowedDomain second(other);
+  return &self == &other || (first && second && first.get() == second.get());
+}
+
+nb::object enter(nb::pointer_and_handle<PyDomain> self) {
+  std::ignore = BorrowedDomain(*self.p).get();
+  return nb::borrow(self.h);
+}
+
+void open_domain(PyDomain* self, nb::handle name, std::optional<std::string_view> backing,
                  nb::handle capacity, std::optional<double> timeout) {
   if (name.is_none() && (backing || !capacity.is_none())) {
     throw InvalidArgument(
@@ -77,7 +90,7 @@ void open_domain(Domain* self, nb::handle name, std::optional<std::string_view> 
     options.backing = backing == "shm" ? Backing::shm : Backing::memfd;
   }
   const std::string address = name.is_none() ? default_domain().name() : parse_name(name);
-  new (self) Domain(without_gil([&] { return Domain::open(address, options); }));
+  new (self) PyDomain(without_gil([&] { return Domain::open(address, options); }));
 }
 
 Domain join_domain(nb::handle name, std::optional<double> timeout) {
@@ -235,16 +248,22 @@ nb::object stats(const Domain& self) {
 
 }  // namespace
 
+void BorrowedDomain::throw_closed() const {
+  const nb::str name = nb::repr(decode_name(owner_.name()));
+  throw DomainError(std::string("cannot use domain ") + name.c_str() +
+                    ": this Domain object is closed");
+}
+
 void bind_domain(nb::module_& module) {
   PublicClass<PyScope>(module, "Scope")
       .def_prop_ro("name", [](const PyScope& self) { return decode_name(self.scope.name()); })
       .def_prop_ro("domain", [](const PyScope& self) { return self.domain; });
 
   using Self = const Domain&;
-  PublicClass<Domain>(module, "Domain")
+  PublicClass<PyDomain>(module, "Domain")
       .def("__init__", open_domain, "name"_a = nb::none(), nb::kw_only(), "backing"_a = nb::none(),
            "capacity"_a = nb::none(), "timeout"_a.none() = default_seconds)
-      .def_prop_ro("name", [](Self self) { return decode_name(self.name()); })
+      .def_prop_ro("name", [](const PyDomain& self) { return decode_name(self.name()); })
       .def("empty", empty, "shape"_a, "dtype"_a, nb::kw_only(), "device"_a = nb::none())
       .def("zeros", zeros, "shape"_a, "dtype"_a)
       .def("copy", copy, "array"_a, nb::kw_only(), "device"_a = nb::none())
@@ -269,9 +288,14 @@ void bind_domain(nb::module_& module) {
       .def("trim", [](Self self) { return without_gil([&] { return self.trim(); }); })
       .def("check_no_leaks", check_no_leaks, "timeout"_a = 1.)
       .def("stats", stats)
-      .def("__eq__", std::equal_to<Domain>(), nb::is_operator())
-      .def("__hash__", [](Self self) { return std::hash<std::string>{}(self.name()) >> 1; })
+      .def("close", [](PyDomain& self) { self.close(); })
+      .def("__enter__", enter)
+      .def("__exit__", [](PyDomain& self, const nb::args&) { self.close(); })
+      .def("__eq__", is_equal, nb::is_operator())
+      .def("__hash__",
+           [](const PyDomain& self) { return std::hash<std::string>{}(self.name()) >> 1; })
       .def("__repr__", describe)
+      .def("_duplicate", [](Self self) { return self; })
       .def("_is_default", is_default)
       .def("_may_have_queue", detail::may_have_queue, "name"_a)
       .def("_adopt_as_default", adopt_default)

@@ -22,6 +22,8 @@ def _keep_for_child(handle: object) -> None:
 
 
 def _reduce_domain(domain: Domain) -> Reduction:
+    # The program may close its own object before the child has joined.
+    domain = domain._duplicate()
     # A forked child admits newcomers only after it has opened the domain. It may be the only member
     # left when the receiver unpickles this.
     Domain(domain.name)

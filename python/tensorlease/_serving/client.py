@@ -60,7 +60,7 @@ class ServedLoader:
         """
         protocol.check_address(domain, name)
         protocol.check_seconds(timeout, "timeout")
-        self._domain, self._name, self._timeout = domain, name, timeout
+        self._domain, self._name, self._timeout = domain._duplicate(), name, timeout
         self.epoch = None
         self._iterator: weakref.ref[_EpochIterator] | None = None
         # These subscriptions make the server wait for this trainer between epochs.

@@ -209,6 +209,7 @@ def serve(
             )
         epochs = 1
 
+    domain = domain._duplicate()  # Another thread may close the caller's object.
     server, outer = _Server(domain, name, timeout), served_domain.get()
 
     # On Python 3.13, a `try` does not cover the jump back of a loop directly inside it, where a

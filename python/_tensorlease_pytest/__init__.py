@@ -1,0 +1,39 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The pytest plugin, which has the fixture `tensorlease_domain`. PYTEST_DONT_REWRITE
+
+Pytest loads this module in every project of the environment. So it lies outside the package, and
+imports the package only for a test that uses the fixture.
+"""
+
+import os
+import sys
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import pytest
+
+if TYPE_CHECKING:
+    from tensorlease import Domain
+
+
+@pytest.fixture
+def tensorlease_domain(request: "pytest.FixtureRequest") -> "Iterator[Domain]":
+    """A new `tensorlease.Domain`, in which the test must leave no memory held."""
+    import tensorlease
+
+    name = f"pytest-{os.getpid()}-{os.urandom(6).hex()}"
+    failures = request.session.testsfailed
+    arguments = request.node.funcargs
+    earlier = {*arguments, "request"}
+    # The test may close the object that it gets, so the check has another.
+    with tensorlease.Domain(name) as checked, tensorlease.Domain(name) as given:
+        yield given
+        # Pytest keeps the traceback of a test that has failed, and so the test's tensors.
+        if request.session.testsfailed != failures or hasattr(sys, "last_traceback"):
+            return
+        # It also keeps the values of the later fixtures, although those have ended by now.
+        arguments.update(dict.fromkeys(arguments.keys() - earlier))
+        try:
+            checked.check_no_leaks()
+        except tensorlease.LeakError as error:
+            raise pytest.fail.Exception(f"LeakError: {error}", pytrace=False) from None
