@@ -22,6 +22,7 @@ from tensorlease._errors import (
     OutOfMemoryError,
     ProducerGoneError,
     ServerError,
+    TaskError,
     TicketError,
 )
 from tensorlease._messages import CatalogEntry, Message
@@ -32,6 +33,7 @@ from tensorlease._native import (
     Queue,
     Scope,
     Subscription,
+    Task,
     Tensor,
     Topic,
     __version__,
@@ -89,6 +91,8 @@ __all__ = [
     "Stats",
     "SubscriberStats",
     "Subscription",
+    "Task",
+    "TaskError",
     "Tensor",
     "TicketError",
     "Topic",

@@ -1,6 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0
 """The package's errors. Each is also the built-in exception of the same meaning, if one exists."""
 
+from typing import Any
+
 
 class Error(Exception):
     """The base class of all of tensorlease's errors."""
@@ -27,6 +29,16 @@ class DeadlineError(Error, TimeoutError):
 
 class ClosedError(Error, EOFError):
     """`put` was called on a closed queue or topic, or `get` after the end of the stream."""
+
+
+class TaskError(Error):
+    """A message was taken `max_attempts` times and never finished, so its queue has given it up.
+
+    The queue's next receiver gets this error in the message's place. `task` is the object that was
+    sent. If that cannot be unpickled, `task` is None and the reason is the error's `__cause__`.
+    """
+
+    task: Any = None
 
 
 class TicketError(Error):

@@ -144,6 +144,17 @@ class Queue:
         Receiving unpickles, so the members of a domain must trust one another. A message that
         cannot be unpickled is consumed by the call that raises its error.
         """
+    def take(self, timeout: float | None = None) -> Task:
+        """Takes the next object as a task, for `with queue.take() as obj:`.
+
+        The queue keeps the message until the block ends. If the block raises or this process dies
+        first, the message goes to the next `take` or `get`, ahead of newer messages. After
+        `max_attempts` such failures, that call raises `TaskError` instead.
+
+        The next taker gets the same memory, so arrays arrive read-only, as from a topic. Waiting
+        and the other errors are as for `get`. A message that cannot be unpickled counts as a failed
+        attempt.
+        """
     def put_nowait(self, obj: object) -> None:
         """Does the same as `put(obj, block=False)`."""
     def get_nowait(self) -> Any:
@@ -183,14 +194,22 @@ class Queue:
         The objects that were sent can still be received. A later `put` raises `ClosedError`.
         """
     def ended(self) -> bool:
-        """Returns whether the stream has ended and no object is left to receive."""
+        """Returns whether the stream has ended and no object is left to receive.
+
+        Another process's unfinished task may still come back, so it counts as left, unless this
+        process has an unfinished task too.
+        """
     def begin_sending(self) -> None:
         """Counts this process as one of the declared `senders` now, and not at its first `put`.
 
-        Call this at start-up, so that the stream also ends if the process dies before it sends.
+        Call this at start-up, so that the stream also ends if the process dies before it sends. If
+        all the senders have begun already, this process takes the place of one that has died.
         """
     def finish_sending(self) -> None:
-        """Counts this process as a declared sender that has finished, as its exit would."""
+        """Counts this process as a declared sender that has finished.
+
+        Without a `restart_timeout`, its exit does the same.
+        """
     @property
     def name(self) -> str:
         """The queue's name in its domain."""
@@ -213,6 +232,24 @@ class Queue:
 
     def _by_snapshot(self) -> Queue:
         """Returns a handle whose `put` copies torch's private tensors with their strides."""
+
+@final
+class Task:
+    """One attempt at a message, from `Queue.take`. Use it once, in a `with` statement.
+
+    A task that is dropped without a `with` goes back to its queue, and the attempt does not count.
+    A task belongs to the process that took it: a forked child that leaves the block changes nothing.
+    """
+
+    def __enter__(self) -> Any:
+        """Returns the object that was sent."""
+    def __exit__(self, kind: object, error: object, traceback: object, /) -> None:
+        """Finishes the task, or returns it to its queue if the block has raised."""
+    @property
+    def attempt(self) -> int:
+        """1 for the message's first taker, 2 for the next, and so on."""
+
+def _take(queue: Queue, timeout: float | None, /) -> Task: ...
 
 @final
 class Topic:
@@ -575,6 +612,8 @@ class Domain:
         capacity: float | None = None,
         senders: int | None = None,
         temporary: bool | None = None,
+        restart_timeout: float | None = None,
+        max_attempts: int | None = None,
     ) -> Queue:
         """Opens the queue of that name, or creates it.
 
@@ -584,6 +623,11 @@ class Domain:
           only `Queue.close` ends the stream.
         - `temporary` makes the queue and its messages end with the last handle to it. By default
           the queue lasts until `remove_queue`.
+        - `restart_timeout` keeps the stream open for that many seconds if the declared senders are
+          all gone and one of them did not call `finish_sending`, so that a restarted sender can
+          take its place. The default is 0.
+        - `max_attempts` is how many times `Queue.take` may hand out a message, from 1 to 65,535.
+          The default is 3.
 
         The first process to name a queue fixes its options. Other processes give the same values or
         leave them out, or else this raises `InvalidArgumentError`.
@@ -603,6 +647,7 @@ class Domain:
         capacity: int | None = None,
         senders: int | None = None,
         temporary: bool | None = None,
+        restart_timeout: float | None = None,
     ) -> Topic:
         """Opens the topic of that name, or creates it.
 
@@ -611,7 +656,7 @@ class Domain:
           only its newest object, and no send waits for a subscriber.
         - `capacity` is how many objects a subscriber of a "wait" topic may leave unread. The
           default is 64.
-        - `senders` and `temporary` are as for `queue`.
+        - `senders`, `temporary` and `restart_timeout` are as for `queue`.
 
         The first process to name a topic fixes its options. Other processes give the same values or
         leave them out, or else this raises `InvalidArgumentError`.

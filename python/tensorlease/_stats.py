@@ -54,8 +54,10 @@ class QueueStats:
     - `depth` is how many messages are waiting.
     - `sent` and `received` count the messages since the queue was created.
     - `closed` is whether the queue is closed.
-    - `held` is the host storages that the waiting messages hold, and `device_held` is the GPU
-      storages.
+    - `held` is the host storages that the waiting messages and the unfinished tasks hold, and
+      `device_held` is the GPU storages.
+    - `taken` is how many tasks takers have now, and `failed` is how many have used up their
+      attempts.
     """
 
     name: str
@@ -66,6 +68,8 @@ class QueueStats:
     closed: bool
     held: Usage
     device_held: Usage
+    taken: int = 0
+    failed: int = 0
 
 
 @dataclass(frozen=True)

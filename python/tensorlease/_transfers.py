@@ -21,6 +21,7 @@ from tensorlease._native import (
     Queue,
     Scope,
     Subscription,
+    Task,
     Tensor,
     Topic,
     _call,
@@ -61,6 +62,11 @@ for _source in Queue, Subscription:
     @_method_of(_source)
     def get_many(self: Any, limit: int, block: bool = True, timeout: float | None = None) -> Any:
         return _call[type(self)._get_many, self, limit, block, timeout]
+
+
+@_method_of(Queue)
+def take(self: Queue, timeout: float | None = None) -> Task:
+    return _call[_native._take, self, timeout]  # type: ignore[no-any-return]
 
 
 @_method_of(Catalog)

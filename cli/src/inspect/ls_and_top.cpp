@@ -60,6 +60,8 @@ std::string describe_channels(const char* /*noun*/, const std::vector<QueueStats
                   ? Row{cat(queue.sent), cat(queue.received), queue.closed ? "closed" : "open"}
                   : Row{format_rate(throughputs[i].sent), format_rate(throughputs[i].received),
                         std::string(throughputs[i].bottleneck.text)};
+    if (queue.taken != 0) row.back() += cat(", ", queue.taken, " taken");
+    if (queue.failed != 0) row.back() += cat(", ", queue.failed, " failed");
     const std::string limit = queue.capacity == no_limit ? "" : cat("/", queue.capacity);
     row.insert(row.begin(), {queue.name, cat(queue.depth, limit), format_bytes(queue.held.bytes)});
     rows.push_back(std::move(row));

@@ -35,8 +35,10 @@ struct QueueStats {
   std::uint64_t sent = 0;
   std::uint64_t received = 0;
   bool closed = false;
-  Usage held;  ///< The storages that the waiting messages hold.
+  Usage held;  ///< The storages that the waiting messages and the unfinished tasks hold.
   Usage device_held = {};
+  std::uint64_t taken = 0;   ///< The tasks that takers have now.
+  std::uint64_t failed = 0;  ///< The tasks that have used up their attempts.
 };
 
 struct SubscriberStats {

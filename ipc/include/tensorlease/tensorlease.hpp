@@ -14,6 +14,7 @@
 #include "tensorlease/queue.hpp"
 #include "tensorlease/stats.hpp"
 #include "tensorlease/storage.hpp"
+#include "tensorlease/task.hpp"
 #include "tensorlease/tensor.hpp"
 #include "tensorlease/ticket.hpp"
 #include "tensorlease/topic.hpp"

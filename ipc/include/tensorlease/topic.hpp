@@ -34,6 +34,8 @@ struct TopicOptions {
   /// A temporary topic ends when no process has a handle or a subscription to the topic. By default
   /// a topic lasts until `Domain::remove_topic` or the end of the domain.
   std::optional<bool> temporary = std::nullopt;
+  /// This option means the same as `QueueOptions::restart_timeout`.
+  std::optional<Timeout> restart_timeout = std::nullopt;
 };
 
 /// One subscriber's position in a topic. A subscription ends with `close`, with its last handle, or

@@ -13,12 +13,25 @@
 
 namespace tensorlease::detail {
 
-/// Throws `InvalidArgument` if too many senders are declared.
-void check_sender_count(std::optional<std::size_t> senders);
+/// Keeps a stream open for a restarted sender.
+struct SenderRestart {
+  void format(Timeout wanted) noexcept {
+    timeout.overwrite(wanted);
+    all_gone.store(0);
+  }
+
+  Guarded<Timeout> timeout;
+  /// When the senders were found to be all gone: | time in ms: 40 bits | hash of their words: 24 |
+  /// The hash makes the time void once a sender has come, even if that sender dies at once.
+  std::atomic<std::uint64_t> all_gone;
+};
+
+/// Throws `InvalidArgument` if too many senders are declared, or the timeout is negative.
+void check_senders(std::optional<std::size_t> senders, std::optional<Timeout> restart_timeout);
 /// Throws `InvalidArgument` if the wanted options differ from the values that a queue or a topic
-/// has. A topic has all the options of a queue.
+/// has. A topic has all the options of a queue but those of tasks.
 void check_same_stream_options(const QueueOptions& wanted, std::size_t capacity,
-                               std::size_t senders, bool temporary);
+                               std::size_t senders, bool temporary, Timeout restart_timeout);
 
 /// This process's part in ending the stream of a queue or a topic. A stream ends by `close`, or
 /// once its declared senders are all gone. This class is thread-safe.
@@ -28,12 +41,13 @@ class StreamEnd : boost::noncopyable {
   struct Shared {
     std::atomic<std::uint32_t>& closed;
     std::span<SharedWord> senders;  ///< Each declared sender has a word, which is zero at first.
+    SenderRestart& restart;
     ChannelEvent& readable;
     ChannelEvent& writable;
   };
 
   StreamEnd(const Member& member, Shared shared) noexcept : member_(member), shared_(shared) {}
-  /// Finishes sending, if this process had begun and has not begun again through a newer handle.
+  /// Stops sending, if this process had begun and has not begun again through a newer handle.
   ~StreamEnd();
 
   void close();
@@ -51,7 +65,7 @@ class StreamEnd : boost::noncopyable {
   /// Throws `ClosedError` if the stream has ended.
   void check_open() const {
     member_.check_joined();
-    if (is_marked_closed()) throw ClosedError("it is closed");
+    if (is_marked_closed()) throw_closed();
   }
   [[nodiscard]] bool is_marked_closed() const noexcept { return shared_.closed.load() != 0; }
   /// Returns whether the stream has ended, and closes it first if its declared senders are all
@@ -61,9 +75,15 @@ class StreamEnd : boost::noncopyable {
   }
 
  private:
+  /// The values of `Shared::closed`, which is 0 while the stream is open.
+  enum Closed : std::uint8_t { by_call = 1, by_senders = 2 };
+
+  [[noreturn]] void throw_closed() const;
   bool close_if_senders_gone(bool probe_senders) noexcept;
-  void mark_closed() noexcept;
-  void stop_counting_as_sender() noexcept;
+  [[nodiscard]] bool awaits_restart(std::uint64_t hash) const noexcept;
+  void mark_closed(Closed cause) noexcept;
+  [[nodiscard]] bool take_place(HoldWord self) const noexcept;
+  void stop_counting_as_sender(bool has_finished) noexcept;
 
   const Member& member_;
   Shared shared_;

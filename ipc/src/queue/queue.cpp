@@ -12,6 +12,22 @@ namespace tensorlease {
 
 using namespace detail;
 
+namespace {
+
+// Does what `with_context` does, but leaves a `TaskError` its message.
+template <typename Receive>
+auto receive_from(const std::string& name, Receive receive) {
+  try {
+    return receive();
+  } catch (const TaskError&) {
+    throw;
+  } catch (const Error&) {
+    rethrow_with_context(cannot("receive from queue", name)());
+  }
+}
+
+}  // namespace
+
 Queue Domain::queue(std::string_view name, const QueueOptions& options) const {
   return with_context(cannot("open queue", name), [&] {
     return Queue(state_->share_channel<QueueState>(open_queue(state_->member(), name, options)));
@@ -37,8 +53,13 @@ bool Queue::send(const Message& message, Timeout timeout) const {
 }
 
 std::optional<Message> Queue::receive(Timeout timeout) const {
-  return with_context(cannot("receive from queue", name()),
-                      [&] { return state_->receive(timeout); });
+  return receive_from(name(), [&] { return state_->receive(timeout); });
+}
+
+std::optional<Task> Queue::take(Timeout timeout) const {
+  std::optional<LeasedMessage> taken = receive_from(name(), [&] { return state_->take(timeout); });
+  if (!taken) return std::nullopt;
+  return Task(state_, taken->lease, std::move(taken->message));
 }
 
 void Queue::close() const {

@@ -13,6 +13,8 @@ namespace tensorlease::detail {
 namespace {
 
 constexpr std::size_t default_capacity = 64;
+constexpr std::size_t default_attempts = 3;
+constexpr std::size_t most_attempts = 65'535;
 static_assert(Queue::unbounded == no_limit);
 constexpr std::uint32_t first_unbounded_level = 32;
 static_assert(first_unbounded_level << (QueueBody::max_levels - 1) == Queue::max_capacity);
@@ -23,15 +25,25 @@ void check_range(const QueueOptions& options) {
     throw InvalidArgument(cat("the capacity is ", capacity, ", but must be from 1 to ",
                               Queue::max_capacity, ", or unbounded"));
   }
-  check_sender_count(options.senders);
+  check_senders(options.senders, options.restart_timeout);
+  const std::size_t attempts = options.max_attempts.value_or(default_attempts);
+  if (attempts == 0 || attempts > most_attempts) {
+    throw InvalidArgument(
+        cat("max_attempts is ", attempts, ", but must be from 1 to ", most_attempts));
+  }
 }
 
 void repair(Transaction& transaction, std::uint32_t object_id) {
-  Ring(transaction.region, object_id).repair_all(transaction.self);
+  const Ring ring(transaction.region, object_id);
+  ring.repair_all(transaction.self);
+  TaskTable(ring).repair_all(transaction.self);
 }
 
 std::optional<QueueStats> read_stats(const Region& region, std::uint32_t object_id) {
-  return Ring(region, object_id).stats();
+  const Ring ring(region, object_id);
+  QueueStats stats = ring.stats();
+  TaskTable(ring).add_to(stats);
+  return stats;
 }
 
 }  // namespace
@@ -61,6 +73,9 @@ OpenObject open_queue(Member& member, std::string_view name, const QueueOptions&
     ring.body().unbounded.overwrite(unbounded ? 1 : 0);
     ring.body().senders.overwrite(senders);
     ring.body().temporary.overwrite(temporary ? 1 : 0);
+    ring.body().restart.format(options.restart_timeout.value_or(Timeout{0}));
+    ring.body().tasks.max_attempts.overwrite(
+        static_cast<std::uint32_t>(options.max_attempts.value_or(default_attempts)));
     ring.format_body(region.offset_of(region.heap) + control_offset);
   };
   const ObjectSpec spec{cells * sizeof(Cell) + senders * sizeof(SharedWord), !temporary,
@@ -68,7 +83,12 @@ OpenObject open_queue(Member& member, std::string_view name, const QueueOptions&
   OpenObject object = open_object(member, member.context(), queue_kind.id, name, spec);
   const Ring ring(region, object.id);
   check_same_stream_options(options, ring.stats().capacity, ring.body().senders,
-                            ring.body().temporary != 0);
+                            ring.body().temporary != 0, ring.body().restart.timeout);
+  if (const std::size_t attempts = ring.body().tasks.max_attempts;
+      options.max_attempts.value_or(attempts) != attempts) {
+    throw InvalidArgument(
+        cat("it exists with max_attempts ", attempts, ", not ", *options.max_attempts));
+  }
   return object;
 }
 
@@ -76,7 +96,8 @@ QueueState::QueueState(Member& member, OpenObject object)
     : member_(member),
       control_storage_(std::move(object.control)),
       ring_(member.region(), object.id),
-      end_(member, {ring_.body().closed, senders(), ring_.body().readable, ring_.body().writable}),
+      end_(member, {ring_.body().closed, senders(), ring_.body().restart, ring_.body().readable,
+                    ring_.body().writable}),
       name_(read_text(member.region().objects[object.id].name)) {}
 
 bool QueueState::send(const Message& message, Timeout timeout) {
@@ -124,24 +145,19 @@ std::optional<Message> QueueState::receive(Timeout timeout) {
   const HoldWord self = member_.self();
   IncomingMessage incoming(member_);
   std::optional<Message> returned;
+  std::optional<std::uint32_t> task;
   Ring::Claim claim;
-  Ring::Outcome outcome{};
   bool slept = false;
-  waiter_.wait(ring_.body().readable, timeout, slept, [&] {
+  const auto try_claim = [&] {
     if (returned_.is_pending()) returned = returned_.pop();
-    if (returned) return true;
-    outcome = ring_.claim_to_read(self, claim);
-    if (outcome != Ring::Outcome::none) return outcome == Ring::Outcome::claimed;
-    if (!end_.is_closed(false)) return false;
-    outcome = ring_.claim_to_read(self, claim);
-    return outcome != Ring::Outcome::busy;
-  });
+    if (!returned && tasks_.size() != 0) task = claim_returned_task(self);
+    return returned || task ? Ring::Outcome::claimed : ring_.claim_to_read(self, claim);
+  };
+  if (!wait_to_receive(timeout, slept, try_claim)) return std::nullopt;
   if (returned) return returned;
-  if (outcome != Ring::Outcome::claimed) {
-    // Other receivers may sleep behind the last busy cell of a closed queue, and nothing else would
-    // wake them.
-    if (slept && end_.is_marked_closed()) ring_.body().readable.notify_all();
-    return std::nullopt;
+  if (task) {
+    if (slept) ring_.body().readable.notify_next();
+    return remove_task(*task, incoming);
   }
 
   incoming.take(claim.cell->message);
@@ -153,7 +169,16 @@ std::optional<Message> QueueState::receive(Timeout timeout) {
 
 bool QueueState::ended() {
   member_.check_joined();
-  return returned_.size() == 0 && end_.is_closed(true) && ring_.is_drained(member_.self());
+  const HoldWord self = member_.self();
+  if (returned_.size() != 0 || !end_.is_closed(true) || !ring_.is_drained(self)) return false;
+  // The table comes after the ring, since a record is reserved before its message leaves the ring.
+  tasks_.repair_if_due(self);
+  return !tasks_.keeps_stream_open(self);
+}
+
+std::size_t QueueState::size() const noexcept {
+  if (tasks_.size() != 0 && member_.self()) tasks_.repair_if_due(member_.self());
+  return stats().depth + returned_.size() + tasks_.count_waiting();
 }
 
 bool QueueState::can_receive() {

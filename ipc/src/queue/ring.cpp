@@ -2,6 +2,7 @@
 // The steps of a queue's protocol, which ring.hpp describes.
 #include "queue/ring.hpp"
 
+#include "queue/task_table.hpp"
 #include "tensorlease/core/named_object.hpp"
 #include "tensorlease/core/text.hpp"
 #include "tensorlease/queue.hpp"
@@ -55,6 +56,9 @@ void Ring::format_body(std::uint64_t cells_offset) const noexcept {
   body_.head.store(0);
   body_.readable.format(region_);
   body_.writable.format(region_);
+  body_.tasks.records.store(0);
+  body_.tasks.returns.store(0);
+  body_.tasks.failed.store(0);
   for (Level& level : body_.levels) level.offset.store(0);
   body_.levels[0].first_serial.overwrite(
       region_.objects[object_id_].next_serial.fetch_add(body_.cells));
@@ -127,7 +131,6 @@ void Ring::publish(const Claim& claim) const noexcept {
   __builtin_prefetch(claim.cell + 1);
 }
 
-// Finds the next full cell without stamping it.
 Ring::Outcome Ring::find_message(HoldWord self, Claim& claim) const noexcept {
   while (true) {
     claim = locate(body_.head.load());
@@ -196,6 +199,10 @@ bool Ring::spin_or_repair(HoldWord self, const Claim& at, Stamp stamp) const noe
 // the probe, and the CAS fails if the stamp has changed since. So the cell cannot be taken from a
 // live member that came later.
 bool Ring::repair(HoldWord self, Claim at, Stamp stamp) const noexcept {
+  if (stamp.state() == State::leased) {
+    TaskTable(*this).repair(self, stamp.task_record());
+    return at.cell->stamp.load() != stamp;
+  }
   const HoldWord member = member_with_id(region_, stamp.member_id());
   if (stamp == Stamp(stamp.lap(), stamp.state(), member) && member &&
       !reap_if_dead(region_, member)) {

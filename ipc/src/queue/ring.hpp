@@ -7,7 +7,8 @@
 //
 // Head and tail are only hints: whoever finds either pointing at a taken cell advances it. If a
 // cell's member dies, any other member changes the stamp to reading(n, self) with a CAS, releases
-// the cell's holds, and empties the cell.
+// the cell's holds, and empties the cell. A message that is taken as a task has its cell stamped
+// `leased` instead of `reading`; task_table.hpp describes that.
 //
 // An unbounded queue is a series of rings, or levels, each twice the size of the last. A sender
 // that would take a level's last empty cell stamps the cell `moved` instead, and everyone who
@@ -20,6 +21,7 @@
 #include <cstdint>
 
 #include "channel/channel_event.hpp"
+#include "channel/stream_end.hpp"
 #include "message/encoded_message.hpp"
 #include "tensorlease/core/region.hpp"
 #include "tensorlease/ipc/channel_kinds.hpp"
@@ -28,13 +30,19 @@ namespace tensorlease::detail {
 
 /// The word that says what is happening in a cell:
 ///   | lap: 32 bits | the low bits of the member's epoch: 17 | its id: 12 | state: 3 |
+/// A leased cell has the index of a task's record in place of the member.
 class Stamp {
  public:
-  enum class State : std::uint8_t { empty, writing, full, reading, moved };
+  enum class State : std::uint8_t { empty, writing, full, reading, moved, leased };
 
   constexpr Stamp() noexcept = default;
   constexpr Stamp(std::uint32_t lap, State state, HoldWord member = {}) noexcept
       : bits_((std::uint64_t{lap} << 32) | member_bits(member) | static_cast<std::uint8_t>(state)) {
+  }
+  [[nodiscard]] static constexpr Stamp leased(std::uint32_t lap, std::uint32_t record) noexcept {
+    Stamp stamp(lap, State::leased);
+    stamp.bits_ |= record << 3;
+    return stamp;
   }
 
   [[nodiscard]] constexpr std::uint32_t lap() const noexcept {
@@ -44,8 +52,11 @@ class Stamp {
   [[nodiscard]] constexpr std::uint32_t member_id() const noexcept {
     return (bits_ >> 3) % max_members;
   }
+  [[nodiscard]] constexpr std::uint32_t task_record() const noexcept {
+    return static_cast<std::uint32_t>(bits_) >> 3;
+  }
   [[nodiscard]] constexpr bool is_busy() const noexcept {
-    return state() == State::writing || state() == State::reading;
+    return state() == State::writing || state() == State::reading || state() == State::leased;
   }
   friend constexpr bool operator==(Stamp, Stamp) noexcept = default;
 
@@ -71,6 +82,23 @@ struct Level {
   Guarded<std::uint64_t> messages_before;
 };
 
+/// What a queue's body has of its `TaskTable`.
+struct TaskState {
+  static constexpr std::uint32_t max_segments = 12;
+  struct Segment {
+    Guarded<std::uint64_t> offset;  ///< The offset of the segment's records in the file.
+    Guarded<std::uint64_t> first_serial;
+  };
+
+  std::atomic<std::uint32_t> records;  ///< Raising this number publishes a segment.
+  Guarded<std::uint32_t> max_attempts;
+  /// This rises after a task has begun to wait, which tells receivers to search the table.
+  std::atomic<std::uint64_t> returns;
+  std::atomic<std::uint64_t> failed;
+  std::atomic<std::uint32_t> last_repair;  ///< The period in which the takers were last probed.
+  std::array<Segment, max_segments> segments;
+};
+
 /// The body of a queue's named object. The queue's control storage has the cells of level 0, and
 /// then a word for each declared sender.
 struct QueueBody {
@@ -82,6 +110,8 @@ struct QueueBody {
   Guarded<std::uint32_t> temporary;
   std::atomic<std::uint32_t> closed;
   std::array<Level, max_levels> levels;
+  SenderRestart restart;
+  TaskState tasks;
   // The tail and the head are positions:
   //   | level: 5 bits | earlier messages in that level: 59 bits |
   // They are two cache lines apart, because processors fetch lines in pairs.
@@ -113,12 +143,17 @@ class Ring {
   Ring(const Region& region, std::uint32_t object_id) noexcept;
 
   [[nodiscard]] QueueBody& body() const noexcept { return body_; }
+  [[nodiscard]] const Region& region() const noexcept { return region_; }
+  [[nodiscard]] std::uint32_t object_id() const noexcept { return object_id_; }
   static void format_cells(std::byte* cells, std::uint64_t count) noexcept;
   /// Fills in all of the body but the options. The option `cells` must be set already.
   void format_body(std::uint64_t cells_offset) const noexcept;
 
+  [[nodiscard]] Claim locate(std::uint64_t position) const noexcept;
   Outcome claim_to_write(HoldWord self, Claim& claim) const noexcept;
   void publish(const Claim& claim) const noexcept;
+  /// Finds the next full cell without stamping it.
+  Outcome find_message(HoldWord self, Claim& claim) const noexcept;
   Outcome claim_to_read(HoldWord self, Claim& claim) const noexcept;
   /// Empties a cell that was read, or a claimed cell that will not be written after all.
   void free_cell(const Claim& claim) const noexcept;
@@ -144,8 +179,6 @@ class Ring {
     return std::uint64_t{body_.cells} << level;
   }
   [[nodiscard]] std::uint32_t count_levels() const noexcept;
-  [[nodiscard]] Claim locate(std::uint64_t position) const noexcept;
-  Outcome find_message(HoldWord self, Claim& claim) const noexcept;
   void advance_past(std::atomic<std::uint64_t>& end, std::uint64_t position,
                     Stamp stamp) const noexcept;
   [[nodiscard]] bool spin_or_repair(HoldWord self, const Claim& at, Stamp stamp) const noexcept;

@@ -47,6 +47,7 @@ ObjectSpec Log::spec(const Region& region, const LogConfig& config) {
     body.first_serial.overwrite(log.record_.next_serial.load());
     body.first_version.overwrite(region.header->highest_removed_version.load() + 1);
     body.closed.store(0);
+    body.restart.format(config.restart_timeout);
     body.subscriber_slots_used.store(0);
     body.writer.store(HoldWord());
     body.tail.store(0);

@@ -19,6 +19,7 @@
 #include <span>
 
 #include "channel/channel_event.hpp"
+#include "channel/stream_end.hpp"
 #include "message/encoded_message.hpp"
 #include "tensorlease/core/named_object.hpp"
 #include "tensorlease/ipc/channel_kinds.hpp"
@@ -38,6 +39,7 @@ struct LogConfig {
   std::uint32_t max_subscribers = 0;
   std::uint32_t senders = 0;
   bool temporary = false;
+  Timeout restart_timeout{0};
 };
 
 /// The body of a log's named object. The log's control storage has the cells, the subscriber slots,
@@ -53,6 +55,7 @@ struct LogBody {
   Guarded<std::uint64_t> first_version;
   std::atomic<std::uint32_t> closed;
   std::atomic<std::uint32_t> subscriber_slots_used;  ///< No slot from this index on was ever used.
+  SenderRestart restart;
   alignas(cache_line) SharedWord writer;
   EventCount unlocked;
   alignas(cache_line) std::atomic<std::uint64_t> tail;

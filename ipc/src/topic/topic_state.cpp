@@ -24,12 +24,14 @@ LogConfig config_of(const TopicOptions& options) {
     throw InvalidArgument(
         cat("the capacity is ", capacity, ", but the policy latest keeps only 1"));
   }
-  check_sender_count(options.senders);
+  check_senders(options.senders, options.restart_timeout);
   return {
       policy,
       policy == TopicPolicy::latest ? Log::cells_for_latest : static_cast<std::uint32_t>(capacity),
-      Topic::max_subscribers, static_cast<std::uint32_t>(options.senders.value_or(0)),
-      options.temporary.value_or(false)};
+      Topic::max_subscribers,
+      static_cast<std::uint32_t>(options.senders.value_or(0)),
+      options.temporary.value_or(false),
+      options.restart_timeout.value_or(Timeout{0})};
 }
 
 void check_same_options(const TopicOptions& options, const Log& log) {
@@ -38,8 +40,9 @@ void check_same_options(const TopicOptions& options, const Log& log) {
     throw InvalidArgument(cat("it exists with the policy ", enum_name(body.policy), ", not ",
                               enum_name(*options.policy)));
   }
-  check_same_stream_options({options.capacity, options.senders, options.temporary}, log.capacity(),
-                            body.senders, body.temporary);
+  check_same_stream_options(
+      {options.capacity, options.senders, options.temporary, options.restart_timeout},
+      log.capacity(), body.senders, body.temporary, body.restart.timeout);
 }
 
 std::optional<TopicStats> read_stats(const Region& region, std::uint32_t object_id) {
@@ -98,8 +101,8 @@ TopicState::TopicState(Member& member, OpenObject object)
     : member_(member),
       control_storage_(std::move(object.control)),
       log_(member.region(), object.id),
-      end_(member,
-           {log_.body().closed, log_.senders(), log_.body().readable, log_.body().writable}),
+      end_(member, {log_.body().closed, log_.senders(), log_.body().restart, log_.body().readable,
+                    log_.body().writable}),
       name_(read_text(member.region().objects[object.id].name)) {}
 
 bool TopicState::send(const Message& message, Timeout timeout) {

@@ -73,6 +73,7 @@ class PublicClass : public nb::class_<T> {
 void bind_tensor(nb::module_& module);
 void bind_transfers(nb::module_& module);
 void bind_queue(nb::module_& module);
+void bind_task(nb::module_& module);
 void bind_topic(nb::module_& module);
 void bind_catalog(nb::module_& module);
 void bind_waiting(nb::module_& module);

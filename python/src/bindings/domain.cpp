@@ -165,9 +165,18 @@ bool collect(const Domain& self, double timeout) {
   return without_gil([&, limit = to_timeout(timeout)] { return cuda::collect(self, limit); });
 }
 
+std::optional<Timeout> parse_restart_timeout(std::optional<double> seconds) {
+  if (!seconds) return std::nullopt;
+  if (*seconds < 0) throw InvalidArgument("the restart timeout is negative");
+  return to_timeout(seconds);
+}
+
 PyQueue open_queue(const Domain& self, nb::handle name, nb::handle capacity, nb::handle senders,
-                   std::optional<bool> temporary) {
-  QueueOptions options{.temporary = temporary};
+                   std::optional<bool> temporary, std::optional<double> restart_timeout,
+                   nb::handle max_attempts) {
+  QueueOptions options{.temporary = temporary,
+                       .restart_timeout = parse_restart_timeout(restart_timeout)};
+  if (!max_attempts.is_none()) options.max_attempts = parse_count(max_attempts, "max_attempts");
   if (nb::isinstance<nb::float_>(capacity) && nb::cast<double>(capacity) == INFINITY) {
     options.capacity = Queue::unbounded;
   } else if (!capacity.is_none()) {
@@ -178,8 +187,10 @@ PyQueue open_queue(const Domain& self, nb::handle name, nb::handle capacity, nb:
 }
 
 PyTopic open_topic(const Domain& self, nb::handle name, std::optional<std::string_view> policy,
-                   nb::handle capacity, nb::handle senders, std::optional<bool> temporary) {
-  TopicOptions options{.temporary = temporary};
+                   nb::handle capacity, nb::handle senders, std::optional<bool> temporary,
+                   std::optional<double> restart_timeout) {
+  TopicOptions options{.temporary = temporary,
+                       .restart_timeout = parse_restart_timeout(restart_timeout)};
   if (policy) {
     options.policy = policy == "latest" ? TopicPolicy::latest : TopicPolicy::wait;
     if (*policy != detail::enum_name(*options.policy)) {
@@ -270,11 +281,13 @@ void bind_domain(nb::module_& module) {
       .def("share", share, "array"_a)
       .def("collect", collect, "timeout"_a = 1.)
       .def("queue", open_queue, "name"_a, nb::kw_only(), "capacity"_a = nb::none(),
-           "senders"_a = nb::none(), "temporary"_a = nb::none())
+           "senders"_a = nb::none(), "temporary"_a = nb::none(), "restart_timeout"_a = nb::none(),
+           "max_attempts"_a = nb::none())
       .def("find_queue", find<PyQueue, &Domain::find_queue>, "name"_a)
       .def("remove_queue", by_name<&Domain::remove_queue>, "name"_a)
       .def("topic", open_topic, "name"_a, nb::kw_only(), "policy"_a = nb::none(),
-           "capacity"_a = nb::none(), "senders"_a = nb::none(), "temporary"_a = nb::none())
+           "capacity"_a = nb::none(), "senders"_a = nb::none(), "temporary"_a = nb::none(),
+           "restart_timeout"_a = nb::none())
       .def("find_topic", find<PyTopic, &Domain::find_topic>, "name"_a)
       .def("remove_topic", by_name<&Domain::remove_topic>, "name"_a)
       .def("cache", open_cache, "name"_a, "capacity"_a = nb::none(), nb::kw_only(),

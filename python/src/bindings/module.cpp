@@ -67,6 +67,7 @@ NB_MODULE(_native, module) {
   python::bind_canonical_storages(module);
   python::bind_transfers(module);
   python::bind_queue(module);
+  python::bind_task(module);
   python::bind_topic(module);
   python::bind_catalog(module);
   python::bind_cache(module);

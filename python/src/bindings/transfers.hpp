@@ -44,11 +44,11 @@ void send_or_raise(const Sink& sink, Timeout timeout, MakeMessage make_message) 
 /// Returns the next message, or nothing at the end of the stream. Raises `queue.Empty` when the
 /// `CallDeadline` passes.
 template <typename Source>
-std::optional<Message> receive_or_raise(const Source& source) {
+auto receive_or_raise(const Source& source) {
   {
     const WithoutGil unlocked(false);
     do {
-      std::optional<Message> message = source.receive(CallDeadline::left());
+      auto message = source.receive(CallDeadline::left());
       if (message || source.ended()) return message;
     } while (!CallDeadline::passed());
   }

@@ -13,6 +13,8 @@ struct TENSORLEASE_API Redelivery {
   /// same queue or subscription.
   static void give_back(const Queue& queue, Message message);
   static void give_back(const Subscription& subscription, Message message);
+  /// Returns a task that nobody has begun to work on, without counting the attempt.
+  static void give_back(Task task) noexcept;
   /// Sends the messages that were given back to queues on those queues again, where there is room.
   /// Call this when the process is about to end. Dropping the last handle to a queue does the same
   /// for that queue.

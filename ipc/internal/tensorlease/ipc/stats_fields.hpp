@@ -34,7 +34,8 @@ namespace tensorlease::detail {
 TENSORLEASE_FIELDS(Usage, storages, bytes)
 TENSORLEASE_FIELDS(MemberStats, id, pid, command, held, limbo, device_held, device_limbo,
                    device_mapped)
-TENSORLEASE_FIELDS(QueueStats, name, capacity, depth, sent, received, closed, held, device_held)
+TENSORLEASE_FIELDS(QueueStats, name, capacity, depth, sent, received, closed, held, device_held,
+                   taken, failed)
 TENSORLEASE_FIELDS(SubscriberStats, pid, unread)
 TENSORLEASE_FIELDS(TopicStats, name, policy, capacity, depth, sent, closed, held, device_held,
                    subscribers)
