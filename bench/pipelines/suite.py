@@ -7,13 +7,14 @@ import publishing
 import relay
 import rows
 import sweep
+import tasks
 import topics
 import waiting
 import weights
 
-CASES = {**topics.CASES, **weights.CASES, **publishing.CASES, **sweep.CASES, **relay.CASES}
-CASES |= waiting.CASES
-CASES |= checkpoint_pause.CASES | checkpoint_kills.CASES
+MODULES = [topics, weights, publishing, sweep, relay]
+MODULES += [checkpoint_pause, checkpoint_kills, tasks, waiting]
+CASES = {name: case for module in MODULES for name, case in module.CASES.items()}
 
 if __name__ == "__main__":
     rows.main(CASES)

@@ -238,7 +238,7 @@ class Task:
     """One attempt at a message, from `Queue.take`. Use it once, in a `with` statement.
 
     A task that is dropped without a `with` goes back to its queue, and the attempt does not count.
-    A task belongs to the process that took it: a forked child that leaves the block changes nothing.
+    It belongs to the process that took it: a forked child that leaves the block changes nothing.
     """
 
     def __enter__(self) -> Any:
@@ -250,7 +250,6 @@ class Task:
         """1 for the message's first taker, 2 for the next, and so on."""
 
 def _take(queue: Queue, timeout: float | None, /) -> Task: ...
-
 @final
 class Topic:
     """Carries each object to every subscriber, in one order, from any processes and threads.

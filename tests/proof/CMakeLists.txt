@@ -7,8 +7,9 @@ endif()
 
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   tensorlease_add_test(steps_test INTERNAL LABELS proof
-    SOURCES actor.cpp actor_cache.cpp actor_logs.cpp audit.cpp audit_cache.cpp cache_steps_test.cpp
-      explore.cpp history.cpp log_steps_test.cpp steps_test.cpp tracee.cpp)
+    SOURCES actor.cpp actor_cache.cpp actor_logs.cpp actor_tasks.cpp audit.cpp audit_cache.cpp
+      cache_steps_test.cpp explore.cpp history.cpp log_steps_test.cpp steps_test.cpp
+      task_steps_test.cpp tracee.cpp)
   target_compile_options(steps_test PRIVATE -O1)
   # Without eager binding, the first call of each library function would be stepped through the
   # dynamic linker.
@@ -16,7 +17,7 @@ if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   target_link_options(steps_test PRIVATE LINKER:--wrap=syscall)
 endif()
 
-foreach(model IN ITEMS bell cache holds log ring)
+foreach(model IN ITEMS bell cache holds log ring tasks)
   add_test(NAME SlowModel.${model}
     COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/check_model ${CMAKE_CURRENT_SOURCE_DIR}/${model}.pml)
   set_tests_properties(SlowModel.${model} PROPERTIES LABELS "cpu;slow;proof" TIMEOUT 600)

@@ -116,6 +116,7 @@ bool Actor::receive() {
   if (!message) return false;
 
   require(!had_ended, "a message arrived after the end of the stream");
+  check_not_taken(id);
   arrived(id);
   return true;
 }
@@ -137,6 +138,11 @@ void Actor::receive_all() {
 
 void Actor::look_for_end() {
   if (queue_.value().ended()) ledger_->stream_ended = true;
+}
+
+void Actor::reopen_queue() {
+  queue_.reset();
+  queue_.emplace(member(), open_queue(member(), "main", {}));
 }
 
 void Actor::issue_in(const Storage& scope, bool promised) {
@@ -244,6 +250,8 @@ void Actor::check_held() const {
 void Actor::check_deliveries() {
   check_logs();
   if (cache_) check_cache();
+  // The next look for dead takers may be skipped, if the victim's clock last showed the same time.
+  static_cast<void>(queue().size());
   receive_all();
   while (redeem()) {
   }

@@ -33,6 +33,9 @@ struct Ledger {
     /// A promised delivery must arrive: its send returned, or its scope is sure to last.
     bool promised;
     int arrivals;
+    /// This process has the message as a task, has finished it, or died with it.
+    pid_t taker;
+    std::uint32_t attempts;
     std::uint64_t mark;
     std::size_t ticket_size;
     std::array<char, 256> ticket;
@@ -84,6 +87,12 @@ class Actor {
   void receive_all();
   /// Records in the ledger whether the stream has ended. Nothing may arrive after the end.
   void look_for_end();
+  /// Takes a message as a task and holds its tensors.
+  bool take();
+  void finish_tasks();
+  void abandon_tasks();
+  /// Drops the queue's handle, so that this actor is no longer a sender, and opens another.
+  void reopen_queue();
 
   /// Sends every held tensor on the topic, unless the topic is full or closed.
   bool post(std::size_t payload = 8);
@@ -177,6 +186,7 @@ class Actor {
   void end_cache();
   void issue_in(const Storage& scope, bool promised);
   void arrived(std::size_t delivery);
+  void check_not_taken(std::size_t id) const;
 
   std::unique_ptr<Ledger, Unmap> ledger_;
   detail::Fd children_wait_;
@@ -198,6 +208,7 @@ class Actor {
   Storage scope_;
   Storage own_scope_;
   std::vector<Marked> held_;
+  std::vector<std::pair<detail::TaskLease, std::size_t>> tasks_;  // Each has its delivery's id.
 };
 
 }  // namespace tensorlease::test

@@ -10,7 +10,7 @@
 
 #include "memory/heap.hpp"
 #include "proof/record_checker.hpp"
-#include "queue/ring.hpp"
+#include "queue/task_table.hpp"
 #include "tensorlease/core/holds.hpp"
 #include "topic/log.hpp"
 
@@ -160,11 +160,26 @@ bool is_alive(const Region& region, std::uint32_t id) {
   return fcntl(region.fd(), F_OFD_GETLK, &lock) == 0 && lock.l_type != F_UNLCK;
 }
 
-// Returns the hold words of the messages that wait.
+// Adds the hold words of a queue's tasks, each of which must wait or have a live taker.
+void audit_tasks(const Ring& ring, std::set<std::uint64_t>& waiting) {
+  using State = TaskWord::State;
+  const TaskTable tasks(ring);
+  for (std::uint32_t index = 0; index < tasks.size(); ++index) {
+    const TaskWord word = tasks.record(index).word.load();
+    if (word.state() == State::free) continue;
+    require(word.state() == State::waiting ||
+                (word.state() == State::running && is_alive(ring.region(), word.member_id())),
+            "task record ", index, " is still busy");
+    waiting.insert(tasks.holder(index).bits());
+  }
+}
+
+// Returns the hold words of the messages that wait, and of the unfinished tasks.
 std::set<std::uint64_t> audit_cells(const Region& region) {
   std::set<std::uint64_t> waiting;
   for (std::uint32_t id = 1; id < region.objects.used(); ++id) {
     if (region.objects[id].kind != queue_kind.id) continue;
+    audit_tasks(Ring(region, id), waiting);
     const QueueBody& body = Ring(region, id).body();
     std::uint64_t count = body.cells;
     for (const Level& level : body.levels) {

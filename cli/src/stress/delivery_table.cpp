@@ -30,9 +30,10 @@ bool DeliveryTable::is_on(std::uint64_t id, std::size_t route) const {
   return id < begun() && std::size_t{flags_[id]} >> route_shift == route;
 }
 
-bool DeliveryTable::note_received(std::uint64_t id, std::size_t route) {
+bool DeliveryTable::note_received(std::uint64_t id, std::size_t route, bool may_repeat) {
   if (!is_on(id, route)) return false;
   const bool repeated = (flags_[id].fetch_or(received) & received) != 0;
+  if (repeated && may_repeat) return true;
   ++(repeated ? counts_->repeats : counts_->routes.at(route).delivered);
   return true;
 }

@@ -32,8 +32,9 @@ class DeliveryTable {
   std::uint64_t begin_send(std::size_t route);
   /// Records that the send has returned. A message whose sender dies before this call may be lost.
   void note_sent(std::uint64_t id, bool accepted = true);
-  /// Records a receipt. Returns false if nothing with this id was sent on this route.
-  [[nodiscard]] bool note_received(std::uint64_t id, std::size_t route);
+  /// Records a receipt. Returns false if nothing with this id was sent on this route. A second
+  /// receipt is a duplicate, unless `may_repeat` is set.
+  [[nodiscard]] bool note_received(std::uint64_t id, std::size_t route, bool may_repeat = false);
   /// Records a read of a message that may have any number of readers. A read counts as a delivery,
   /// but never as a duplicate or as the receipt. Returns what `note_received` would.
   [[nodiscard]] bool note_read(std::uint64_t id, std::size_t route);

@@ -7,6 +7,7 @@
 #include "stress/catalog_route.hpp"
 #include "stress/growing_cache_route.hpp"
 #include "stress/queue_route.hpp"
+#include "stress/task_route.hpp"
 #include "stress/ticket_route.hpp"
 #include "stress/topic_route.hpp"
 
@@ -42,6 +43,7 @@ Routes open_routes(Storm& storm, const Domain& domain) {
   if (storm.options.forwarders != 0) {
     routes.push_back(std::make_unique<QueueRoute>(next(), "forwarded", 7, Role::forwarder));
   }
+  routes.push_back(std::make_unique<TaskRoute>(next()));
   routes.push_back(std::make_unique<TicketRoute>(next()));
   routes.push_back(std::make_unique<TopicRoute>(next(), "waiting", TopicPolicy::wait));
   routes.push_back(std::make_unique<TopicRoute>(next(), "latest", TopicPolicy::latest));

@@ -7,6 +7,8 @@
 #include <bit>
 #include <bitset>
 #include <cstring>
+#include <ctime>
+#include <ratio>
 #include <vector>
 
 #include "tensorlease/core/named_object.hpp"
@@ -39,8 +41,8 @@ constexpr std::uint32_t index_in_segment(std::uint32_t index) noexcept {
 std::optional<std::uint32_t> claim(const TaskTable& table, std::uint32_t start, State from,
                                    State to, HoldWord self) noexcept {
   const std::uint32_t size = table.size();
-  for (std::uint32_t step = 0; step < size; ++step) {
-    const std::uint32_t index = (start + step) % size;
+  for (std::uint32_t step = 0, index = start; step < size; ++step, ++index) {
+    if (index >= size) index = 0;
     std::atomic<TaskWord>& word = table.record(index).word;
     for (TaskWord seen = word.load(); seen.state() == from;) {
       critical_window();
@@ -201,8 +203,11 @@ void TaskTable::repair_all(HoldWord self) const noexcept {
 }
 
 void TaskTable::repair_if_due(HoldWord self) const noexcept {
-  constexpr auto period = std::chrono::milliseconds(20);
-  const auto now = static_cast<std::uint32_t>(Clock::now().time_since_epoch() / period);
+  constexpr int periods_per_second = 50;
+  timespec time{};
+  clock_gettime(CLOCK_MONOTONIC_COARSE, &time);
+  const auto now = static_cast<std::uint32_t>(time.tv_sec * periods_per_second +
+                                              time.tv_nsec / (std::nano::den / periods_per_second));
   // Relaxed: the word guards no data.
   if (state_.last_repair.load(std::memory_order_relaxed) != now &&
       state_.last_repair.exchange(now, std::memory_order_relaxed) != now) {

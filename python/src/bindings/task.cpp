@@ -1,9 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0
 // The bindings of `Task` and `TaskError`.
-#include <nanobind/stl/unique_ptr.h>
-
 #include <atomic>
-#include <memory>
 
 #include "bindings/transfers.hpp"
 
@@ -65,13 +62,15 @@ struct TaskSource {
   const Queue& queue;
 };
 
-std::unique_ptr<PyTask> take(const PyQueue& self, std::optional<double> timeout) {
+nb::object take(const PyQueue& self, std::optional<double> timeout) {
   const CallDeadline deadline(to_timeout(timeout));
   std::optional<Task> taken = receive_or_raise(TaskSource{self.queue});
   if (!taken) throw ClosedError("queue \"" + self.queue.name() + "\" has ended");
-  auto task = std::make_unique<PyTask>(*std::move(taken));
+  nb::object task = nb::inst_alloc(nb::type<PyTask>());
+  auto* contents = new (nb::inst_ptr<PyTask>(task)) PyTask(*std::move(taken));
+  nb::inst_mark_ready(task);
   try {
-    task->decode_message();
+    contents->decode_message();
     return task;
   } catch (const std::exception& error) {
     if (!CallDeadline::passed() || !is_member_timeout(error)) throw;
