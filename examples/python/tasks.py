@@ -1,3 +1,4 @@
+# SPDX-License-Identifier: Apache-2.0
 """Two workers share out ten tasks. One is killed in the middle of a task, and none is lost."""
 
 import multiprocessing

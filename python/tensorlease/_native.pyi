@@ -173,6 +173,8 @@ class Queue:
 
         The coroutines of one event loop are served in the order in which they began to wait.
         """
+    async def take_async(self, timeout: float | None = None) -> Task:
+        """Does the same as `take` in a coroutine, for `with await queue.take_async() as obj:`."""
     async def put_async(self, obj: object, timeout: float | None = None) -> None:
         """Does the same as `put` in a coroutine of asyncio. A cancelled call has sent nothing.
 

@@ -36,6 +36,7 @@ OUTPUTS = {
     "data_loader.py": "(64, 3, 64, 64) 64 True\n" * 4,
     "drop_in.py": "[0, 1, 2]\n",
     "pipeline.py": "y = 3.00 x + 1.00\n",
+    "server.py": "400 of 400 answers are right, after 2 restarts.\n",
     "tasks.py": "45000\n",
     "kill_senders.py": "10 senders were killed, and nothing was damaged or leaked.\n",
 }

@@ -182,7 +182,7 @@ std::size_t QueueState::size() const noexcept {
 }
 
 bool QueueState::can_receive() {
-  return returned_.size() != 0 || ring_.has_message(member_.self()) ||
+  return returned_.size() != 0 || ring_.has_message(member_.self()) || has_returned_task() ||
          (end_.is_closed(false) && ended());
 }
 

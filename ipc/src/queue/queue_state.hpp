@@ -63,6 +63,7 @@ class QueueState : boost::noncopyable {
   // The calls below are in queue_tasks.cpp. Those that return an index give this member that
   // record.
   std::uint32_t reserve_record(const Context& context);
+  [[nodiscard]] bool has_returned_task() const noexcept;
   std::optional<std::uint32_t> claim_returned_task(HoldWord self) noexcept;
   Ring::Outcome claim_task(const Context& context, std::uint32_t& index);
   std::optional<std::uint32_t> lease_given_back(const Context& context);

@@ -18,6 +18,13 @@ std::uint32_t QueueState::reserve_record(const Context& context) {
   }
 }
 
+bool QueueState::has_returned_task() const noexcept {
+  if (tasks_.size() == 0) return false;
+  tasks_.repair_if_due(member_.self());
+  return ring_.body().tasks.returns.load() != searched_returns_.load() &&
+         tasks_.count_waiting() != 0;
+}
+
 std::optional<std::uint32_t> QueueState::claim_returned_task(HoldWord self) noexcept {
   tasks_.repair_if_due(self);
   const std::uint64_t returns = ring_.body().tasks.returns.load();

@@ -14,7 +14,16 @@ from types import ModuleType
 from typing import Any, cast
 
 from tensorlease._errors import ClosedError, DeadlineError
-from tensorlease._native import Catalog, Domain, Queue, Subscription, Topic, _Outgoing, _Watch
+from tensorlease._native import (
+    Catalog,
+    Domain,
+    Queue,
+    Subscription,
+    Topic,
+    _Outgoing,
+    _take,
+    _Watch,
+)
 from tensorlease._timeouts import deadline_after
 from tensorlease._transfers import _method_of
 
@@ -86,6 +95,11 @@ for _source in Queue, Subscription:
             if not self.ended():
                 raise
         raise StopAsyncIteration
+
+
+@_method_of(Queue)
+async def take_async(self: Queue, timeout: float | None = None) -> Any:
+    return await _when_ready(_Watch.to_receive(self), deadline_after(timeout), _take, self, 0)
 
 
 @_method_of(Topic)

@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """Tests `Queue.take`, and senders that take a dead sender's place."""
 
+import asyncio
 import itertools
 import math
 import os
@@ -14,7 +15,7 @@ import numpy as np
 import pytest
 import torch
 from interrupting import interrupt
-from support import WAIT_LIMIT, die, finish, kill, run, start
+from support import WAIT_LIMIT, die, finish, kill, run, start, wait_until
 
 import tensorlease
 
@@ -93,6 +94,49 @@ def test_the_stream_ends_after_the_last_task(queue):
     with queue.take(), pytest.raises(tensorlease.ClosedError):
         queue.take(WAIT_LIMIT)
     assert queue.ended()
+
+
+def test_a_coroutine_takes_a_dead_takers_task_and_returns_it_when_cancelled(domain, queue):
+    def linger():
+        with queue.take(WAIT_LIMIT):
+            time.sleep(WAIT_LIMIT)
+
+    async def work(begun):
+        with await queue.take_async(WAIT_LIMIT) as task:
+            begun.set_result(task)
+            await asyncio.sleep(WAIT_LIMIT)
+
+    async def main():
+        begun = asyncio.get_running_loop().create_future()
+        worker = asyncio.create_task(work(begun))
+        await asyncio.sleep(0.01)
+        kill(taker)
+        assert await asyncio.wait_for(begun, WAIT_LIMIT) == "task"
+        worker.cancel()
+
+    queue.put("task")
+    taker = start(linger)
+    wait_until(lambda: domain.stats().queues[0].taken)
+    asyncio.run(main())
+    assert tensorlease.wait([queue], 0) == [queue]
+    assert queue.take(0).attempt == 3
+
+
+def test_a_reported_task_costs_a_batch_nothing(domain):
+    queue = domain.queue("q", max_attempts=1)
+    for word in "good", "bad", "later":
+        queue.put(word)
+    good = queue.take(0)
+    with pytest.raises(KeyError), queue.take(0):
+        raise KeyError
+    del good
+    received = []
+    while not queue.empty():
+        try:
+            received += queue.get_many(10)
+        except tensorlease.TaskError as error:
+            received.append(error.task.upper())
+    assert sorted(received) == ["BAD", "good", "later"]
 
 
 def test_an_interrupted_take_loses_nothing(domain):
