@@ -66,25 +66,29 @@ class WriterClient:
             # A copy is raised, since a variable with the exception would make a cycle of frames.
             raise type(failure)(*failure.__reduce__()[1])
 
-    def send(self, due: frozenset[Key], timeout: float | None) -> None:
-        """Has those snapshots written. What goes wrong is left in `failure`."""
+    def send(self, due: frozenset[Key], timeout: float | None, *, retries: bool = True) -> None:
+        """Has those snapshots written. What goes wrong is left in `failure`.
+
+        `retries` says whether to start a writer if the last one has just failed.
+        """
         self.poll()
         self.plan = self.plan._replace(due=due)
         try:
-            self._ensure_writer(timeout)
+            self._ensure_writer(timeout, retries)
         except OSError as error:
             if error.errno is None:  # A signal handler may have raised a `TimeoutError`.
                 raise
             self.failure = error.with_traceback(None)
         self._plans.put(self.plan)
 
-    def _ensure_writer(self, timeout: float | None) -> None:
+    def _ensure_writer(self, timeout: float | None, retries: bool) -> None:
         folder.create(self.directory)
         for _ in self._while_another_writer_finishes(timeout):
             with folder.try_lock(self.directory) as lock:
                 if lock is not None:
                     self.poll()  # The new writer replaces the last one's progress.
-                    self._start(lock)
+                    if retries or self.failure is None:
+                        self._start(lock)
                     return
             if self._plans.subscribers() > 0:
                 return
@@ -152,7 +156,7 @@ class WriterClient:
                 if self.failure is None and (self.writing is None or self._is_moot(newest)):
                     return
             elif self._starts < most_starts:
-                self.send(frozenset(missing), timeout)
+                self.send(frozenset(missing), timeout, retries=False)
             else:
                 raise OSError(errno.ECHILD, "the writer is killed each time", str(self.directory))
         raise DeadlineError(

@@ -84,6 +84,7 @@ class _Writer:
             while self._step():
                 pass
         except Exception as error:
+            self._subscription.close()  # A trainer that sees the failure must not count on us.
             self._progress.put(Progress(failure=self._describe(error)))
 
     def _describe(self, error: Exception) -> OSError:

@@ -102,6 +102,22 @@ def test_a_full_disk_is_an_error_at_the_next_call_and_harms_no_file(tmp_path):
     assert steps_in(tmp_path) == [1, 3]
 
 
+def test_each_wait_tries_once_and_leaves_no_error_behind(tmp_path):
+    def train():
+        checkpoints = Checkpointer(new_domain(), "run", tmp_path)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, resource.RLIM_INFINITY))
+        checkpoints.save(1, state_of(1, 100_000))
+        for _ in range(3):
+            with pytest.raises(OSError, match="File too large"):
+                checkpoints.wait(WAIT_LIMIT)
+        wait_until(lambda: not writers_of(tmp_path))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
+        checkpoints.wait(WAIT_LIMIT)
+
+    run(train)
+    assert steps_in(tmp_path) == [1]
+
+
 def test_an_exit_says_that_the_last_checkpoint_could_not_be_written(tmp_path, capfd):
     domain = new_domain()
 

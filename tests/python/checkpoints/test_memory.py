@@ -51,6 +51,13 @@ def test_a_kill_at_any_moment_leaves_the_last_whole_checkpoint():
     domain.check_no_leaks()
 
 
+def test_a_checkpointer_outlives_the_domain_object_that_it_was_given():
+    with new_domain() as domain:
+        checkpoints = Checkpointer(domain, "run")
+    checkpoints.save(1, state_of(1))
+    assert loaded(checkpoints) == (1, 1)
+
+
 def test_a_failed_save_leaves_the_last_checkpoint():
     checkpoints = Checkpointer(new_domain(capacity=16 << 20), "run")
     checkpoints.save(1, state_of(1))
