@@ -6,6 +6,7 @@
 #include "driver/captures.hpp"
 #include "ordering/context_events.hpp"
 #include "runtime.hpp"
+#include "tensorlease/core/guard.hpp"
 #include "tensorlease/core/shape.hpp"
 #include "tensorlease/core/text.hpp"
 
@@ -24,7 +25,7 @@ LocalHold& local_of(const Tensor& tensor, Place place) {
   const bool on_device = tensor.storage().on_device();
   if (place == Place::device && !on_device) throw InvalidArgument("the tensor is on the host");
   if (place == Place::host && on_device) throw InvalidArgument("the tensor is on a GPU");
-  LocalHold& local = *StorageAccess::local(tensor.storage());
+  LocalHold& local = unguarded(*StorageAccess::local(tensor.storage()));
   if (on_device && local.device_type != cuda_device)
     throw InvalidArgument("the tensor is not CUDA's");
   return local;

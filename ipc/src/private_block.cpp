@@ -87,6 +87,8 @@ std::size_t PrivateBlock::counted_bytes() noexcept {
 }
 
 bool PrivateBlock::add(const Storage& storage, Origin origin, Owner owner) {
+  // A guarded handle's addresses are not those that a fork would have to map again.
+  if (StorageAccess::local(storage)->is_guarded) return false;
   const auto block = std::make_shared<PrivateBlock>(storage, origin, owner);
   const ForkGate gate;
   auto& blocks = PrivateBlockTable::blocks();

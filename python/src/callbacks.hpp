@@ -69,6 +69,7 @@ inline Callback queue_empty{"queue_empty"};
 inline Callback is_from_handler{"is_from_handler"};
 inline Callback send_again_at_exit{"send_again_at_exit"};
 inline Callback do_nothing{"do_nothing"};
+inline Callback keep_guard_in_workers{"keep_guard_in_workers"};
 
 inline Callback message_type{"message_type"};
 inline Callback catalog_entry_type{"catalog_entry_type"};

@@ -13,7 +13,7 @@ import queue
 
 from tensorlease import _arrays, _errors, _jax, _messages, _native, _signals, _stats, _threads
 from tensorlease._serialization import handles, jax_arrays, ndarrays, pickle_rules, pickling
-from tensorlease._torch import fork_server_children, registration
+from tensorlease._torch import fork_server_children, guard, registration
 
 
 def _load_numpy() -> dict[str, object]:
@@ -83,6 +83,7 @@ CALLBACKS: dict[str, object] = {
     "is_from_handler": _signals.is_from_handler,
     "send_again_at_exit": _signals.send_again_at_exit,
     "do_nothing": lambda: None,
+    "keep_guard_in_workers": guard.keep_in_workers,
     "message_type": _messages.Message,
     "catalog_entry_type": _messages.CatalogEntry,
     "stats_types": _stats,

@@ -32,7 +32,8 @@ int main(int argc, char** argv) {
   if (test::Child::run_if_requested(argc, argv)) return 0;
 
   // The caller's settings must not steer a test, or lead it into a domain that is in use.
-  for (const char* name : {"TENSORLEASE_BACKING", "TENSORLEASE_CAPACITY", "TENSORLEASE_DOMAIN"}) {
+  for (const char* name :
+       {"TENSORLEASE_BACKING", "TENSORLEASE_CAPACITY", "TENSORLEASE_DOMAIN", "TENSORLEASE_GUARD"}) {
     ::unsetenv(name);
   }
   ::testing::InitGoogleMock(&argc, argv);

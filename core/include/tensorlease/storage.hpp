@@ -55,12 +55,16 @@ class TENSORLEASE_API Storage {
 
   explicit operator bool() const noexcept { return hold_ != nullptr; }
   /// Handles are equal if they refer to the same storage, however each reached this process.
-  friend bool operator==(const Storage&, const Storage&) noexcept = default;
+  friend bool operator==(const Storage& a, const Storage& b) noexcept {
+    return a.hold_ == b.hold_ || a.is_alias_of(b);
+  }
 
  private:
   friend struct detail::StorageAccess;
   explicit Storage(detail::LocalHold* hold) noexcept : hold_(hold) {}
   void release() noexcept;
+  // Under TENSORLEASE_GUARD, a write-protected handle has a `LocalHold` of its own.
+  [[nodiscard]] bool is_alias_of(const Storage& other) const noexcept;
 
   detail::LocalHold* hold_ = nullptr;
 };

@@ -5,10 +5,13 @@
 #include <algorithm>
 #include <bit>
 
+#include "guard/guarded_holds.hpp"
+#include "guard/poison.hpp"
 #include "memory/allocator.hpp"
 #include "memory/headroom.hpp"
 #include "memory/registry.hpp"
 #include "tensorlease/core/cleanup.hpp"
+#include "tensorlease/core/guard.hpp"
 #include "tensorlease/core/text.hpp"
 
 namespace tensorlease::detail {
@@ -46,7 +49,8 @@ Member::~Member() {
   if (liveness_) liveness_->leave();
 }
 
-Storage Member::allocate(const Context& own, std::uint64_t size) {
+[[gnu::always_inline]] inline Storage Member::recycle_or_allocate(const Context& own,
+                                                                  std::uint64_t size) {
   if (size <= region_.capacity()) {
     const std::lock_guard lock(mutex_);
     if (const auto entry = limbo_.recycle(own, Footprint(size).bytes)) {
@@ -59,6 +63,18 @@ Storage Member::allocate(const Context& own, std::uint64_t size) {
     }
   }
   return track(allocator_->allocate(own, size), Footprint(size).bytes);
+}
+
+[[gnu::cold, gnu::noinline]] Storage Member::allocate_poisoned(const Context& own,
+                                                               std::uint64_t size) {
+  Storage storage = recycle_or_allocate(own, size);
+  poison(StorageAccess::local(storage)->data, size);
+  return storage;
+}
+
+Storage Member::allocate(const Context& own, std::uint64_t size) {
+  if (region_.is_guarded()) return allocate_poisoned(own, size);
+  return recycle_or_allocate(own, size);
 }
 
 inline LocalHold*& Member::local_of(std::uint32_t slot) noexcept {
@@ -113,6 +129,9 @@ Storage Member::track_locked(Hold hold, std::uint64_t footprint) {
 }
 
 void Member::drop(LocalHold& local) noexcept {
+  if (local.is_guarded) [[unlikely]] {
+    return drop_guarded(local);
+  }
   Member& member = *local.member;
   std::shared_ptr<void> owner;  // This is destroyed last, since it may destroy the member.
   std::uint32_t control = 0;
@@ -131,6 +150,10 @@ void Member::drop(LocalHold& local) noexcept {
     }
 
     const StorageKind kind = member.region_.storages[local.hold.slot].kind;
+    if (member.region_.is_guarded() && kind == StorageKind::data) [[unlikely]] {
+      if (!owner) owner = member.keep_alive_;
+      return member.poison_and_release(local, lock);
+    }
     local.hold.release();
     if (kind == StorageKind::data && local.footprint != 0) {
       member.limbo_.remember({local.generation, local.footprint, local.hold.slot});
@@ -154,6 +177,16 @@ void Member::defer_release(LocalHold& local, std::unique_lock<SpinLock>& lock) n
   lock.unlock();
   const Uninterruptible cannot_throw;
   use->release_later(hold);
+}
+
+// Poisoning a large storage takes too long to keep the lock.
+[[gnu::cold, gnu::noinline]] void Member::poison_and_release(
+    const LocalHold& local, std::unique_lock<SpinLock>& lock) noexcept {
+  const Hold hold = local.hold;
+  if (local.footprint != 0) limbo_.remember({local.generation, local.footprint, hold.slot});
+  lock.unlock();
+  poison_if_last(region_, hold);
+  hold.release();
 }
 
 Storage Member::allocate_on_device(DeviceType type, std::uint64_t description_size,
@@ -218,6 +251,7 @@ std::uint64_t Member::trim() {
 }
 
 void Member::sweep() noexcept {
+  if (region_.is_guarded()) install_guard_handler();
   // A member that cannot probe locks must leave the sweep to a member that can.
   if (!liveness_ || region_.fd() < 0) return;
   liveness_->abort_if_lost();

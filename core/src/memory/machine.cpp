@@ -18,6 +18,7 @@
 #include <cstdlib>
 
 #include "memory/headroom.hpp"
+#include "tensorlease/core/guard.hpp"
 #include "tensorlease/core/region.hpp"
 #include "tensorlease/core/text.hpp"
 
@@ -71,6 +72,7 @@ MachineLimits read_machine_limits() {
 }
 
 DomainOptions with_environment(DomainOptions options) {
+  is_guard_requested();  // This refuses a bad value before anything has been created.
   if (const auto text = environment("TENSORLEASE_BACKING"); text && !options.backing) {
     if (*text != "shm" && *text != "memfd") {
       throw InvalidArgument(
@@ -107,9 +109,11 @@ DomainPlan plan_domain(const DomainOptions& options, const MachineLimits& limits
     plan.capacity = fit_file(plan.capacity, *limits.file_size, "RLIMIT_FSIZE (ulimit -f)");
   }
   if (limits.address_space) {
-    // The other half of the address space is left for the program.
-    plan.capacity =
-        fit_file(plan.capacity, *limits.address_space / 2, "half of RLIMIT_AS (ulimit -v)");
+    // The other half of the address space is left for the program. The guard maps the file twice.
+    const bool is_guarded = is_guard_requested();
+    plan.capacity = fit_file(
+        plan.capacity, *limits.address_space / (is_guarded ? 4 : 2),
+        is_guarded ? "a quarter of RLIMIT_AS (ulimit -v)" : "half of RLIMIT_AS (ulimit -v)");
   }
   // If /dev/shm could not take the file at its largest, memfd gives the domain more room.
   const std::uint64_t reserve = options.capacity ? 0 : machine_reserve(limits.memory);

@@ -46,7 +46,8 @@ void* map_inaccessible(int fd, std::uint64_t size) noexcept {
   return whole;
 }
 
-bool make_writable(void* address, std::uint64_t size) noexcept {
+bool allow(Access access, void* address, std::uint64_t size) noexcept {
+  if (access == Access::read_only) return mprotect(address, size, PROT_READ) == 0;
 #ifdef RUNNING_ON_VALGRIND
   // The leak check reads every mapping that valgrind knows to be writable. So valgrind is told only
   // that the mapping is readable, which lets stores through too, and the real `mprotect` runs on
@@ -64,9 +65,9 @@ bool make_writable(void* address, std::uint64_t size) noexcept {
 
 }  // namespace
 
-void* map_sparse_file(int fd, std::uint64_t size) {
+void* map_sparse_file(int fd, std::uint64_t size, Access access) {
   void* address = map_inaccessible(fd, size);
-  if (address == MAP_FAILED || !make_writable(address, size)) {
+  if (address == MAP_FAILED || !allow(access, address, size)) {
     const int error = errno;
     if (address != MAP_FAILED) munmap(address, size);
     throw_system_error(cat("cannot map its ", format_bytes(size),

@@ -13,7 +13,9 @@
 #include <algorithm>
 #include <cerrno>
 
+#include "guard/guarded_holds.hpp"
 #include "memory/mapping.hpp"
+#include "tensorlease/core/guard.hpp"
 #include "tensorlease/core/text.hpp"
 
 namespace tensorlease::detail {
@@ -162,7 +164,8 @@ Region::Region(Fd file) : file_(std::move(file)) {
   const ForkGate gate;
   const Geometry geometry(read_identity(fd()).capacity);
   file_size_ = geometry.file_size;
-  header = static_cast<Header*>(map_sparse_file(fd(), file_size_));
+  header = static_cast<Header*>(map_sparse_file(fd(), file_size_, Access::read_write));
+  map_for_guard();
   set_inherited(false);
   file_.let_children_inherit();
 
@@ -181,15 +184,40 @@ Region::Region(Fd file) : file_(std::move(file)) {
   heap = base() + geometry.heap;
 }
 
-Region::~Region() { munmap(base(), file_size_); }
+void Region::map_for_guard() {
+  try {
+    if (!is_guard_requested()) return;
+    read_only_base = static_cast<std::byte*>(map_sparse_file(fd(), file_size_, Access::read_only));
+    add_guarded_mapping(read_only_base, file_size_);
+    install_guard_handler();
+  } catch (...) {
+    unmap();
+    throw;
+  }
+}
+
+void Region::unmap() noexcept {
+  munmap(base(), file_size_);
+  if (!is_guarded()) return;
+  remove_guarded_mapping(read_only_base);
+  munmap(read_only_base, file_size_);
+}
+
+Region::~Region() { unmap(); }
 
 void Region::set_inherited(bool inherited) const noexcept {
-  madvise(base(), file_size_, inherited ? MADV_DOFORK : MADV_DONTFORK);
+  const int advice = inherited ? MADV_DOFORK : MADV_DONTFORK;
+  madvise(base(), file_size_, advice);
+  if (is_guarded()) madvise(read_only_base, file_size_, advice);
 }
 
 void Region::make_heap_inaccessible() const noexcept {
   // Splitting the mapping fails if the process has reached its limit of mappings.
   if (mprotect(heap, capacity(), PROT_NONE) != 0) mprotect(base(), file_size_, PROT_NONE);
+  if (!is_guarded()) return;
+  // A fault there no longer shows a write.
+  remove_guarded_mapping(read_only_base);
+  mprotect(read_only_base, file_size_, PROT_NONE);
 }
 
 std::uint64_t Region::committed_bytes() const {

@@ -2,6 +2,7 @@
 // Creating storages, and collecting the storages that nobody holds.
 #include "memory/registry.hpp"
 
+#include "guard/poison.hpp"
 #include "memory/pages.hpp"
 #include "tensorlease/core/named_object.hpp"
 #include "tensorlease/core/text.hpp"
@@ -105,6 +106,7 @@ bool collect_slot(Transaction& transaction, std::uint32_t slot) noexcept {
   if (kind == StorageKind::pin) {
     transaction.set(region.chunks[tag].pin, 0);
   } else {
+    if (region.is_guarded() && kind == StorageKind::data) poison_retired(region, record);
     const Extent& extent = region.extents[record.extent];
     const std::uint32_t now = region.header->tick.load();
     for (Chunk& chunk : chunks_of(region, extent.offset, extent.size)) {

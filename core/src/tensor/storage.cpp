@@ -2,6 +2,7 @@
 // The methods of `Storage`, and the counting of its handles.
 #include "tensorlease/storage.hpp"
 
+#include "tensorlease/core/guard.hpp"
 #include "tensorlease/core/member.hpp"
 
 namespace tensorlease {
@@ -21,6 +22,12 @@ void Storage::release() noexcept {
     }
   }
   detail::Member::drop(*hold_);
+}
+
+bool Storage::is_alias_of(const Storage& other) const noexcept {
+  return hold_ != nullptr && other.hold_ != nullptr &&
+         (hold_->is_guarded || other.hold_->is_guarded) &&
+         &detail::unguarded(*hold_) == &detail::unguarded(*other.hold_);
 }
 
 std::byte* Storage::data() const {

@@ -3,6 +3,7 @@
 #include "tensorlease/cache.hpp"
 
 #include "cache/cache_state.hpp"
+#include "channel/guarded_message.hpp"
 #include "tensorlease/core/text.hpp"
 #include "tensorlease/ipc/cache_lookup.hpp"
 #include "tensorlease/ipc/channel_kinds.hpp"
@@ -129,7 +130,10 @@ std::uint64_t CacheLookup::room() const {
 
 std::optional<Message> CacheLookup::keep(const Message& value) const {
   return on_key("put", cache_, key_, [&](CacheState& state, const HashedKey& hashed) {
-    return state.put(hashed, value, claim_) ? value : state.read(hashed);
+    if (!state.put(hashed, value, claim_)) return state.read(hashed);
+    const CacheTable& table = state.table();
+    return table.region.is_guarded() ? guard_message(table.region, table.object_id, value)
+                                     : std::optional(value);
   });
 }
 

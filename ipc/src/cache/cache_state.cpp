@@ -4,6 +4,7 @@
 
 #include <cstring>
 
+#include "channel/guarded_message.hpp"
 #include "tensorlease/ipc/channel_kinds.hpp"
 #include "tensorlease/ipc/stats_fields.hpp"
 
@@ -142,6 +143,9 @@ std::optional<Message> CacheState::read(const HashedKey& key) {
     }
     if (table_.body.policy == CachePolicy::lru) {
       table_.entries[found->entry].last_use.overwrite(time_of_use() + CacheEntry::used_again);
+    }
+    if (table_.region.is_guarded()) {
+      return guard_message(table_.region, table_.object_id, std::move(value));
     }
     return value;
   }

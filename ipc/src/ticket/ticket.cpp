@@ -6,6 +6,7 @@
 #include <boost/endian/conversion.hpp>
 
 #include "message/metadata.hpp"
+#include "tensorlease/core/guard.hpp"
 #include "tensorlease/core/text.hpp"
 #include "tensorlease/ipc/domain_state.hpp"
 #include "ticket/tickets.hpp"
@@ -165,6 +166,7 @@ Tensor redeem(std::string_view ticket, Timeout timeout) {
     try {
       return redeem_in(*join_for(decoded, timeout), decoded);
     } catch (const InvalidArgument& error) {
+      is_guard_requested();  // If the variable is at fault, this throws its error again.
       throw TicketError(cat("it is malformed: ", error.what()));
     }
   });

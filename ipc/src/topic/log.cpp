@@ -7,6 +7,7 @@
 #include <cstring>
 #include <vector>
 
+#include "channel/guarded_message.hpp"
 #include "tensorlease/core/text.hpp"
 
 // Every atomic access here is sequentially consistent. When two members each store a word and then
@@ -171,7 +172,10 @@ std::optional<std::uint64_t> Log::next(std::uint64_t cursor) const noexcept {
 
 std::optional<Message> Log::read(Member& member, const Context& context,
                                  std::uint64_t number) const {
-  return copy_message(member, context, cell_of(number), holder_of(number));
+  const auto copy = [&] {
+    return copy_message(member, context, cell_of(number), holder_of(number));
+  };
+  return region_.is_guarded() ? guard_message(region_, object_id_, copy()) : copy();
 }
 
 std::uint64_t Log::unread(std::uint64_t cursor) const noexcept {

@@ -5,6 +5,7 @@
 #include "bindings/bindings.hpp"
 #include "codec/canonical_storages.hpp"
 #include "codec/pickle_format.hpp"
+#include "guard.hpp"
 
 namespace tensorlease::python {
 
@@ -65,6 +66,7 @@ NB_MODULE(_native, module) {
   python::bind_tensor(module);
   python::bind_pickling(module);
   python::bind_canonical_storages(module);
+  python::bind_guard(module);
   python::bind_transfers(module);
   python::bind_queue(module);
   python::bind_task(module);

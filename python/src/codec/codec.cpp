@@ -4,6 +4,8 @@
 
 #include "codec/pickle_format.hpp"
 #include "codec/walk_format.hpp"
+#include "guard.hpp"
+#include "tensorlease/core/guard.hpp"
 
 namespace tensorlease::python {
 
@@ -145,6 +147,7 @@ std::optional<Message> encode_within(CopyBudget budget, nb::handle object, const
 }
 
 nb::object decode(const Message& message, Writability writability) {
+  if (writability == Writability::read_only && detail::has_used_guard()) prepare_guard_reports();
   Reader in{message.payload()};
   if (!in.rest.starts_with(magic)) return decode_bare(message, writability);
   in.take(magic.size());

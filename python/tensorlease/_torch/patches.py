@@ -18,6 +18,7 @@ these moments:
 5. When a worker of our data loader starts, in that process only. `collate.collate_into`,
    `storages.share_through` and `fetch_timing.time_this_worker` apply these patches, and the
    tensors' patches of moment 2.
+6. When a channel delivers a message under `TENSORLEASE_GUARD`, by `guard.keep_in_workers`.
 
 The hooks on the allocators of torch and numpy use those libraries' own calls for that purpose, and
 are in `tensorlease._allocation`. Those on torch's CUDA allocator come at moment 3, and are in
@@ -184,4 +185,9 @@ WORKER_INFO = Patch("torch.utils.data._utils:worker", "_worker_info")
 # Torchdata's worker sends a tensor of the dataset's state again after a change in place.
 STATEFUL_WORKER_STATE = Patch(
     "torchdata.stateful_dataloader:incremental_state", "_IncrementalState"
+)
+
+# Moment 6. A loader's worker puts the guard's handler of SIGSEGV back in front of torch's.
+WORKER_SIGNAL_HANDLERS = Patch(
+    "torch.utils.data._utils:signal_handling", "_set_worker_signal_handlers"
 )

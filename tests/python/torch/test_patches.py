@@ -54,7 +54,7 @@ MOMENTS = """
         "CAPTURE_BEGIN CAPTURE_ENDS",
     )
     import tensorlease.torch
-    from tensorlease._torch import cuda, storages
+    from tensorlease._torch import cuda, guard, storages
     from tensorlease.torch._loader import collate, fetch_timing, stateful_worker
 
     assert not applied()
@@ -77,6 +77,7 @@ MOMENTS = """
         "STORAGE_NEW_SHARED TENSOR_DLPACK TENSOR_SHARE_MEMORY",
     )
     check(lambda: patches.WORKER_INFO.apply(object()), "WORKER_INFO")
+    check(guard.keep_in_workers, "WORKER_SIGNAL_HANDLERS")
     assert checked == set(groups)
 """
 

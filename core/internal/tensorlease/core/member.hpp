@@ -60,6 +60,9 @@ struct LocalHold {
   /// hold nothing, so that the child keeps no GPU memory from its producer. The child's later holds
   /// on the slot use another `LocalHold`.
   bool is_inherited = false;
+  /// This is set for a guarded handle, whose `data` is read-only and whose hold has no word. A
+  /// device backend must use `unguarded(local)` instead; see guard.hpp.
+  bool is_guarded = false;
   LocalHold* next_unused = nullptr;
 
   /// Throws `DeviceError` if the handle was inherited and so holds nothing. For a device storage,
@@ -153,11 +156,14 @@ class Member final : private ForkObserver {
   static constexpr std::size_t slots_per_page = 512;
   using LocalPage = std::array<LocalHold*, slots_per_page>;
 
+  Storage recycle_or_allocate(const Context& own, std::uint64_t size);
+  Storage allocate_poisoned(const Context& own, std::uint64_t size);
   Storage track(Hold hold, std::uint64_t footprint);
   Storage track_locked(Hold hold, std::uint64_t footprint);
   void make_room_for(Hold hold);
   LocalHold*& local_of(std::uint32_t slot) noexcept;
   void defer_release(LocalHold& local, std::unique_lock<SpinLock>& lock) noexcept;
+  void poison_and_release(const LocalHold& local, std::unique_lock<SpinLock>& lock) noexcept;
   template <typename Visit>
   void for_each_held(Visit visit);
   [[noreturn]] void throw_not_joined() const;

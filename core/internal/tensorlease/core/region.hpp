@@ -58,7 +58,8 @@ class Region {
   /// Makes a nameless file with an empty registry.
   static Fd create_file(const DomainPlan& plan);
 
-  /// Maps a domain's file. Throws `DomainError` if the file is not a domain of this layout version.
+  /// Maps a domain's file. Throws `DomainError` if the file is not a domain of this layout version,
+  /// and `InvalidArgument` for a bad value of `TENSORLEASE_GUARD`.
   explicit Region(Fd file);
   ~Region();
 
@@ -73,6 +74,7 @@ class Region {
   [[nodiscard]] std::uint64_t offset_of(const void* address) const noexcept {
     return static_cast<const std::byte*>(address) - base();
   }
+  [[nodiscard]] bool is_guarded() const noexcept { return read_only_base != nullptr; }
 
   /// Returns how much memory the whole file takes from the machine.
   [[nodiscard]] std::uint64_t committed_bytes() const;
@@ -126,11 +128,15 @@ class Region {
   Table<Slot> overflow;
   Table<Extent> extents;
   std::byte* heap = nullptr;
+  /// With the guard on, this is a second mapping of the file, for guarded handles.
+  std::byte* read_only_base = nullptr;
   /// The offset of a byte of the file that this process has locked, or -1. If a probe misses this
   /// lock, then probes prove nothing about other members' locks.
   mutable std::atomic<std::int32_t> own_lock{-1};
 
  private:
+  void map_for_guard();
+  void unmap() noexcept;
   void grow(void* records, std::atomic<std::uint64_t>& committed, std::uint64_t bytes) const;
 
   Fd file_;
