@@ -15,26 +15,6 @@ unset CC CXX CFLAGS CXXFLAGS CPPFLAGS LDFLAGS CPATH CPLUS_INCLUDE_PATH LIBRARY_P
   CMAKE_ARGS CMAKE_PREFIX_PATH CMAKE_TOOLCHAIN_FILE CONDA_PREFIX PYTHONHOME PYTHONPATH
 export CMAKE_BUILD_PARALLEL_LEVEL=${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)} PYTHONNOUSERSITE=1
 
-# unless_current STAMP TEXT COMMAND...: runs the command, unless it last succeeded with this text.
-unless_current() {
-  [[ -f $1 && $(<"$1") == "$2" ]] && return
-  rm -f -- "$1"
-  "${@:3}"
-  printf '%s\n' "$2" >"$1"
-}
-
-# conda_environment FOLDER ARGUMENT...: makes an environment of conda-forge's packages.
-conda_environment() { unless_current "$1/.made-of" "$*" create_environment "$@"; }
-
-create_environment() {
-  command -v micromamba >/dev/null ||
-    die "micromamba is missing. It needs no root: see https://mamba.readthedocs.io"
-  say "installing ${*:2}"
-  rm -rf -- "$1"
-  micromamba create --yes --quiet --override-channels --channel conda-forge --prefix "$@" >&2 ||
-    die "could not install ${*:2}"
-}
-
 # pip_group FOLDER GROUP: installs a dependency group of pyproject.toml in an environment.
 pip_group() {
   unless_current "$1/.has-$2" "$(sha256sum <"$root/pyproject.toml")" install_group "$@"
@@ -60,12 +40,12 @@ need_tools() {
   PATH=$tools/bin:$PATH
 }
 
-# python_package KIND: prints the conda package of the Python that a kind of wheel is built for.
-python_package() {
+# python_for KIND: prints the version of Python that a kind of wheel is built for.
+python_for() {
   case $1 in
-    cp311) echo 'python=3.11' ;;
-    abi3) echo 'python=3.12' ;;
-    cp314t) echo 'python=3.14.*=*_cp314t' ;;
+    cp311) echo 3.11 ;;
+    abi3) echo 3.12 ;;
+    cp314t) echo 3.14t ;;
   esac
 }
 

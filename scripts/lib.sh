@@ -7,6 +7,7 @@
 
 root=$(CDPATH='' cd -- "$(dirname -- "${BASH_SOURCE[0]}")/.." && pwd -P)
 venv=$root/.venv
+as_user=()
 
 # These lists group the Debian packages by the part of the project that needs them.
 library_packages=(g++ cmake ninja-build libboost-dev libprotobuf-dev protobuf-compiler libcli11-dev
@@ -126,7 +127,7 @@ install_torch() {
   cmp -s "$root/pyproject.toml" "$folder/.has-tests" && [[ -x $folder/bin/python ]] && return
   if [[ ${2-} ]]; then
     python=$root/build/pythons/$2/bin/python
-    [[ -x $python ]] || install_conda_python "$2" "${python%/bin/python}"
+    need_conda_python "$2"
   fi
   say "installing torch $1${2:+ for Python $2}"
   {
@@ -138,16 +139,37 @@ install_torch() {
   cp "$root/pyproject.toml" "$folder/.has-tests"
 }
 
-install_conda_python() {
-  local version=${1%t}
+# unless_current STAMP TEXT COMMAND...: runs the command, unless it last succeeded with this text.
+unless_current() {
+  [[ -f $1 && $(<"$1") == "$2" ]] && return
+  rm -f -- "$1"
+  "${@:3}"
+  printf '%s\n' "$2" >"$1"
+}
+
+# conda_environment FOLDER ARGUMENT...: makes an environment of conda-forge's packages, unless the
+# folder has those already. Micromamba runs under the command in the array `as_user`, if it has one.
+conda_environment() { unless_current "$1/.made-of" "$*" create_environment "$@"; }
+
+create_environment() {
   command -v micromamba >/dev/null ||
-    die "Python $1 needs micromamba, which is missing: see https://mamba.readthedocs.io"
-  say "installing Python $1"
-  micromamba create --yes --quiet --override-channels --channel conda-forge --prefix "$2" \
-    "python=$version" "python_abi=$version=*_cp${1/./}" >&2 || {
-    rm -rf -- "$2"
-    die "could not install Python $1"
-  }
+    die "micromamba is missing. It needs no root: see https://mamba.readthedocs.io"
+  say "installing ${*:2}"
+  rm -rf -- "$1"
+  "${as_user[@]}" micromamba create --yes --quiet --override-channels --channel conda-forge \
+    --prefix "$@" >&2 || die "could not install ${*:2}"
+}
+
+# conda_python FOLDER PYTHON [ARGUMENT...]: makes an environment with that version of Python.
+conda_python() {
+  conda_environment "$1" "python=${2%t}" "python_abi=${2%t}=*_cp${2/./}" "${@:3}"
+}
+
+# need_conda_python PYTHON: installs that version of Python in build/pythons/PYTHON. The wheels are
+# built with it, and the tests make their virtual environments from it.
+need_conda_python() {
+  mkdir -p "$root/build/pythons" || die "cannot create $root/build/pythons"
+  in_turn "$root/build/pythons" conda_python "$root/build/pythons/$1" "$1"
 }
 
 # wheel_for PYTHON: builds the wheel that serves that version of Python, and prints its path.

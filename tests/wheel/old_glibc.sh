@@ -8,9 +8,10 @@ C++ runtime of GCC 8.5. The kernel is this machine's."
 # shellcheck source=tests/wheel/lib.sh
 source "$(dirname -- "${BASH_SOURCE[0]}")/lib.sh"
 
-old=$work/old-system python=$work/pythons/$kind
+version=$(python_for "$kind")
+old=$work/old-system python=$root/build/pythons/$version
 conda_environment "$old" sysroot_linux-64=2.28 libgcc-ng=8.5.0 libstdcxx-ng=8.5.0
-conda_environment "$python" "$(python_package "$kind")"
+need_conda_python "$version"
 install_wheel "$python/bin/python"
 
 # Conda's Python names its own folder of libraries, which has a new C++ runtime, so the loader is

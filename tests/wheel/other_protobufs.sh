@@ -10,7 +10,7 @@ source "$(dirname -- "${BASH_SOURCE[0]}")/lib.sh"
 
 [[ $kind != cp314t ]] || refuse "TensorFlow has no wheel for free-threaded Python"
 python=$work/other-protobufs/$kind
-conda_environment "$python" "$(python_package "$kind")"
+conda_python "$python" "$(python_for "$kind")"
 pip_group "$python" other-protobufs
 install_wheel "$python/bin/python"
 unset PYTHONDONTWRITEBYTECODE
