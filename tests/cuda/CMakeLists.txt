@@ -5,8 +5,8 @@ tensorlease_add_test(fd_store_test INTERNAL SOURCES fd_store_test.cpp)
 
 if(TENSORLEASE_HAS_CUDA)
   tensorlease_add_gpu_test(cuda_test SOURCES
-    cache_test.cpp failure_test.cpp interference_test.cpp ordering_test.cpp pipeline_test.cpp
-    sharing_test.cpp)
+    cache_test.cpp failure_test.cpp guard_test.cpp interference_test.cpp ordering_test.cpp
+    pipeline_test.cpp sharing_test.cpp)
   if(TARGET tensorlease_cli)
     tensorlease_add_gpu_run(GpuCommand.DoctorTriesEachGpu tensorlease_cli doctor)
     set_tests_properties(GpuCommand.DoctorTriesEachGpu PROPERTIES

@@ -35,6 +35,7 @@ constinit std::atomic<const StackPrinter*> stack_printer{nullptr};
 
 // The descriptor is set last, and stays open. The program may close it and reuse its number.
 constinit FileStatus kept_file{};
+constinit pid_t keeping_pid = 0;
 constinit std::atomic<int> kept_fd{-1};
 
 // Several threads may fault at once. One prints the message, and one the stack. The first two
@@ -59,10 +60,12 @@ bool is_kept_file(int fd) noexcept {
          file.st_ino == kept_file.st_ino;
 }
 
-// Returns the descriptor of the earlier standard error, or -1 if no second report is needed.
+// Returns the descriptor of the earlier standard error, or -1 if no second report is needed. A
+// child's report needs none, since its parent lives on to show what it has captured.
 int second_output() noexcept {
   const int fd = kept_fd;
-  return fd >= 0 && is_kept_file(fd) && !is_kept_file(STDERR_FILENO) ? fd : -1;
+  if (fd < 0 || keeping_pid != getpid()) return -1;
+  return is_kept_file(fd) && !is_kept_file(STDERR_FILENO) ? fd : -1;
 }
 
 // The message goes out in one write, so that the reports of several processes do not mix.
@@ -194,6 +197,7 @@ void set_stack_printer(const StackPrinter& printer) noexcept { stack_printer = &
 void keep_standard_error() noexcept {
   const ForkGate gate;
   if (kept_fd >= 0 || fstat(STDERR_FILENO, &kept_file) != 0) return;
+  keeping_pid = getpid();
   kept_fd = fcntl(STDERR_FILENO, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
 }
 
