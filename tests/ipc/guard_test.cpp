@@ -122,12 +122,13 @@ TEST(Guard, AGuardedHandleKeepsItsStorageAndItsDomainAlsoInAChild) {
       guarded = through_catalog(domain, filled(domain, most, 7));
       domain.catalog().remove("e");
     }
-    Child child = Child::fork([&](Parent& parent) {
-      parent.await();
-      EXPECT_TRUE(is_filled(guarded, 7));
-    });
     scribble(Domain::of(guarded.storage()));
     EXPECT_TRUE(is_filled(guarded, 7));
+    Child child = Child::fork([&](Parent& parent) {
+      parent.await();
+      scribble(Domain::of(guarded.storage()));
+      EXPECT_TRUE(is_filled(guarded, 7));
+    });
     guarded = Tensor();
     EXPECT_TRUE(sanitized || eventually([&] { return thread_count() == threads; }));
     child.post("dropped");
