@@ -2,7 +2,7 @@
 """The pytest plugin, which has the fixture `tensorlease_domain`. PYTEST_DONT_REWRITE
 
 Pytest loads this module in every project of the environment. So it lies outside the package, and
-imports the package only for a test that uses the fixture.
+imports the package only for a test that uses the fixture, or under `TENSORLEASE_GUARD`.
 """
 
 import os
@@ -14,6 +14,14 @@ import pytest
 
 if TYPE_CHECKING:
     from tensorlease import Domain
+
+
+def pytest_configure() -> None:
+    """The guard ends the process, and what pytest has captured by then is never shown."""
+    if os.environ.get("TENSORLEASE_GUARD") == "1":
+        from tensorlease import _native
+
+        _native._keep_standard_error()
 
 
 @pytest.fixture

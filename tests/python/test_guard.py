@@ -8,6 +8,8 @@ import os
 import re
 import resource
 import signal
+import subprocess
+import sys
 import threading
 import uuid
 
@@ -156,6 +158,33 @@ def test_another_fault_still_reaches_faulthandler(run):
     errors = run(body, STOPPED)
     assert errors.count("Fatal Python error: Segmentation fault") == 1
     assert "tensorlease: pid" not in errors
+
+
+PROJECT = """
+import ctypes, resource
+
+def test_write(tensorlease_domain):
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    value = tensorlease_domain.zeros(4, "uint8")
+    value = tensorlease_domain.cache("values").get_or_compute(0, lambda: value)
+    ctypes.c_uint8.from_address(value.data_ptr()).value = 1
+"""
+
+
+@pytest.mark.parametrize("capture", ["fd", "no"])
+def test_pytest_shows_the_report_once(tmp_path, capture):
+    (tmp_path / "pytest.ini").touch()
+    (tmp_path / "test_project.py").write_text(PROJECT)
+    result = subprocess.run(
+        [sys.executable, "-m", "pytest", f"--capture={capture}", tmp_path],
+        env=os.environ | {"TENSORLEASE_GUARD": "1"},
+        capture_output=True,
+        text=True,
+        timeout=WAIT_LIMIT,
+    )
+    assert result.returncode == STOPPED, result.stdout
+    assert result.stderr.count('received from cache "values"') == 1
+    assert result.stderr.count('test_project.py", line 8 in test_write') == 1
 
 
 class Doubling:
