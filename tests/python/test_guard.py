@@ -76,6 +76,12 @@ def from_cache(domain, value):
     return domain.cache("values").get(0)
 
 
+def from_task(domain, value):
+    domain.queue("tasks").put(value)
+    with domain.queue("tasks").take(WAIT_LIMIT) as task:
+        return task
+
+
 def from_computation(domain, value):
     return domain.cache("values").get_or_compute(0, lambda: value)
 
@@ -98,6 +104,7 @@ TOPIC = 'topic "batches"'
         (from_catalog, r'catalog entry "état\x1b"'),
         (from_cache, 'cache "values"'),
         (from_computation, 'cache "values"'),
+        (from_task, 'queue "tasks"'),
         (from_weights, 'catalog entry "model"'),
     ],
 )

@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0
 // The calls of `QueueState` that take tasks, end their attempts, and give them up.
+#include "channel/guarded_message.hpp"
 #include "queue/queue_state.hpp"
 #include "tensorlease/core/text.hpp"
 
@@ -111,8 +112,12 @@ std::optional<LeasedMessage> QueueState::take(Timeout timeout) {
       tasks_.set(index, TaskWord(TaskWord::State::running, ++lease.attempt, context.self));
     }
     try {
-      taken.emplace(LeasedMessage{
-          lease, copy_message(member_, context, record.message, tasks_.holder(index)).value()});
+      std::optional<Message> message =
+          copy_message(member_, context, record.message, tasks_.holder(index));
+      if (context.region.is_guarded()) {
+        message = guard_message(context.region, ring_.object_id(), std::move(message));
+      }
+      taken.emplace(LeasedMessage{lease, std::move(message).value()});
     } catch (...) {
       abandon(lease, lease.attempt - 1);
       throw;
