@@ -91,8 +91,8 @@ for _source in Queue, Subscription:
     async def _next(self: Any) -> Any:
         try:
             return await _when_ready(_Watch.to_receive(self), math.inf, self._get, False, None)
-        except ClosedError:
-            if not self.ended():
+        except ClosedError as error:
+            if not _load_dispatcher().is_from_the_call(error):
                 raise
         raise StopAsyncIteration
 

@@ -13,6 +13,7 @@ import math
 import os
 import threading
 import time
+import traceback
 import weakref
 from collections import OrderedDict
 from contextvars import Context
@@ -31,6 +32,10 @@ _BACK_OFF_SECONDS = 1.0
 
 class _ThreadState(threading.local):
     resumed_at = 0.0
+
+    def __init__(self) -> None:
+        # For a watch's key, this has a token of the last call that is letting the loop run.
+        self.last_to_pause: dict[int, object] = {}
 
 
 _thread = _ThreadState()
@@ -158,8 +163,13 @@ async def call_when_ready(watch: _Watch, deadline: float, call: tuple[Any, ...])
     """
     loop = asyncio.get_running_loop()
     key, dispatcher_key = watch.key, (id(loop), watch.domain_key)
-    if time.monotonic() - _thread.resumed_at > _LONGEST_RUN:
+    last_to_pause = _thread.last_to_pause
+    # A call pauses behind an earlier one that has paused, or it would overtake that call.
+    if key in last_to_pause or time.monotonic() - _thread.resumed_at > _LONGEST_RUN:
+        token = last_to_pause[key] = object()
         await asyncio.sleep(0)
+        if last_to_pause.get(key) is token:
+            del last_to_pause[key]
         _thread.resumed_at = time.monotonic()
 
     dispatcher = _dispatchers.get(dispatcher_key)
@@ -171,7 +181,7 @@ async def call_when_ready(watch: _Watch, deadline: float, call: tuple[Any, ...])
             try:
                 return _call[call]
             except (Empty, Full, DeadlineError) as error:
-                if is_late or not _is_from_the_call(error):
+                if is_late or not is_from_the_call(error):
                     raise
             if time.monotonic() - _thread.resumed_at > _SLOW_CALL:
                 await back_off(deadline)
@@ -197,6 +207,7 @@ async def back_off(deadline: float) -> None:
     await asyncio.sleep(min(_BACK_OFF_SECONDS, deadline - time.monotonic()))
 
 
-def _is_from_the_call(error: Exception) -> bool:
+def is_from_the_call(error: Exception) -> bool:
     """Returns false for an error of a signal handler, or of Python code that unpickling ran."""
-    return error.__traceback__ is None or error.__traceback__.tb_next is None
+    *_, (innermost, _) = traceback.walk_tb(error.__traceback__)
+    return innermost.f_code is call_when_ready.__code__

@@ -201,6 +201,14 @@ def test_an_error_of_unpickling_reaches_the_receiver(queue, error):
     assert complete(queue.get_async()) == "next"
 
 
+def test_a_closed_error_of_the_last_message_is_not_taken_for_the_end(queue):
+    queue.put(Raises(tensorlease.ClosedError))
+    queue.close()
+    with pytest.raises(tensorlease.ClosedError):
+        complete(collect(queue))
+    assert complete(collect(queue)) == []
+
+
 async def by_wait_for(call, seconds):
     return await asyncio.wait_for(call, seconds)
 
@@ -345,6 +353,21 @@ def test_coroutines_are_served_in_order_with_one_descriptor(domain):
         assert await asyncio.gather(*workers) == [[0, 4], [1, 5], [2, 6], [3, 7]]
 
     complete(main())
+
+
+def test_a_put_that_lets_the_loop_run_is_not_overtaken(domain, queue):
+    cues = domain.queue("cues")
+    cues.put(None)
+
+    async def main():
+        first = asyncio.create_task(queue.put_async("first"))
+        time.sleep(0.002)  # The next call of each task lets the loop run.
+        await cues.get_async()
+        await queue.put_async("second")
+        await first
+
+    complete(main())
+    assert queue.get_many(2) == ["first", "second"]
 
 
 def test_a_receiver_that_never_waits_lets_the_loop_run(queue):
