@@ -3,6 +3,7 @@
 
 import errno
 import math
+import os
 import select
 import time
 from collections.abc import Iterable
@@ -13,6 +14,31 @@ from tensorlease._native import Queue, Subscription, _Bell, _Watch
 from tensorlease._timeouts import deadline_after
 
 _Object = TypeVar("_Object")
+
+_FIRST_PAUSE = 0.0005
+
+
+class _Process:
+    """A process's sentinel is only a hint of its end.
+
+    The pipe closes before the process has an exit code, or at an `exec`. And it stays open for as
+    long as any process that inherited it lives.
+    """
+
+    def __init__(self, process: Any) -> None:
+        self._process, self.sentinel = process, int(process.sentinel)
+
+    def has_ended(self) -> bool:
+        try:
+            if os.waitid(os.P_PID, self._process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+                return True
+        except ChildProcessError:  # It has been joined, or is not a child of this process.
+            if _readable([self.sentinel]):
+                return True
+        return self._process.exitcode is not None
+
+
+_Source = _Watch | _Process | int
 
 
 def wait(objects: Iterable[_Object], timeout: float | None = None) -> list[_Object]:
@@ -41,7 +67,7 @@ def wait(objects: Iterable[_Object], timeout: float | None = None) -> list[_Obje
     return [each for each, source in zip(objects, sources, strict=True) if source in ready]
 
 
-def _source_of(waited: Any) -> _Watch | int:
+def _source_of(waited: Any) -> _Source:
     if isinstance(waited, Queue | Subscription):
         return _Watch.to_receive(waited)
     if isinstance(waited, int):
@@ -49,26 +75,34 @@ def _source_of(waited: Any) -> _Watch | int:
     if hasattr(waited, "fileno"):
         return int(waited.fileno())
     if hasattr(waited, "sentinel"):
-        return int(waited.sentinel)
+        return _Process(waited)
     raise TypeError(
         "wait takes queues and subscriptions of a Domain, descriptors and processes, "
         f"but got a {type(waited).__module__}.{type(waited).__qualname__}"
     )
 
 
-def _wait_for_any(
-    sources: list[_Watch | int], bells: dict[int, _Bell], deadline: float
-) -> set[_Watch | int]:
+def _wait_for_any(sources: list[_Source], bells: dict[int, _Bell], deadline: float) -> set[_Source]:
     watches = [source for source in sources if isinstance(source, _Watch)]
     descriptors = [source for source in sources if isinstance(source, int)]
+    processes = [source for source in sources if isinstance(source, _Process)]
+    sentinels, pause = {process.sentinel for process in processes}, _Bell.CHECK_SECONDS
     while True:
-        # A process sends before it ends, so the channels are checked after the descriptors.
-        ready: set[_Watch | int] = {*_readable(descriptors), *filter(_Watch.is_ready, watches)}
+        # A process sends before it ends, so the channels are checked last.
+        ready: set[_Source] = {
+            *_readable(descriptors),
+            *filter(_Process.has_ended, processes),
+            *filter(_Watch.is_ready, watches),
+        }
         left = deadline - time.monotonic()
         if ready or left <= 0:
             return ready
-        if not _arm(watches, bells):
-            _poll([*descriptors, *bells.values()], min(left, _Bell.CHECK_SECONDS))
+        if _arm(watches, bells):
+            continue
+        events = _poll([*descriptors, *sentinels, *bells.values()], min(left, pause))
+        closed = sentinels.intersection(descriptor for descriptor, _ in events)
+        sentinels -= closed
+        pause = _FIRST_PAUSE if closed else min(2 * pause, _Bell.CHECK_SECONDS)
 
 
 def _arm(watches: list[_Watch], bells: dict[int, _Bell]) -> bool:

@@ -4,6 +4,7 @@
 import gc
 import math
 import os
+import signal
 import socket
 import time
 import uuid
@@ -12,7 +13,7 @@ from queue import Empty
 import numpy as np
 import pytest
 from interrupting import Sweep
-from support import WAIT_LIMIT, finish, kill, run, start
+from support import WAIT_LIMIT, die, finish, kill, run, start
 
 import tensorlease
 from tensorlease import wait
@@ -56,6 +57,29 @@ def test_wait_is_woken_from_several_domains_and_by_the_end_of_a_process(domain, 
     turns.close()
     assert wait([child, *queues], WAIT_LIMIT) == [child]
     finish(child)
+
+
+def test_a_process_is_not_ready_while_it_lives_without_its_sentinel():
+    child = start(os.execvp, "sleep", ["sleep", str(WAIT_LIMIT)])
+    assert wait([child.sentinel], WAIT_LIMIT)
+    assert wait([child], 0.02) == []
+    child.kill()
+    assert (wait([child], WAIT_LIMIT), child.exitcode) == ([child], -signal.SIGKILL)
+
+
+def test_a_dead_process_is_ready_although_its_own_child_lives(queue):
+    def fork_and_die():
+        if os.fork() == 0:
+            wait([queue], 2 * WAIT_LIMIT)
+            os._exit(0)
+        die()
+
+    child = start(fork_and_die)
+    try:
+        assert (wait([child], WAIT_LIMIT), child.exitcode) == ([child], -signal.SIGKILL)
+        assert wait([child, child.sentinel], 0) == [child]
+    finally:
+        queue.close()
 
 
 def test_wait_notices_the_death_of_the_declared_senders(domain):
