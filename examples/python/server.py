@@ -24,12 +24,19 @@ def answer_one_batch(model, requests, replies):
     # If this process dies inside the block, its whole batch goes to the next model process.
     with contextlib.ExitStack() as tasks:
         batch = []
-        with contextlib.suppress(queue.Empty):
-            while len(batch) < LARGEST_BATCH:
-                try:
-                    batch.append(tasks.enter_context(requests.take(0 if batch else None)))
-                except tensorlease.TaskError as error:  # This request keeps killing the model.
-                    replies.put((error.task[0], None))
+        while len(batch) < LARGEST_BATCH:
+            try:
+                taken = requests.take(0 if batch else None)
+            except tensorlease.TaskError as error:  # This request keeps killing the model.
+                replies.put((error.task[0], None))
+                continue
+            except (queue.Empty, tensorlease.ClosedError):
+                if batch:
+                    break
+                raise
+            batch.append(tasks.enter_context(taken))
+            if taken.attempt > 1:  # This request may be the killer, so no more join it.
+                break
         numbers, inputs = zip(*batch, strict=True)
         for number, output in zip(numbers, model(torch.stack(inputs)), strict=True):
             replies.put((number, output))

@@ -14,6 +14,8 @@ import pytest
 import torch
 from support import WAIT_LIMIT, find_program, run
 
+import tensorlease
+
 EXAMPLES = Path(__file__).parents[2] / "examples" / "python"
 COMMAND, PRODUCER, CONSUMER = map(find_program, ["tensorlease", "producer", "consumer"])
 
@@ -42,6 +44,24 @@ OUTPUTS = {
 }
 
 
+def test_the_servers_model_answers_a_closed_queue_and_fails_only_a_bad_request():
+    def answer():
+        domain = tensorlease.Domain()
+        requests, replies = (domain.queue(name, temporary=True) for name in ("asked", "answered"))
+        run_model = runpy.run_path(str(EXAMPLES / "server.py"))["run_model"]
+        for number, size in enumerate([4, 5, 4]):
+            requests.put((number, torch.ones(size)))
+        requests.close()
+        for _ in range(3):
+            with pytest.raises(RuntimeError):
+                run_model(requests, replies)
+        run_model(requests, replies)
+        failed = {number: output is None for number, output in replies.get_many(9, block=False)}
+        assert failed == {0: False, 1: True, 2: False}
+
+    run(answer)
+
+
 @pytest.mark.parametrize("name", OUTPUTS)
 def test_a_program_of_the_manual_prints_its_result(name, capfd):
     if multiprocessing.get_all_start_methods()[0] == "fork":
@@ -54,7 +74,8 @@ def test_a_program_of_the_manual_prints_its_result(name, capfd):
 @pytest.mark.skipif(COMMAND is None, reason="the command is not built")
 def test_the_commands_of_the_stress_guide_succeed():
     guide = (EXAMPLES.parents[1] / "docs/guides/stress-testing.md").read_text()
-    commands = re.findall(r"(?m)^tensorlease ([^#\n]+)", guide)
+    # The later commands run programs of the reader's own.
+    commands = re.findall(r"(?m)^tensorlease ([^#\n]+)", guide.partition("## Test your own")[0])
     assert len(commands) == 2
     for command in commands:
         subprocess.run([COMMAND, *command.split()], check=True, timeout=WAIT_LIMIT)
