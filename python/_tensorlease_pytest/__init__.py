@@ -6,7 +6,7 @@ imports the package only for a test that uses the fixture, or under `TENSORLEASE
 """
 
 import os
-import sys
+import weakref
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -15,6 +15,8 @@ import pytest
 if TYPE_CHECKING:
     from tensorlease import Domain
 
+_returned: "weakref.WeakSet[pytest.Item]" = weakref.WeakSet()
+
 
 def pytest_configure() -> None:
     """The guard ends the process, and what pytest has captured by then is never shown."""
@@ -22,6 +24,14 @@ def pytest_configure() -> None:
         from tensorlease import _native
 
         _native._keep_standard_error()
+
+
+def pytest_runtest_makereport(item: "pytest.Item", call: "pytest.CallInfo[None]") -> None:
+    """Notes the tests that have run, and have neither failed nor been skipped."""
+    if call.when == "call" and call.excinfo is None:
+        _returned.add(item)
+    else:
+        _returned.discard(item)
 
 
 @pytest.fixture
@@ -36,8 +46,8 @@ def tensorlease_domain(request: "pytest.FixtureRequest") -> "Iterator[Domain]":
     # The test may close the object that it gets, so the check has another.
     with tensorlease.Domain(name) as checked, tensorlease.Domain(name) as given:
         yield given
-        # Pytest keeps the traceback of a test that has failed, and so the test's tensors.
-        if request.session.testsfailed != failures or hasattr(sys, "last_traceback"):
+        # Pytest keeps the traceback of a failure or a skip, and so the tensors of its frames.
+        if request.session.testsfailed != failures or request.node not in _returned:
             return
         # It also keeps the values of the later fixtures, although those have ended by now.
         arguments.update(dict.fromkeys(arguments.keys() - earlier))

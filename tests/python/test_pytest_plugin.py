@@ -43,6 +43,14 @@ def test_failure_is_not_also_a_leak(tensorlease_domain):
     held = tensorlease_domain.zeros(8, "uint8")
     assert not held.nbytes
 
+@pytest.fixture
+def missing(tensorlease_domain):
+    held = tensorlease_domain.zeros(8, "uint8")
+    pytest.skip(f"{held.nbytes} bytes are too few")
+
+def test_a_skip_is_not_a_leak(missing):
+    pass
+
 def test_leak(tensorlease_domain):
     run_child(tensorlease_domain.queue("unread"), "fork")
     tensorlease_domain.close()
