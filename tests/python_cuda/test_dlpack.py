@@ -5,13 +5,14 @@ CUDA does not survive a fork, so the tests use CUDA only in children.
 """
 
 import asyncio
+import signal
 import threading
 import time
 import uuid
 
 import pytest
 from driver import Array, hold_up, warm_up
-from support import WAIT_LIMIT, finish, kill, run, start, wait_until
+from support import WAIT_LIMIT, die, finish, kill, run, start, wait_until
 
 import tensorlease
 
@@ -68,6 +69,22 @@ def test_a_pool_tensor_outlives_its_producer_and_a_forwarder_needs_no_gpu(domain
     assert domain.stats().device_held == tensorlease.Usage(1, SIZE)
     queue.put(queue.get(timeout=WAIT_LIMIT)["tensor"])
     run(expect, queue, 7)
+
+
+def test_a_task_outlives_its_producer_and_a_killed_taker(domain, queue):
+    def work(attempt):
+        taken = queue.take(WAIT_LIMIT)
+        with taken as tensor:
+            assert (taken.attempt, tensor.device) == (attempt, "cuda:0")
+            # The task is read-only, which the old DLPack of `Array` cannot express.
+            assert Array.from_dlpack(domain.copy(tensor)).values() == {7}
+            if attempt == 1:
+                die()
+
+    run(send_filled, queue, 7)
+    finish(start(work, 1), -signal.SIGKILL)
+    run(work, 2)
+    assert queue.empty()
 
 
 def test_a_cached_tensor_outlives_the_process_that_computed_it(domain):
