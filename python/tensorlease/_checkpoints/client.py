@@ -3,6 +3,7 @@
 
 import contextlib
 import errno
+import fcntl
 import functools
 import os
 import queue
@@ -124,6 +125,8 @@ class WriterClient:
     def _start(self, lock: int) -> None:
         Domain(self._memory.domain.name)  # A forked child admits newcomers only after this.
         self._starts += 1
+        # If a standard stream is closed, the lock has its number, which the writer needs itself.
+        lock = fcntl.fcntl(lock, fcntl.F_DUPFD_CLOEXEC, 3)
         try:
             started = subprocess.run(
                 writer.command(self._memory, self.directory, lock, self.plan.keep),
@@ -137,6 +140,8 @@ class WriterClient:
             )
         except subprocess.TimeoutExpired:
             raise OSError(errno.ECHILD, "the writer did not start in time") from None
+        finally:
+            os.close(lock)
         if started.stderr and self._plans.subscribers() == 0:
             self.poll()
             cause = started.stderr.decode(errors="replace").strip()

@@ -13,15 +13,15 @@ import struct
 import sys
 import urllib.parse
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 from tensorlease._checkpoints.memory import ALIGNMENT, Snapshot
 from tensorlease._checkpoints.names import Key, Shard
 
-PICKLE_RECORD = "archive/data.pkl"
-STORAGE_RECORD = "archive/data/{}"
+PICKLE_RECORD = "data.pkl"
+STORAGE_RECORD = "data/{}"
 _WHOLE, _PARTIAL = ".pt", ".partial"
 # A record's header has a fixed part, the name, the padding with its own header, and 64-bit sizes.
 _HEADER_BYTES = 30 + 4 + 20
@@ -55,10 +55,12 @@ def partial_files_in(directory: Path) -> list[Path]:
     return [directory / f"{key}{_PARTIAL}" for key in _keys_in(directory, _PARTIAL)]
 
 
-def files_of_other_sizes(directory: Path, size: int) -> Iterator[tuple[Shard, Key]]:
-    """Yields the files that groups of another size have written under the same name."""
+def files_of_sizes(
+    directory: Path, is_wanted: Callable[[int], bool]
+) -> Iterator[tuple[Shard, Key]]:
+    """Yields the files that groups of some sizes have written under the same name."""
     for shard in filter(None, map(Shard.parse, _names_in(directory.parent))):
-        if shard.size != size:
+        if is_wanted(shard.size):
             yield from ((shard, key) for key in files_in(directory.parent / str(shard)))
 
 
@@ -115,12 +117,13 @@ def _write_archive(file: BinaryIO, snapshot: Snapshot) -> None:
     *storages, pickled = snapshot.ranges()
     records = {
         PICKLE_RECORD: data[pickled],
-        "archive/byteorder": memoryview(sys.byteorder.encode()),
+        "byteorder": memoryview(sys.byteorder.encode()),
         **{STORAGE_RECORD.format(number): data[where] for number, where in enumerate(storages)},
-        "archive/version": memoryview(b"3\n"),
+        "version": memoryview(b"3\n"),
     }
     with zipfile.ZipFile(file, "w") as archive:
-        for name, content in records.items():
+        for short_name, content in records.items():
+            name = f"archive/{short_name}"
             # Torch pads each header with a field "FB", so that `mmap=True` gives aligned tensors.
             padding = -(file.tell() + _HEADER_BYTES + len(name)) % ALIGNMENT
             header = zipfile.ZipInfo(name)

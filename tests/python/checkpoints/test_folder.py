@@ -10,6 +10,7 @@ import signal
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from checkpointing import loaded, new_domain, state_of, steps_in, stopped, value_of, writers_of
@@ -185,6 +186,43 @@ def test_a_damaged_file_is_an_error(tmp_path, damage):
         Checkpointer(new_domain(), "a/run", tmp_path).load()
     path.unlink()
     assert Checkpointer(new_domain(), "a/run", tmp_path).load()[0] == 9
+
+
+def test_no_damaged_byte_gives_a_wrong_state_or_an_unclear_error(tmp_path):
+    checkpoints = Checkpointer(new_domain(), "run", tmp_path)
+    checkpoints.save(1, torch.arange(4, dtype=torch.uint8))
+    checkpoints.release()
+    (path,) = tmp_path.rglob("*.pt")
+    whole = path.read_bytes()
+    with path.open("r+b", buffering=0) as file:
+        for offset, byte in enumerate(whole):
+            os.pwrite(file.fileno(), bytes([byte ^ 0x89]), offset)
+            try:
+                assert checkpoints.load()[1].untyped_storage().tolist() == [0, 1, 2, 3]
+            except OSError as error:
+                assert f"{path.name}' is damaged" in str(error)
+            os.pwrite(file.fileno(), bytes([byte]), offset)
+
+
+def test_a_file_that_torch_has_written_again_loads(tmp_path):
+    checkpoints = Checkpointer(new_domain(), "run", tmp_path)
+    checkpoints.save(1, state_of(1))
+    checkpoints.release()
+    torch.save(state_of(2), *tmp_path.rglob("*.pt"))
+    assert loaded(checkpoints) == (1, 2)
+
+
+def test_a_daemon_with_closed_streams_and_options_from_a_config_writes_its_files(tmp_path):
+    def train():
+        os.environ["HOME"] = str(tmp_path)
+        checkpoints = Checkpointer(new_domain(), "run", "~/out", keep=np.int64(1))
+        os.closerange(0, 2)
+        checkpoints.save(1, state_of(1))
+        checkpoints.wait(WAIT_LIMIT)
+        die()
+
+    finish(start(train), -signal.SIGKILL)
+    assert steps_in(tmp_path / "out") == [1]
 
 
 def test_the_example_resumes(tmp_path, capfd):

@@ -132,6 +132,43 @@ def test_another_size_is_refused_and_lost_memory_is_reported(tmp_path):
     job.run(start_over)
 
 
+@pytest.mark.parametrize("has_folders", [False, True])
+def test_ranks_that_have_changed_hosts_do_not_start_over(tmp_path, has_folders):
+    def first(checkpoints, rank):
+        save(checkpoints, [1])
+        if has_folders:
+            checkpoints.release()
+
+    def moved(checkpoints, rank):
+        with pytest.raises(ValueError, match="step 1 of 'run': the ranks have changed hosts"):
+            checkpoints.load()
+
+    job = Job(tmp_path, has_folders)
+    job.run(first)
+    for places in job.domains, job.folders:
+        places[:2] = places[1], places[0]
+    job.run(moved)
+
+
+def test_a_second_rank_that_saves_without_the_group_is_refused(tmp_path):
+    def body(_, rank):
+        checkpoints = Checkpointer(job.domains[2], "run")
+        if rank == 0:
+            save(checkpoints, [1])
+        meet()
+        if rank == 1:
+            with pytest.raises(ValueError, match="Pass the ranks' process group"):
+                save(checkpoints, [1], 100)
+        meet()
+        if rank == 0:
+            save(checkpoints, [2])
+        meet()
+        assert loaded(checkpoints) == (2, 2)
+
+    job = Job(tmp_path)
+    job.run(body)
+
+
 def test_the_folders_always_have_a_common_step_for_a_rank_that_lost_its_memory(tmp_path):
     def first(checkpoints, rank):
         for step in range(1, 7):

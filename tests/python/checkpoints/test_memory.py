@@ -13,7 +13,7 @@ import time
 import pytest
 import torch
 from checkpointing import loaded, new_domain, state_of
-from support import kill, start, wait_until
+from support import WAIT_LIMIT, kill, start, wait_until
 
 import tensorlease
 from tensorlease.torch import Checkpointer
@@ -49,6 +49,26 @@ def test_a_kill_at_any_moment_leaves_the_last_whole_checkpoint():
         assert step == value and step - returned.value in (0, 1)
     Checkpointer(domain, "run").release()
     domain.check_no_leaks()
+
+
+def test_two_live_processes_may_not_take_turns_under_one_name():
+    def take_over():
+        checkpoints.save(3, state_of(3))
+        has_saved.set()
+        signal.pause()
+
+    domain, has_saved = new_domain(), multiprocessing.get_context("fork").Event()
+    checkpoints, second = Checkpointer(domain, "run"), Checkpointer(domain, "run")
+    for each in checkpoints, second, checkpoints:
+        each.save(1, state_of(1))
+    other = start(take_over)
+    assert has_saved.wait(WAIT_LIMIT)
+    with pytest.raises(ValueError, match="another process is saving checkpoints of 'run'"):
+        checkpoints.save(2, state_of(2))
+    assert loaded(checkpoints) == (3, 3)
+    kill(other)
+    checkpoints.save(4, state_of(4))
+    assert loaded(checkpoints) == (4, 4)
 
 
 def test_a_checkpointer_outlives_the_domain_object_that_it_was_given():
@@ -115,6 +135,7 @@ def test_a_signal_handler_may_save_in_the_middle_of_a_save():
         (lambda domain: Checkpointer(domain, b"run"), TypeError, "expected a string"),
         (lambda domain: Checkpointer(domain, ""), ValueError, "1 to 80 bytes"),
         (lambda domain: Checkpointer(domain, "é" * 41), ValueError, "1 to 80 bytes"),
+        (lambda domain: Checkpointer(domain, "run", "s3://bucket/a"), ValueError, "not a URL"),
         (lambda domain: Checkpointer(domain, "run", keep=0), ValueError, "at least 1"),
         (lambda domain: Checkpointer(domain, "run", timeout=-1), ValueError, "timeout is -1"),
         (lambda domain: Checkpointer(domain, "run", group=-100), TypeError, "a ProcessGroup"),

@@ -5,8 +5,10 @@
 `loading` need. So this module imports them at the first use.
 """
 
+import collections
 import operator
 import os
+import re
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -15,6 +17,7 @@ from typing import Any, SupportsIndex
 import torch.distributed as dist
 
 from tensorlease._checkpoints import folder as folders
+from tensorlease._checkpoints.claim import Claim, claim_of
 from tensorlease._checkpoints.client import WriterClient, polls
 from tensorlease._checkpoints.memory import Memory, Snapshot
 from tensorlease._checkpoints.names import Key, Shard
@@ -24,6 +27,13 @@ from tensorlease.torch._checkpoint.group import Group, Report, common_to, serial
 
 _LONGEST_NAME = 80
 _MOST_SNAPSHOTS = 5
+
+
+def _path_of(folder: str | os.PathLike[str]) -> Path:
+    text = os.fsdecode(folder)
+    if re.match(r"[a-z][a-z0-9+]+:/", text):  # A `Path` has made one slash of a URL's two.
+        raise InvalidArgumentError(f"a checkpoint's folder is a path, not a URL such as {text!r}")
+    return Path(os.path.expanduser(text)).resolve()
 
 
 class _Stager:
@@ -68,9 +78,10 @@ class Checkpointer:
         Args:
             domain: The domain that keeps the snapshots. Ranks may have different domains.
             name: Any text of 1 to 80 bytes.
-            folder: Where another process writes the checkpoints, as files for `torch.load`.
+            folder: The path where another process writes the checkpoints, as files for
+                `torch.load`. A leading `~` is the home folder.
             group: The process group whose ranks each save a part of the job's state, such as
-                `torch.distributed.group.WORLD`.
+                `torch.distributed.group.WORLD`. Unlike in torch, None means this process alone.
             keep: How many whole checkpoints the folder keeps. Older files are removed.
             timeout: The most seconds that `save`, `load` or the process's exit waits for the disk,
                 or `save` for a rank that is far behind.
@@ -83,7 +94,7 @@ class Checkpointer:
             raise InvalidArgumentError(
                 f"a checkpoint's name has 1 to {_LONGEST_NAME} bytes and no NUL, unlike {name!r}"
             )
-        if operator.index(keep) < 1:
+        if (keep := operator.index(keep)) < 1:
             raise InvalidArgumentError(f"a folder must keep at least 1 checkpoint, not {keep}")
         if timeout is not None and not timeout >= 0:
             raise InvalidArgumentError(f"the timeout is {timeout}, not 0 or more")
@@ -96,9 +107,10 @@ class Checkpointer:
         self._timeout = timeout
         self._capacity = 0
         self._is_saving = False
+        self._claim: Claim | None = None
         self._writer: WriterClient | None = None
         if folder is not None:
-            directory = folders.directory_of(Path(folder).resolve(), name, shard)
+            directory = folders.directory_of(_path_of(folder), name, shard)
             self._writer = WriterClient(self._memory, directory, keep, timeout)
         self._first_serial = serial_after(key for _, key in self._of_other_sizes())
         self._group: Group | None = None
@@ -120,7 +132,8 @@ class Checkpointer:
             OSError: The folder cannot be used. If an earlier checkpoint could not be written to
                 it, this one is in the domain all the same.
             DeadlineError: Another rank, or the disk of a group, stayed too far behind.
-            InvalidArgumentError: The ranks saved different steps, or a newer job has the name.
+            InvalidArgumentError: The ranks saved different steps, or another process is saving
+                under the same name and rank.
         """
         self._save(step, state)
 
@@ -134,7 +147,8 @@ class Checkpointer:
         that all ranks have. It warns if some have checkpoints but none is common to all.
 
         Raises:
-            InvalidArgumentError: The newest checkpoint is from a group of another size.
+            InvalidArgumentError: The newest checkpoint is from a group of another size, or the
+                ranks are on other hosts than their checkpoints.
             OSError: The checkpoint's file is damaged or cannot be read.
         """
         from tensorlease.torch._checkpoint import loading
@@ -174,6 +188,7 @@ class Checkpointer:
         self.wait(self._timeout)
         for key in self._memory.snapshots():
             self._memory.remove(key)
+        self._claim = None
         if self._group is not None:
             self._group.announce(self._report(self._group.serial))
 
@@ -190,13 +205,30 @@ class Checkpointer:
         if not 0 <= step < 1 << 63:
             raise InvalidArgumentError(f"the step is {step}, not a number from 0 to 2**63 - 1")
         if self._group is None:
-            snapshot = self._take_snapshot(Key(self._next_serial(), step), state)
+            snapshot = self._save_alone(step, state)
         else:
             snapshot = self._save_in_group(self._group, step, state)
         if self._writer is not None and self._writer.failure is not None:
             del snapshot  # The exception's frames must not hold the memory.
             self._writer.raise_failure()
         return snapshot
+
+    def _save_alone(self, step: int, state: object) -> Snapshot:
+        self._claim = claim_of(self._memory)
+        if self._claim.is_contested() and self._has_a_rival(self._claim.newest):
+            self._claim = None
+            raise InvalidArgumentError(
+                f"another process is saving checkpoints of {self._memory.name!r} too. Pass the "
+                "ranks' process group as `group`, or give each process a name of its own"
+            )
+        key = self._claim.newest = Key(self._next_serial(), step)
+        return self._take_snapshot(key, state)
+
+    def _has_a_rival(self, own: Key | None) -> bool:
+        """A process may take over from another, but not in turns, and not as a rank of its job."""
+        if own is None:
+            return dist.is_initialized() and dist.get_world_size() > 1
+        return any(key > own for key in self._memory.snapshots())
 
     def _save_in_group(self, group: Group, step: int, state: object) -> Snapshot:
         if self._is_saving:
@@ -302,20 +334,38 @@ class Checkpointer:
                 f"cannot load step {other[0].step} of {name!r}: it was saved by a group of size "
                 f"{other[1]}, and this one has size {size}"
             )
+        if not common and self._group is not None:
+            self._refuse_moved_ranks(self._group)
         if not common and any(keys for keys, _ in found):
             steps = {rank: sorted(key.step for key in keys) for rank, (keys, _) in enumerate(found)}
             message = f"no checkpoint of {name!r} is common to all ranks, whose steps are {steps}"
             warnings.warn(message, RuntimeWarning, stacklevel=3)
         return common[-1] if common else None
 
+    def _refuse_moved_ranks(self, group: Group) -> None:
+        """Raises if the hosts together have a whole checkpoint, so that no job starts over."""
+        size = self._memory.shard.size
+        everywhere = set().union(*group.gather(self._of_sizes(lambda other: other == size)))
+        counts = collections.Counter(key for _, key in everywhere)
+        if whole := [key for key, count in counts.items() if count == size]:
+            raise InvalidArgumentError(
+                f"cannot load step {max(whole).step} of {self._memory.name!r}: the ranks have "
+                "changed hosts, so some have another rank's part in their domain or folder"
+            )
+
     def _files(self) -> list[Key]:
         return [] if self._writer is None else folders.files_in(self._writer.directory)
 
     def _of_other_sizes(self) -> list[tuple[Shard, Key]]:
-        size = self._memory.shard.size
-        found = [(shard, key) for shard, key in self._memory.of_all_shards() if shard.size != size]
+        return self._of_sizes(lambda size: size != self._memory.shard.size)
+
+    def _of_sizes(self, is_wanted: Callable[[int], bool]) -> list[tuple[Shard, Key]]:
+        """Returns what the ranks of groups of some sizes have in this domain and this folder."""
+        found = [
+            (shard, key) for shard, key in self._memory.of_all_shards() if is_wanted(shard.size)
+        ]
         if self._writer is not None:
-            found += folders.files_of_other_sizes(self._writer.directory, size)
+            found += folders.files_of_sizes(self._writer.directory, is_wanted)
         return found
 
     def _next_serial(self) -> int:

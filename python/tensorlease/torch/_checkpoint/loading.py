@@ -1,11 +1,14 @@
 # SPDX-License-Identifier: Apache-2.0
 """Turns a snapshot or a file back into a state."""
 
+import contextlib
 import ctypes
+import errno
 import io
+import os
 import pickle
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +20,15 @@ from tensorlease._torch import compat
 from tensorlease._torch.tensors import Storage
 
 _BYTES_IN_A_READ = 1 << 20
+_ERRORS_OF_ZIPFILE = (
+    zipfile.BadZipFile,
+    EOFError,
+    LookupError,
+    OSError,
+    OverflowError,
+    RuntimeError,
+    ValueError,
+)
 
 
 def _empty(size: int) -> Storage:
@@ -67,22 +79,47 @@ def from_snapshot(snapshot: Snapshot, *, is_private: bool = True) -> Any:
     return _Unpickler(bytes(memoryview(snapshot.data)[pickled]), fetch).load()  # type: ignore[arg-type]
 
 
+@contextlib.contextmanager
+def _reporting_damage(path: Path) -> Iterator[None]:
+    """No checksum covers an archive's headers, and zipfile has many errors for a damaged one."""
+    try:
+        yield
+    except _ERRORS_OF_ZIPFILE as error:
+        if isinstance(error, OSError) and error.errno != errno.EINVAL:  # That is a seek's error.
+            raise
+        raise OSError(
+            f"the checkpoint {str(path)!r} is damaged ({error!r}); remove it to load the one before"
+        ) from error
+
+
 def from_file(path: Path) -> Any:
     """Returns the state in a file. Unlike `torch.load`, this checks every record's checksum."""
 
-    def fetch(number: int, location: str) -> Any:
-        header = archive.getinfo(folder.STORAGE_RECORD.format(number))
-        storage, filled = _empty(header.file_size), 0
-        with archive.open(header) as record:
+    def find(name: str) -> zipfile.ZipInfo:
+        # A file that `torch.save` has written again has its records under the file's own name.
+        header = archive.getinfo(f"{archive.filelist[0].filename.partition('/')[0]}/{name}")
+        is_stored = header.compress_type == zipfile.ZIP_STORED
+        if not (is_stored and header.file_size == header.compress_size <= file_size):
+            raise zipfile.BadZipFile(f"the header of {header.filename!r} is wrong")
+        return header
+
+    def chunks_of(header: zipfile.ZipInfo) -> Iterator[bytes]:
+        with _reporting_damage(path), archive.open(header) as record:
             while chunk := record.read(_BYTES_IN_A_READ):
-                ctypes.memmove(storage.data_ptr() + filled, chunk, len(chunk))
-                filled += len(chunk)
+                yield chunk
+
+    def fetch(number: int, location: str) -> Any:
+        with _reporting_damage(path):
+            header = find(folder.STORAGE_RECORD.format(number))
+        storage, filled = _empty(header.file_size), 0
+        for chunk in chunks_of(header):
+            ctypes.memmove(storage.data_ptr() + filled, chunk, len(chunk))
+            filled += len(chunk)
         return _to_device(storage, location)
 
-    try:
-        with zipfile.ZipFile(path) as archive:
-            return _Unpickler(archive.read(folder.PICKLE_RECORD), fetch).load()
-    except zipfile.BadZipFile as error:
-        raise OSError(
-            f"the checkpoint {str(path)!r} is damaged ({error}); remove it to load the one before"
-        ) from error
+    with path.open("rb") as file:
+        file_size = os.fstat(file.fileno()).st_size
+        with _reporting_damage(path):
+            archive = zipfile.ZipFile(file)
+            pickled = archive.read(find(folder.PICKLE_RECORD))
+        return _Unpickler(pickled, fetch).load()
