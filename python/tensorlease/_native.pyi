@@ -733,8 +733,8 @@ class Domain:
         """Collects garbage, and then waits until nothing holds a storage. This is meant for tests.
 
         Raises `LeakError`, which names the holders, if a storage is still held after `timeout`
-        seconds. A catalog entry counts as a holder, and so do a cached value and the object that a
-        "latest" topic keeps.
+        seconds. A catalog entry or a checkpoint counts as a holder, and so do a cached value and
+        the object that a "latest" topic keeps.
         """
     def _ticket(self, array: object, scope: Scope | None) -> bytes: ...
     def _may_have_queue(self, name: str) -> bool:

@@ -3,6 +3,7 @@
 #include "proof/actor.hpp"
 
 #include <fcntl.h>
+#include <poll.h>
 #include <sys/mman.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -140,6 +141,21 @@ void Actor::look_for_end() {
   if (queue_.value().ended()) ledger_->stream_ended = true;
 }
 
+void Actor::arm_bell() {
+  const Watch watch = Watch::to_receive(DomainState::handle_to(domain_).queue("main"));
+  bell_ = std::make_unique<Bell>(watch);
+  if (bell_->arm(watch)) bell_.reset();
+}
+
+void Actor::check_bell() {
+  pollfd socket{bell_->fd(), POLLIN, 0};
+  const bool has_rung = poll(&socket, 1, 0) == 1;
+  for (const Ledger::Delivery& delivery : std::span(ledger_->deliveries).first(ledger_->count)) {
+    require(has_rung || !delivery.promised || delivery.arrivals != 0, "a send rang no bell");
+  }
+  bell_.reset();
+}
+
 void Actor::reopen_queue() {
   queue_.reset();
   queue_.emplace(member(), open_queue(member(), "main", {}));
@@ -248,6 +264,7 @@ void Actor::check_held() const {
 }
 
 void Actor::check_deliveries() {
+  if (bell_) check_bell();
   check_logs();
   if (cache_) check_cache();
   // The next look for dead takers may be skipped, if the victim's clock last showed the same time.

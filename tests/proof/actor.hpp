@@ -16,6 +16,7 @@
 #include "queue/queue_state.hpp"
 #include "tensorlease/ipc/cache_lookup.hpp"
 #include "tensorlease/ipc/domain_state.hpp"
+#include "tensorlease/ipc/watch.hpp"
 
 namespace tensorlease::test {
 
@@ -87,6 +88,8 @@ class Actor {
   void receive_all();
   /// Records in the ledger whether the stream has ended. Nothing may arrive after the end.
   void look_for_end();
+  /// Arms a bell for the queue. It must ring for every later send that returns.
+  void arm_bell();
   /// Takes a message as a task and holds its tensors.
   bool take();
   void finish_tasks();
@@ -175,6 +178,7 @@ class Actor {
   [[nodiscard]] Message message_of_held(std::string payload) const;
   /// Holds a message's tensors, and returns the id in its payload.
   std::size_t hold(const Message& message);
+  void check_bell();
   void check_logs();
   void end_logs();
   /// Runs `store(message)`, which returns whether the key has that message afterwards.
@@ -195,6 +199,8 @@ class Actor {
   std::unique_ptr<detail::DomainState> second_;
   std::optional<detail::QueueState> queue_;
   std::optional<detail::QueueState> side_queue_;
+  std::unique_ptr<detail::Bell>
+      bell_;  // This is set only if the queue was empty when it was armed.
   std::optional<Topic> topic_;
   bool keeps_latest_ = false;
   std::optional<Subscription> subscription_;

@@ -209,6 +209,11 @@ TEST(SlowSteps, SendAsTheLastDeclaredSender) {
            .rival = [](Actor& survivor) { survivor.look_for_end(); }});
 }
 
+TEST(SlowSteps, SendWhileABellIsArmed) {
+  const Script arm = [](Actor& survivor) { survivor.arm_bell(); };
+  explore({.arrange = arm, .act = send_held, .rival = arm});
+}
+
 TEST(SlowSteps, Receive) {
   explore({.arrange =
                [](Actor& survivor) {

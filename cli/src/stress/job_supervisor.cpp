@@ -108,7 +108,8 @@ class JobSupervisor {
     const Stats stats = domain_.stats();
     count_members(stats, elapsed);
     watch_traffic(stats, elapsed);
-    if (stopped_ && (stop_left_ -= elapsed) <= Timeout{0}) continue_stopped();
+    if (stopped_) stop_left_ -= elapsed;
+    if (stopped_ && stop_left_ <= Timeout{0}) continue_stopped();
     // Stops halt the clock of a stall, so they would put off its verdict.
     const bool may_stop = !stopped_ && quiet_ < patience_ / 4;
     if (may_stop && member_count_ != 0 && stop_schedule_.advance(elapsed)) stop_one(stats);
@@ -121,7 +122,8 @@ class JobSupervisor {
   void count_members(const Stats& stats, Timeout elapsed) {
     std::vector<pid_t> pids(stats.members.size());
     std::ranges::transform(stats.members, pids.begin(), &MemberStats::pid);
-    if (pids == known_pids_ && (since_search_ += elapsed) < 1s) return;
+    since_search_ += elapsed;
+    if (pids == known_pids_ && since_search_ < 1s) return;
     known_pids_ = std::move(pids);
     since_search_ = Timeout{0};
     const std::vector<JobMember> found = members_.find(stats);

@@ -3,7 +3,10 @@
 // from.
 #pragma once
 
+#include <poll.h>
+
 #include "stress/routes.hpp"
+#include "tensorlease/ipc/watch.hpp"
 
 namespace tensorlease::cli {
 
@@ -27,6 +30,7 @@ class QueueRoute final : public Route {
   }
 
   std::optional<CheckedTensors> receive(RouteUser& user) override {
+    if (user.random.one_in(32)) wait_on_bell(user);
     user.thread.receiving = static_cast<std::uint8_t>(index_ + 1);
     const std::optional<Message> message = queue_.receive(pick_wait(user));
     if (message) {
@@ -41,6 +45,13 @@ class QueueRoute final : public Route {
   void remove() override { domain_.remove_queue(queue_.name()); }
 
  private:
+  // Waits as an event loop does, so that senders are also killed while they ring.
+  void wait_on_bell(const RouteUser& user) const {
+    const detail::Watch watch = detail::Watch::to_receive(queue_);
+    const detail::Bell bell(watch);
+    if (!bell.arm(watch)) detail::sleep_on_descriptor(bell.fd(), POLLIN, user.longest_wait);
+  }
+
   Queue queue_;
   Role sender_;
 };

@@ -85,7 +85,7 @@ OpenObject open_queue(Member& member, std::string_view name, const QueueOptions&
   check_same_stream_options(options, ring.stats().capacity, ring.body().senders,
                             ring.body().temporary != 0, ring.body().restart.timeout);
   if (const std::size_t attempts = ring.body().tasks.max_attempts;
-      options.max_attempts.value_or(attempts) != attempts) {
+      options.max_attempts && *options.max_attempts != attempts) {
     throw InvalidArgument(
         cat("it exists with max_attempts ", attempts, ", not ", *options.max_attempts));
   }

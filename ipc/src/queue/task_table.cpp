@@ -167,7 +167,7 @@ void TaskTable::take_over(HoldWord self, std::uint32_t index, TaskWord dead) con
     release_all(ring_.region(), holder(index));
     return free_record(index);
   }
-  if (state == State::reserved) {
+  if (cell && state == State::reserved) {
     copy_from(*cell, index);
     set(index, TaskWord(State::returning, 0, self));
   }
