@@ -182,8 +182,11 @@ class ReducingEx(Bare):
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class GettingState:
-    def __getstate__(self):
-        calls.append("getstate")
+    pass
+
+
+# Python 3.11.2 would replace a method in the class's body.
+GettingState.__getstate__ = lambda _: calls.append("getstate")
 
 
 class GettingArguments(Bare):
@@ -254,6 +257,9 @@ def deep():
     return obj
 
 
+# Some releases, such as Debian 12's 3.11.2, pickle an enum by name. That is left to the pickler.
+ENUMS_ARE_WALKED = Colour.RED.__reduce_ex__(4)[0] is Colour
+
 PICKLED = {
     **{
         kind.__name__: kind
@@ -309,7 +315,7 @@ def check(channel, make):
 
 @pytest.mark.parametrize("name", WALKED)
 def test_a_usual_instance_needs_no_pickler(channel, name):
-    assert check(channel, WALKED[name])
+    assert check(channel, WALKED[name]) == (ENUMS_ARE_WALKED or name not in ("enums", "nested"))
 
 
 @pytest.mark.parametrize("name", PICKLED)
@@ -354,6 +360,7 @@ def test_a_reducer_applies_from_the_moment_that_it_is_registered(queue, monkeypa
     assert through(queue, sent) == through(drop_in, sent) == "copyreg"
 
 
+@pytest.mark.skipif(not ENUMS_ARE_WALKED, reason="this Python does not call an enum's class")
 def test_a_reducer_of_the_metaclass_applies(channel, monkeypatch):
     reduction = getattr, (Access.READ, "__eq__")
     monkeypatch.setitem(
@@ -443,7 +450,7 @@ def test_the_receiver_uses_its_own_class_of_that_name(channel, monkeypatch, sent
     for other in [*others, int, object, types.GeneratorType, abs, None, "missing"]:
         pickled = pickle.dumps(sent)
         channel.put(sent)
-        assert relay(channel)
+        assert relay(channel) == (ENUMS_ARE_WALKED or sent is not Access.READ)
         if other == "missing":
             monkeypatch.delattr(THIS, type(sent).__name__)
         else:
@@ -488,7 +495,7 @@ def test_a_damaged_walk_of_instances_is_an_error_or_an_object(queue, monkeypatch
     for kind in Plain, Slots, FrozenSlots, Pair, Colour:
         monkeypatch.setattr(kind, "__module__", module.__name__)
         setattr(module, kind.__name__, kind)
-    sent = twice(lambda: (Colour.GREEN, np.float64(1), np.True_))
+    sent = twice(lambda: (Colour.GREEN if ENUMS_ARE_WALKED else 2, np.float64(1), np.True_))
     pickle.dumps(sent)
     queue.put(sent)
     description, _ = _RawMessage.get(queue, 0).split(queue.domain)
