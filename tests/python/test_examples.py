@@ -64,7 +64,8 @@ def test_the_servers_model_answers_a_closed_queue_and_fails_only_a_bad_request()
 
 @pytest.mark.parametrize("name", OUTPUTS)
 def test_a_program_of_the_manual_prints_its_result(name, capfd):
-    if multiprocessing.get_all_start_methods()[0] == "fork":
+    # The server uses forkserver, which a forked child cannot take over from its parent.
+    if multiprocessing.get_all_start_methods()[0] == "fork" and name != "server.py":
         run_example(name)
     else:
         subprocess.run([sys.executable, EXAMPLES / name], check=True, timeout=2 * WAIT_LIMIT)

@@ -266,18 +266,29 @@ def test_a_guarded_tensor_is_shared_and_is_passed_on_without_a_copy(run):
     assert run(body) == ""
 
 
-def test_the_drop_in_keeps_guarded_and_writable_storages_apart(run):
-    def body(domain):
-        import tensorlease.multiprocessing as mp
-
+def test_the_drop_in_keeps_guarded_and_writable_storages_apart():
+    # A forked child would inherit a default domain that was opened without the guard.
+    source = """if True:
+        import torch, tensorlease, tensorlease.multiprocessing as mp
         own, queue = tensorlease.Domain().zeros(4, torch.float32), mp.Queue()
-        guarded = from_topic(tensorlease.Domain(), own)
+        topic = tensorlease.Domain().topic("batches", policy="latest")
+        topic.put(own)
+        guarded = topic.subscribe().get_nowait()
         for sent in guarded, own, guarded:
-            support.through(queue, sent).add_(1)
-        assert guarded.tolist() == own.tolist() == [3] * 4
-        double(guarded)
-
-    check_report(run(body, STOPPED), TOPIC)
+            queue.put(sent)
+            queue.get(timeout=60).add_(1)
+        print(guarded.tolist() == own.tolist() == [3] * 4, flush=True)
+        guarded.mul_(2)
+    """
+    result = subprocess.run(
+        [sys.executable, "-c", source],
+        env=os.environ | {"TENSORLEASE_GUARD": "1"},
+        capture_output=True,
+        text=True,
+        timeout=WAIT_LIMIT,
+    )
+    assert (result.returncode, result.stdout) == (STOPPED, "True\n"), result.stderr
+    assert f"received from {TOPIC}: " in result.stderr
 
 
 def test_empty_and_freed_memory_reads_as_nan(run):

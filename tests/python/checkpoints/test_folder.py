@@ -229,7 +229,8 @@ def test_the_example_resumes(tmp_path, capfd):
     domain = new_domain()
 
     def main():
-        os.environ["TENSORLEASE_DOMAIN"] = domain.name
+        # A forked child has its parent's default domain, whatever TENSORLEASE_DOMAIN says.
+        tensorlease.Domain = lambda: domain
         sys.argv = [EXAMPLE.name, str(tmp_path)]
         runpy.run_path(str(EXAMPLE), run_name="__main__")
 
