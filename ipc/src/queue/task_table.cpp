@@ -8,7 +8,6 @@
 #include <bitset>
 #include <cstring>
 #include <ctime>
-#include <ratio>
 #include <vector>
 
 #include "tensorlease/core/named_object.hpp"
@@ -203,11 +202,12 @@ void TaskTable::repair_all(HoldWord self) const noexcept {
 }
 
 void TaskTable::repair_if_due(HoldWord self) const noexcept {
-  constexpr int periods_per_second = 50;
+  // A large table takes longer to search, so it is searched less often.
+  const std::int64_t period_ms = 20 + size() / 256;
   timespec time{};
   clock_gettime(CLOCK_MONOTONIC_COARSE, &time);
-  const auto now = static_cast<std::uint32_t>(time.tv_sec * periods_per_second +
-                                              time.tv_nsec / (std::nano::den / periods_per_second));
+  const auto now =
+      static_cast<std::uint32_t>((time.tv_sec * 1000 + time.tv_nsec / 1'000'000) / period_ms);
   // Relaxed: the word guards no data.
   if (state_.last_repair.load(std::memory_order_relaxed) != now &&
       state_.last_repair.exchange(now, std::memory_order_relaxed) != now) {
