@@ -3,7 +3,7 @@
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
 list(FILTER sources EXCLUDE REGEX "/main.cpp$")
 add_library(tensorlease_commands STATIC ${sources})
-tensorlease_compile_layer(tensorlease_commands)
+tensorlease_compile_layer(tensorlease_commands tensorlease/ipc/domain_state.hpp)
 # Before glibc 2.34, the timers are in librt.
 target_link_libraries(tensorlease_commands
   PUBLIC tensorlease_internal PRIVATE nlohmann_json::nlohmann_json rt)

@@ -13,7 +13,7 @@ if(TENSORLEASE_CUDA)
 endif()
 set(TENSORLEASE_HAS_CUDA ${TENSORLEASE_HAS_CUDA} CACHE INTERNAL "")
 
-tensorlease_add_layer(cuda src/backend.cpp src/memory/fd_store.cpp)
+tensorlease_add_layer(cuda tensorlease/ipc/domain_state.hpp src/backend.cpp src/memory/fd_store.cpp)
 target_link_libraries(tensorlease_cuda PUBLIC tensorlease_ipc ${CMAKE_DL_LIBS})
 # The descriptor store and the backend register themselves, also in a program that links the static
 # library and calls nothing in this layer.

@@ -20,7 +20,7 @@ nanobind_add_module(_native STABLE_ABI FREE_THREADED NOMINSIZE NB_SUPPRESS_WARNI
 # The name of nanobind's own library depends on the ABI.
 get_target_property(nanobind_library _native LINK_LIBRARIES)
 list(FILTER nanobind_library INCLUDE REGEX ^nanobind)
-tensorlease_compile_layer(_native)
+tensorlease_compile_layer(_native objects.hpp)
 # The module links the shared library, so it can use only the internal names that the library
 # exports.
 target_include_directories(_native PRIVATE ../core/internal ../ipc/internal ../cuda/internal)

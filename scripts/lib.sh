@@ -234,7 +234,10 @@ build_preset() {
   local preset=$1 folder=$root/build/$1 configure=() targets=()
   shift
   (($# == 0)) || targets=(--target "$@")
-  if command -v ccache >/dev/null; then configure=(-DCMAKE_CXX_COMPILER_LAUNCHER=ccache); fi
+  # By default, ccache does not cache a file that uses a precompiled header.
+  if command -v ccache >/dev/null; then
+    configure=(-DCMAKE_CXX_COMPILER_LAUNCHER=ccache -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON)
+  fi
   # A build that uses .venv's Python or headers cannot go on once that has been removed.
   if [[ ! -d $venv ]] && grep -qsF "=$venv/" "$folder/CMakeCache.txt"; then configure+=(--fresh); fi
 
