@@ -65,7 +65,7 @@ def try_command(domain):
     # An emulator, which is one kind of launcher, may refuse to make a subreaper.
     if not sys.argv[1:]:
         name = run(COMMAND, "run", "--domain", "./run", "--", "printenv", "TENSORLEASE_DOMAIN")
-        assert name == f"{os.getcwd()}/run\n", name
+        assert os.path.normpath(name) == f"{os.getcwd()}/run\n", name
 
 
 def try_errors(domain):
