@@ -15,11 +15,12 @@ The last two pickle as `multiprocessing` does: with its protocol, and its regist
 """
 
 import pickle
+import sys
 from collections.abc import Callable
 from functools import partial
 from multiprocessing.reduction import ForkingPickler
 from operator import methodcaller
-from typing import Any
+from typing import Any, NoReturn
 
 from tensorlease import _native
 from tensorlease._native import Domain, Tensor, _PickleSink
@@ -93,7 +94,21 @@ def _reduce(policy: int, obj: object) -> Any:
     return NotImplemented
 
 
+def _find_connection_types() -> tuple[type, ...]:
+    found = getattr(sys.modules.get("multiprocessing.connection"), "Connection", None)
+    return () if found is None else (found,)
+
+
+def _refuse_connection(_connection: object) -> NoReturn:
+    """Plain pickle would send the descriptor's number, which names another file in the receiver."""
+    raise TypeError(
+        "cannot put a Connection in a message, since its file descriptor belongs to this process. "
+        "Send a tensorlease.Queue instead, or use a queue of tensorlease.multiprocessing"
+    )
+
+
 register_reducer(COPY, lambda: (SentByReference,), methodcaller("_reduce_by_reference"))
+register_reducer(COPY, _find_connection_types, _refuse_connection)
 
 
 def make_reducer_override() -> Callable[[pickle.Pickler, object], Any]:

@@ -5,6 +5,7 @@ import contextlib
 import ctypes
 import gc
 import itertools
+import multiprocessing
 import warnings
 
 import numpy as np
@@ -263,6 +264,26 @@ def test_a_wrong_argument_is_named(domain, queue, call, error, complaint):
     with pytest.raises(error, match=complaint):
         call(domain, queue)
     assert queue.empty()
+
+
+@pytest.mark.parametrize("pipe", [multiprocessing.Pipe, mp.Pipe])
+def test_the_end_of_a_pipe_is_refused_by_every_channel(domain, queue, pipe):
+    def send():
+        near, far = pipe()
+        for put in (
+            queue.put,
+            domain.topic("news").put,
+            lambda value: domain.catalog().publish("key", value),
+            lambda value: domain.cache("values", 1 << 20).put("key", value),
+        ):
+            for value in far, {"request": torch.ones(1), "reply_to": [far]}:
+                with pytest.raises(TypeError, match="cannot put a Connection in a message"):
+                    put(value)
+        assert queue.empty()
+        far.send("still open")
+        assert near.poll(10) and near.recv() == "still open"
+
+    run(send)
 
 
 def test_nesting_too_deep_for_pickle_is_an_error(queue):
