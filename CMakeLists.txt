@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.22...3.25)
-project(tensorlease VERSION 0.1.0 LANGUAGES CXX
+project(tensorlease VERSION 0.2.0 LANGUAGES CXX
   DESCRIPTION "Tensors shared between processes without copying")
 
 option(TENSORLEASE_BUILD_CLI "Build the tensorlease command" ${PROJECT_IS_TOP_LEVEL})

@@ -24,7 +24,7 @@
 namespace tensorlease::detail {
 
 inline constexpr std::uint64_t layout_magic = 0x5341454c'534e4554;  // "TENSLEAS"
-/// Release 0.1.0 has version 1, and no release has the current version.
+/// Release 0.1.0 has version 1, and release 0.2.0 has the current version.
 inline constexpr std::uint32_t layout_version = 3;
 
 inline constexpr std::uint32_t max_members = 4096;
