@@ -184,8 +184,9 @@ def test_an_object_that_other_threads_change_is_sent_or_refused(domain):
             for _ in range(1500):
                 try:
                     copy = through(queue, sample)
-                except RuntimeError as error:
-                    assert "changed size" in str(error)
+                except (RuntimeError, IndexError) as error:
+                    # Without a GIL, pickle itself raises either for a list that shrinks.
+                    assert "changed size" in str(error) or str(error) == "list index out of range"
                     continue
                 arrived += 1
                 for (text,) in filter(None, [copy.tensor, *copy.array, *copy.extras.values()]):
