@@ -16,6 +16,7 @@
 #include <unordered_map>
 
 #include "proof/audit.hpp"
+#include "proof/memory_functions.hpp"
 
 // The child is sent here to make a system call on the tracer's behalf.
 extern "C" void tensorlease_lone_system_call();
@@ -52,6 +53,7 @@ Tracee::Tracee(std::span<std::byte> mapping, const std::function<void()>& body)
     try {
       prctl(PR_SET_PDEATHSIG, SIGKILL);
       trace(PTRACE_TRACEME, 0, nullptr, nullptr);
+      replace_memory_functions_only_in(mapping.data(), mapping.size());
       body();
     } catch (const std::exception& error) {
       dprintf(STDERR_FILENO, "in the traced member: %s\n", error.what());
