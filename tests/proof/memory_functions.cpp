@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0
-// Replaces libc's memory functions with ones that take the same path at any address. Libc's branch
-// on alignment and on page boundaries, and the heap differs between a recording and its replays.
+// Replaces libc's memory functions with ones that take the same path at any address. In libc they
+// branch on alignment and on page boundaries, and the heap differs from one replay to the next.
 #include "proof/memory_functions.hpp"
 
 #include <dlfcn.h>
