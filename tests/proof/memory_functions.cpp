@@ -11,9 +11,10 @@ namespace {
 
 using Byte = unsigned char;
 using Word [[gnu::aligned(1), gnu::may_alias]] = std::uint64_t;
+// Loops over blocks are unrolled, as in libc, so that a cache's scenario leaves none of them out.
 using Block [[gnu::vector_size(16), gnu::aligned(1), gnu::may_alias]] = Byte;
 
-// A fill of this size is one string instruction, as in libc, and so one step.
+// A fill above this size is one string instruction, as in libc, and so one step.
 constexpr std::size_t long_fill = 2048;
 
 std::uintptr_t mapping_start = 0;
@@ -64,6 +65,7 @@ void* memmove(void* target, const void* source, std::size_t size) noexcept {
     return target;
   }
   std::size_t at = 0;
+#pragma GCC unroll 8
   for (; size - at >= sizeof(Block); at += sizeof(Block)) {
     *reinterpret_cast<Block*>(to + at) = *reinterpret_cast<const Block*>(from + at);
   }
@@ -79,11 +81,12 @@ void* memset(void* target, int value, std::size_t size) noexcept {
   if (is_outside(target)) return libc_memset(target, value, size);
   auto* to = static_cast<Byte*>(target);
   const auto byte = static_cast<Byte>(value);
-  if (size >= long_fill) {
+  if (size > long_fill) {
     asm volatile("rep stosb" : "+D"(to), "+c"(size) : "a"(byte) : "memory");
     return target;
   }
   std::size_t at = 0;
+#pragma GCC unroll 8
   for (; size - at >= sizeof(Block); at += sizeof(Block)) {
     *reinterpret_cast<Block*>(to + at) = Block{} + byte;
   }
