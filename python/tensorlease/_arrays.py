@@ -16,7 +16,7 @@ _TENSORLEASE, _TORCH, _NUMPY = range(3)
 _JAX_MODULE = "jax._src.array"
 
 
-def _find_types(module: str, name: str) -> tuple[type, ...]:
+def find_types(module: str, name: str) -> tuple[type, ...]:
     """Returns a library's class, unless nobody has imported it or a thread is still doing so."""
     kind = getattr(sys.modules.get(module), name, None)
     return () if kind is None else (kind,)
@@ -24,7 +24,7 @@ def _find_types(module: str, name: str) -> tuple[type, ...]:
 
 def find_jax_types() -> tuple[type, ...]:
     """Returns the class of JAX's arrays, not of its tracers or keys, if JAX is imported."""
-    return _find_types(_JAX_MODULE, "ArrayImpl") if _JAX_MODULE in sys.modules else ()
+    return find_types(_JAX_MODULE, "ArrayImpl") if _JAX_MODULE in sys.modules else ()
 
 
 def _is_in_domain(address: int) -> bool:
@@ -40,9 +40,9 @@ def is_shared(array: object) -> bool:
     if isinstance(array, _native.Tensor):
         return True
     known: Any = array
-    if isinstance(array, _find_types("torch", "Tensor")):
+    if isinstance(array, find_types("torch", "Tensor")):
         return known.layout == sys.modules["torch"].strided and _is_in_domain(known.data_ptr())
-    if isinstance(array, _find_types("numpy", "ndarray")):
+    if isinstance(array, find_types("numpy", "ndarray")):
         # DLPack and the buffer protocol each lack some of numpy's dtypes.
         return _is_in_domain(known.__array_interface__["data"][0])
     if isinstance(array, find_jax_types()):
@@ -61,7 +61,7 @@ def parse_dtype(dtype: Any) -> tuple[str, int]:
     if isinstance(dtype, str):
         return dtype, _TENSORLEASE
     numpy = sys.modules.get("numpy")
-    if isinstance(dtype, _find_types("torch", "dtype")):
+    if isinstance(dtype, find_types("torch", "dtype")):
         return str(dtype).removeprefix("torch."), _TORCH
     if numpy is not None and (
         isinstance(dtype, numpy.dtype)

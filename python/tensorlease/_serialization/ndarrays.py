@@ -9,7 +9,7 @@ import sys
 from multiprocessing.context import get_spawning_popen
 from typing import Any
 
-from tensorlease import _native
+from tensorlease import _arrays, _native
 from tensorlease._native import Tensor
 from tensorlease._serialization import transport
 
@@ -18,8 +18,7 @@ _LONGEST_CHAIN = 32
 
 
 def find_types() -> tuple[type, ...]:
-    ndarray = getattr(sys.modules.get("numpy"), "ndarray", None)
-    return () if ndarray is None else (ndarray,)
+    return _arrays.find_types("numpy", "ndarray")
 
 
 def is_domain_array(array: Any) -> bool:

@@ -15,14 +15,13 @@ The last two pickle as `multiprocessing` does: with its protocol, and its regist
 """
 
 import pickle
-import sys
 from collections.abc import Callable
 from functools import partial
 from multiprocessing.reduction import ForkingPickler
 from operator import methodcaller
 from typing import Any, NoReturn
 
-from tensorlease import _native
+from tensorlease import _arrays, _native
 from tensorlease._native import Domain, Tensor, _PickleSink
 from tensorlease._serialization.fragments import FragmentReader
 from tensorlease._serialization.transport import SendContext, decode_caches, local
@@ -95,8 +94,7 @@ def _reduce(policy: int, obj: object) -> Any:
 
 
 def _find_connection_types() -> tuple[type, ...]:
-    found = getattr(sys.modules.get("multiprocessing.connection"), "Connection", None)
-    return () if found is None else (found,)
+    return _arrays.find_types("multiprocessing.connection", "Connection")
 
 
 def _refuse_connection(_connection: object) -> NoReturn:
